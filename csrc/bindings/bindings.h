@@ -1,0 +1,36 @@
+#pragma once
+
+#include <pybind11/native_enum.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "ir/graph.h"
+
+namespace tx::bindings {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+void bind_ir(py::module_& module);
+void bind_lowering(py::module_& module);
+void bind_runtime(py::module_& module);
+
+// None is the empty payload. The last owner may be a thread that does not hold the GIL.
+inline Payload to_payload(py::handle object) {
+  if (object.is_none()) return nullptr;
+  return {object.inc_ref().ptr(), [](PyObject* held) {
+            const py::gil_scoped_acquire gil;
+            Py_DECREF(held);
+          }};
+}
+
+inline py::object from_payload(const Payload& payload) {
+  return payload ? py::reinterpret_borrow<py::object>(static_cast<PyObject*>(payload.get())) : py::none();
+}
+
+// Python sees a node with effects only as something to hand back.
+struct Effect {
+  NodePtr node;
+};
+
+}  // namespace tx::bindings

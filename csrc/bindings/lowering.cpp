@@ -1,0 +1,73 @@
+#include <pybind11/functional.h>
+
+#include "bindings/bindings.h"
+#include "codegen/emit_program.h"
+#include "ir/printer.h"
+#include "kernel/printer.h"
+#include "lowering/lowering_context.h"
+#include "passes/pipeline.h"
+
+namespace tx::bindings {
+namespace {
+
+using TypePairs = std::vector<std::pair<int, Shape>>;
+
+TypePairs to_pairs(const std::vector<Type>& types) {
+  TypePairs pairs;
+  for (const Type& type : types) pairs.emplace_back(static_cast<int>(type.dtype), type.shape);
+  return pairs;
+}
+
+}  // namespace
+
+void bind_lowering(py::module_& module) {
+  py::native_enum<SpecialScalars>(module, "SpecialScalars", "enum.Enum")
+      .value("unless_parameter", SpecialScalars::UnlessParameter)
+      .value("inline", SpecialScalars::Inline)
+      .value("device_data", SpecialScalars::DeviceData)
+      .finalize();
+
+  py::class_<Target>(module, "Target")
+      .def(py::init<int, int, bool, bool>(), "vector_bytes"_a, "vector_registers"_a, "has_fma"_a,
+           "has_avx512"_a);
+
+  py::class_<kernel::Program>(module, "Program")
+      .def_readonly("arena_bytes", &kernel::Program::arena_bytes)
+      .def("text", [](const kernel::Program& program) { return kernel::print(program); })
+      .def("llvm_ir", &codegen::emit_program, "target"_a, py::call_guard<py::gil_scoped_release>());
+
+  py::class_<Computation>(module, "Computation")
+      .def("text", [](const Computation& computation) { return print(computation); })
+      .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true),
+           py::call_guard<py::gil_scoped_release>());
+
+  py::class_<LoweringContext>(module, "LoweringContext")
+      .def(py::init([](SpecialScalars policy, Values outputs, const std::vector<Effect>& effects,
+                       Values inputs, std::vector<std::pair<Value, Value>> writes, Values last_inputs) {
+             std::vector<NodePtr> nodes;
+             for (const Effect& effect : effects) nodes.push_back(effect.node);
+             return LoweringContext(policy, {outputs, nodes, inputs, writes, last_inputs});
+           }),
+           "policy"_a, "outputs"_a, "effects"_a, "inputs"_a, "writes"_a, "last_inputs"_a)
+      .def("structure", [](const LoweringContext& context) { return py::bytes(context.structure()); })
+      .def("constants", &LoweringContext::constants)
+      .def("keep_constant_only", &LoweringContext::keep_constant_only, "earlier"_a)
+      .def("parameters", &LoweringContext::parameters)
+      .def("leaves", &LoweringContext::leaves)
+      .def("handlers",
+           [](const LoweringContext& context) {
+             std::vector<py::object> handlers;
+             for (const Payload& handler : context.handlers()) handlers.push_back(from_payload(handler));
+             return handlers;
+           })
+      .def("computation", &LoweringContext::computation, "name"_a)
+      .def("loop_signatures", [](const LoweringContext& context) {
+        std::vector<std::tuple<TypePairs, TypePairs, TypePairs>> signatures;
+        for (const auto& [cond_inputs, body_inputs, body_outputs] : context.loop_signatures()) {
+          signatures.emplace_back(to_pairs(cond_inputs), to_pairs(body_inputs), to_pairs(body_outputs));
+        }
+        return signatures;
+      });
+}
+
+}  // namespace tx::bindings

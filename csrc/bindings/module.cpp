@@ -1,0 +1,12 @@
+#include "bindings/bindings.h"
+#include "ir/error.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace tx::bindings;
+  module.doc() = "The compiler and runtime of torch_ext.";
+  py::register_exception<tx::RuleError>(module, "RuleError");
+  py::register_exception<tx::InternalError>(module, "InternalError");
+  bind_ir(module);
+  bind_lowering(module);
+  bind_runtime(module);
+}

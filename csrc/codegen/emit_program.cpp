@@ -1,0 +1,244 @@
+#include "codegen/emit_program.h"
+
+#include <algorithm>
+#include <cstddef>
+
+#include "codegen/emit_kernel.h"
+#include "ir/error.h"
+#include "runtime/abi.h"
+
+namespace tx::codegen {
+namespace {
+
+using namespace kernel;
+using runtime::Services;
+
+// A loop asks the runtime about interrupts after about this much work.
+constexpr int64_t kCyclesBetweenPolls = 1 << 20;
+
+class ProgramEmitter {
+ public:
+  ProgramEmitter(const Program& program, const Target& target)
+      : program_(program), module_(target), out_(module_) {}
+
+  std::string run() {
+    pointers_.resize(program_.buffers.size());
+    for (size_t id = 0; id < pointers_.size(); ++id) {
+      const Buffer& buffer = program_.buffers[id];
+      if (buffer.space == Space::Registers) {
+        pointers_[id] =
+            out_.allocate(str("[", buffer.type.bytes(), " x i8]"), buffer.type.bytes() > 16 ? 64 : 16);
+      }
+    }
+    poll_budget_ = out_.allocate("i64", 8);
+    out_.line(str("store i64 ", kCyclesBetweenPolls, ", ptr ", poll_budget_));
+    emit(program_.body);
+    out_.allocate(str("[", table_size_, " x ptr]"), 64, "%table");
+    out_.line("ret i32 0");
+    out_.label("failed");
+    out_.line("ret i32 1");
+    out_.finish("i32 @run(ptr noalias readonly %pointers, ptr %arena, ptr noalias readonly %services)");
+    return module_.finish();
+  }
+
+ private:
+  // Returns the cycles of one pass, loops inside it aside.
+  int64_t emit(const Block& block) {
+    int64_t cycles = 1;
+    for (const Statement& statement : block) {
+      match(statement, [&](const auto& part) { cycles += emit(part); });
+    }
+    return std::min(cycles, kCyclesBetweenPolls);
+  }
+
+  std::string load_pointer(const std::string& table, int64_t position) {
+    return out_.assign("load ptr, ptr " +
+                       out_.assign(str("getelementptr ptr, ptr ", table, ", i64 ", position)));
+  }
+
+  // Made anew at each use, since a function with thousands of live pointers is slow to compile.
+  std::string pointer(BufferId id) {
+    const Buffer& buffer = program_.buffers[id];
+    if (!pointers_[id].empty()) return pointers_[id];
+    if (buffer.space == Space::Caller) return load_pointer("%pointers", buffer.offset);
+    return out_.assign(str("getelementptr i8, ptr %arena, i64 ", buffer.offset));
+  }
+
+  std::vector<std::string> pointers(const std::vector<BufferId>& buffers) {
+    std::vector<std::string> names;
+    for (const BufferId buffer : buffers) names.push_back(pointer(buffer));
+    return names;
+  }
+
+  void fill_table(const std::vector<std::string>& names) {
+    table_size_ = std::max(table_size_, names.size());
+    for (size_t k = 0; k < names.size(); ++k) {
+      out_.line("store ptr " + names[k] + ", ptr " +
+                out_.assign(str("getelementptr ptr, ptr %table, i64 ", k)));
+    }
+  }
+
+  std::string flag(BufferId buffer) {
+    return out_.assign("icmp ne i8 " + out_.assign("load i8, ptr " + pointer(buffer)) + ", 0");
+  }
+
+  // `member` is the service's offset in Services. A service that fails ends the run.
+  void call_service(size_t member, const std::string& arguments) {
+    const std::string function = load_pointer("%services", static_cast<int64_t>(member / sizeof(void*)));
+    const std::string status = out_.assign(str("call i32 ", function, "(ptr %services", arguments, ")"));
+    const std::string next = out_.fresh("served");
+    out_.branch(out_.assign("icmp eq i32 " + status + ", 0"), next, "failed", /*false_is_rare=*/true);
+    out_.label(next);
+  }
+
+  int64_t emit(const Launch& launch) {
+    const Kernel& kernel = program_.kernels[launch.kernel];
+    if (launch.is_inlined) {
+      emit_kernel(out_, kernel, pointers(launch.buffers), /*is_inlined=*/true);
+      return kernel.cycles;
+    }
+    const std::string name = str("@kernel", launch.kernel);
+    if (module_.is_new(name)) define(name, kernel);
+    fill_table(pointers(launch.buffers));
+    if (kernel.shards > 1) {
+      call_service(offsetof(Services, share),
+                   str(", ptr ", name, ", ptr %table, i64 ", kernel.shards, ", i64 ", kernel.cycles));
+    } else {
+      out_.line(str("call void ", name, "(ptr %table, i64 0, i64 1)"));
+    }
+    return kernel.cycles;
+  }
+
+  void define(const std::string& name, const Kernel& kernel) {
+    FunctionWriter function(module_);
+    std::vector<std::string> slots;
+    for (int slot = 0; slot < kernel.slots; ++slot) {
+      slots.push_back(function.assign("load ptr, ptr " +
+                                      function.assign(str("getelementptr ptr, ptr %table, i64 ", slot))));
+    }
+    emit_kernel(function, kernel, slots, /*is_inlined=*/false);
+    function.line("ret void");
+    function.finish(str("internal void ", name, "(ptr %table, i64 %begin, i64 %end)"));
+  }
+
+  // Where a ring's pointers are kept from step to step, and what they were before the loop.
+  struct RingState {
+    std::vector<std::string> variables, homes, outer;
+  };
+
+  int64_t emit(const Loop& loop) {
+    std::vector<RingState> rings;
+    for (const Rotation& rotation : loop.rotations) {
+      RingState& ring = rings.emplace_back(RingState{.homes = pointers(rotation.ring)});
+      for (size_t k = 0; k < rotation.ring.size(); ++k) {
+        ring.outer.push_back(pointers_[rotation.ring[k]]);
+        ring.variables.push_back(out_.allocate("ptr", 8));
+        out_.line("store ptr " + ring.homes[k] + ", ptr " + ring.variables[k]);
+      }
+    }
+
+    const std::string head = out_.fresh("head"), body = out_.fresh("step"), poll = out_.fresh("poll"),
+                      done = out_.fresh("done");
+    out_.jump(head);
+    out_.label(head);
+    for (size_t r = 0; r < rings.size(); ++r) {
+      for (size_t k = 0; k < rings[r].variables.size(); ++k) {
+        pointers_[loop.rotations[r].ring[k]] = out_.assign("load ptr, ptr " + rings[r].variables[k]);
+      }
+    }
+    int64_t cycles = emit(loop.condition);
+    out_.branch(flag(loop.flag), body, done);
+
+    out_.label(body);
+    cycles += emit(loop.body);
+    for (size_t r = 0; r < rings.size(); ++r) {
+      const std::vector<std::string> current = pointers(loop.rotations[r].ring);
+      for (size_t k = 0; k < current.size(); ++k) {
+        out_.line("store ptr " + current[(k + 1) % current.size()] + ", ptr " + rings[r].variables[k]);
+      }
+    }
+    const std::string left =
+        out_.assign(str("sub i64 ", out_.assign("load i64, ptr " + poll_budget_), ", ", cycles));
+    out_.line("store i64 " + left + ", ptr " + poll_budget_);
+    out_.branch(out_.assign("icmp sgt i64 " + left + ", 0"), head, poll, /*false_is_rare=*/true);
+
+    out_.label(poll);
+    out_.line(str("store i64 ", kCyclesBetweenPolls, ", ptr ", poll_budget_));
+    call_service(offsetof(Services, poll), "");
+    out_.jump(head);
+
+    out_.label(done);
+    for (size_t r = 0; r < rings.size(); ++r) bring_home(loop.rotations[r], rings[r]);
+    return 1;
+  }
+
+  void bring_home(const Rotation& rotation, const RingState& ring) {
+    std::vector<std::string> names = pointers(rotation.ring);
+    names.insert(names.end(), ring.homes.begin(), ring.homes.end());
+    fill_table(names);
+    call_service(offsetof(Services, bring_home),
+                 str(", ptr %table, i64 ", rotation.ring.size(), ", i64 ", rotation.carries, ", i64 ",
+                     program_.buffers[rotation.ring[0]].type.bytes()));
+    for (size_t k = 0; k < rotation.ring.size(); ++k) pointers_[rotation.ring[k]] = ring.outer[k];
+  }
+
+  int64_t emit(const Branch& branch) {
+    const std::string labels[] = {out_.fresh("then"), out_.fresh("else")}, done = out_.fresh("joined");
+    out_.branch(flag(branch.flag), labels[0], labels[1]);
+    int64_t cycles = 0;
+    for (const int side : {0, 1}) {
+      out_.label(labels[side]);
+      cycles = std::max(cycles, emit(side == 0 ? branch.on_true : branch.on_false));
+      out_.jump(done);
+    }
+    out_.label(done);
+    return cycles;
+  }
+
+  int64_t emit(const Check& check) {
+    const std::string holds = out_.fresh("holds"), broken = out_.fresh("broken");
+    out_.branch(flag(check.flag), holds, broken, /*false_is_rare=*/true);
+    out_.label(broken);
+    const std::string detail = out_.assign("load i64, ptr " + pointer(check.detail));
+    call_service(offsetof(Services, fail), str(", i64 ", check.handler, ", i64 ", detail));
+    out_.jump("failed");
+    out_.label(holds);
+    return 1;
+  }
+
+  int64_t emit(const HostCall& call) {
+    fill_table(pointers(call.buffers));
+    call_service(offsetof(Services, call),
+                 str(", i64 ", call.handler, ", ptr %table, i64 ", call.buffers.size()));
+    return kCyclesBetweenPolls;
+  }
+
+  int64_t emit(const MatrixProduct& product) {
+    const Shape& shape = product.left_type.shape;
+    Ints description = {static_cast<int64_t>(product.left_type.dtype), std::ssize(shape), product.columns};
+    for (const Ints* part : {&shape, &product.left.strides, &product.right.strides}) {
+      description.insert(description.end(), part->begin(), part->end());
+    }
+    const std::string name = out_.fresh("@product");
+    module_.define(str(name, " = private constant [", description.size(), " x i64] [",
+                       join(description, [](int64_t number) { return str("i64 ", number); }), "]\n"));
+    fill_table(pointers({product.result, product.left.buffer, product.right.buffer}));
+    call_service(offsetof(Services, multiply), ", ptr %table, ptr " + name);
+    return kCyclesBetweenPolls;
+  }
+
+  const Program& program_;
+  ModuleWriter module_;
+  FunctionWriter out_;
+  std::vector<std::string> pointers_;  // of the buffers in registers, and of those in a ring
+  std::string poll_budget_;
+  size_t table_size_ = 1;  // %table passes pointers to kernels and services
+};
+
+}  // namespace
+
+std::string emit_program(const Program& program, const Target& target) {
+  return ProgramEmitter(program, target).run();
+}
+
+}  // namespace tx::codegen

@@ -1,0 +1,13 @@
+// exp, expm1, log, log1p, tanh, erf, sin and cos as branch-free vector code, within a few units in the last
+// place. A scalar takes the same steps as a lane, so both give the same bits. pow, fmod, atan2 and the sine
+// of a huge angle call the C library lane by lane.
+#pragma once
+
+#include "codegen/llvm_writer.h"
+#include "ir/op_table.h"
+
+namespace tx::codegen {
+
+Operand apply_math(FunctionWriter& out, Op op, const std::vector<Operand>& operands);
+
+}  // namespace tx::codegen

@@ -1,0 +1,110 @@
+#include "ir/builder.h"
+
+#include <atomic>
+#include <utility>
+
+#include "ir/error.h"
+#include "ir/type_rules.h"
+#include "ir/verifier.h"
+
+namespace tx {
+
+std::shared_ptr<Node> Builder::start(Op op, Values operands, Attributes attributes, int depth) const {
+  static std::atomic<uint64_t> clock;
+  auto node = std::make_shared<Node>();
+  node->op = op;
+  node->operands = std::move(operands);
+  node->attributes = std::move(attributes);
+  node->location = location;
+  node->depth = depth;
+  node->stamp = ++clock;
+  if (kind_of(op) != OpKind::Control && kind_of(op) != OpKind::Effect) {
+    node->types.push_back(infer_type(op, node->operands, node->attributes));
+  }
+  return node;
+}
+
+Value Builder::emit(Op op, Values operands, Attributes attributes) {
+  return emit_at(depth(), op, std::move(operands), std::move(attributes));
+}
+
+Value Builder::emit_at(int depth, Op op, Values operands, Attributes attributes) {
+  TX_ASSERT(kind_of(op) != OpKind::Control && kind_of(op) != OpKind::Effect, "cannot emit ", name_of(op));
+  return {start(op, std::move(operands), std::move(attributes), depth)};
+}
+
+Value Builder::constant(Bits bits, DType dtype) {
+  return emit(Op::Constant, {}, {.dtype = dtype, .number = bits});
+}
+
+Value Builder::data(const Type& type, Origin origin, Bits bits, Ints strides, Payload payload) {
+  if (strides.empty() || is_dense(type.shape, strides)) strides.clear();
+  auto node =
+      start(Op::Data, {},
+            {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = bits}, 0);
+  node->origin = origin;
+  node->payload = std::move(payload);
+  return {std::move(node)};
+}
+
+Value Builder::parameter(const Type& type, int64_t id, Ints strides) {
+  return emit_at(0, Op::Parameter, {},
+                 {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = id});
+}
+
+NodePtr Builder::effect(Op op, Values operands, std::vector<Type> types, Attributes attributes,
+                        Payload payload) {
+  auto node = start(op, std::move(operands), std::move(attributes), depth());
+  node->types = std::move(types);
+  node->payload = std::move(payload);
+  node->has_effects = true;
+  verify_signature(*node);
+  effects_.back().push_back(node);
+  return node;
+}
+
+Value Builder::argument(const Type& type, int depth) {
+  return emit_at(depth + 1, Op::Argument, {}, {.shape = type.shape, .dtype = type.dtype});
+}
+
+void Builder::open_region() { effects_.emplace_back(); }
+
+Region Builder::close_region(Values results) {
+  TX_ASSERT(depth() > 0, "no region is open");
+  Region region = collect_region(std::move(results), effects_.back(), depth());
+  effects_.pop_back();
+  return region;
+}
+
+NodePtr Builder::loop(Values initial, Values arguments, Region cond, Region body) {
+  TX_ASSERT(initial.size() == arguments.size(), "a loop needs one initial value for each argument");
+  auto node = start(Op::While, std::move(initial), {}, depth());
+  node->types = types_of(arguments);
+  node->arguments = std::move(arguments);
+  return finish_control(std::move(node), std::move(cond), std::move(body));
+}
+
+NodePtr Builder::cond(Value predicate, Region on_true, Region on_false) {
+  auto node = start(Op::Cond, {std::move(predicate)}, {}, depth());
+  node->types = types_of(on_true.results);
+  return finish_control(std::move(node), std::move(on_true), std::move(on_false));
+}
+
+NodePtr Builder::finish_control(std::shared_ptr<Node> node, Region first, Region second) {
+  node->regions.push_back(std::move(first));
+  node->regions.push_back(std::move(second));
+  ValueSet captured;
+  for (const Region& region : node->regions) {
+    for (const Value& value : region.captures) {
+      if (captured.insert(value).second) node->operands.push_back(value);
+    }
+    node->has_effects |= region.has_effects();
+  }
+  verify_signature(*node);
+  if (node->has_effects) effects_.back().push_back(node);
+  return node;
+}
+
+std::vector<NodePtr> Builder::take_effects() { return std::exchange(effects_.back(), {}); }
+
+}  // namespace tx

@@ -1,0 +1,42 @@
+// The only way to make nodes. Each is checked against its type rule as it is made.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace tx {
+
+class Builder {
+ public:
+  Builder() : effects_(1) {}
+
+  Value emit(Op op, Values operands, Attributes attributes = {});
+  // The same, placed in an enclosing region.
+  Value emit_at(int depth, Op op, Values operands, Attributes attributes);
+
+  Value constant(Bits bits, DType dtype);
+  // `strides` say how memory holds a tensor; `bits` are the value of a scalar.
+  Value data(const Type& type, Origin origin, Bits bits, Ints strides, Payload payload);
+  Value parameter(const Type& type, int64_t id, Ints strides);
+  NodePtr effect(Op op, Values operands, std::vector<Type> types, Attributes attributes, Payload payload);
+
+  // A carry of a loop that is to be made in the region at `depth`.
+  Value argument(const Type& type, int depth);
+  void open_region();
+  Region close_region(Values results);
+  NodePtr loop(Values initial, Values arguments, Region cond, Region body);
+  NodePtr cond(Value predicate, Region on_true, Region on_false);
+
+  int depth() const { return static_cast<int>(effects_.size()) - 1; }
+  // Hands over the effects recorded so far in the innermost region.
+  std::vector<NodePtr> take_effects();
+
+  Location location;  // given to each new node
+
+ private:
+  std::shared_ptr<Node> start(Op op, Values operands, Attributes attributes, int depth) const;
+  NodePtr finish_control(std::shared_ptr<Node> node, Region first, Region second);
+
+  std::vector<std::vector<NodePtr>> effects_;  // of each open region
+};
+
+}  // namespace tx

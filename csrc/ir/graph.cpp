@@ -1,0 +1,96 @@
+#include "ir/graph.h"
+
+#include <algorithm>
+
+namespace tx {
+
+// A long chain would overflow the stack if each node released the next from its own destructor.
+Node::~Node() {
+  thread_local std::vector<NodePtr>* releasing = nullptr;
+  std::vector<NodePtr> pending;
+  std::vector<NodePtr>& queue = releasing ? *releasing : pending;
+  for (Value& operand : operands) queue.push_back(std::move(operand.node));
+  if (releasing) return;
+  releasing = &pending;
+  regions.clear();
+  while (!pending.empty()) {
+    const NodePtr next = std::move(pending.back());
+    pending.pop_back();
+  }
+  releasing = nullptr;
+}
+
+bool Region::has_effects() const {
+  return std::ranges::any_of(nodes, [](const NodePtr& node) { return node->has_effects; });
+}
+
+Values results_of(const NodePtr& node) {
+  Values results;
+  for (int index = 0; index < std::ssize(node->types); ++index) results.push_back({node, index});
+  return results;
+}
+
+std::vector<Type> types_of(const Values& values) {
+  std::vector<Type> types;
+  for (const Value& value : values) types.push_back(value.type());
+  return types;
+}
+
+std::optional<Bits> uniform_constant(const Value& value) {
+  if (value.op() == Op::Broadcast) return uniform_constant(value.operand(0));
+  if (value.op() == Op::Constant) return value.node->attributes.number;
+  return std::nullopt;
+}
+
+Region collect_region(Values results, const std::vector<NodePtr>& effects, int depth) {
+  Region region{.depth = depth, .results = std::move(results)};
+  std::unordered_set<const Node*> seen;
+  const auto reach = [&](const NodePtr& node) {
+    if (node->depth >= depth && node->op != Op::Argument && seen.insert(node.get()).second) {
+      region.nodes.push_back(node);
+    }
+  };
+  for (const Value& result : region.results) reach(result.node);
+  for (const NodePtr& effect : effects) reach(effect);
+  for (size_t next = 0; next < region.nodes.size(); ++next) {
+    const Node& node = *region.nodes[next];
+    for (const Value& operand : node.operands) reach(operand.node);
+  }
+  std::ranges::sort(region.nodes, {}, &Node::stamp);
+
+  ValueSet captured;
+  const auto capture = [&](const Value& value) {
+    if (value.node->depth < depth && captured.insert(value).second) region.captures.push_back(value);
+  };
+  for (const NodePtr& node : region.nodes) std::ranges::for_each(node->operands, capture);
+  std::ranges::for_each(region.results, capture);
+  return region;
+}
+
+std::optional<Values> leaves_behind(const Value& value) {
+  const auto is_argument = [](const Value& operand) { return operand.op() == Op::Argument; };
+  if (is_argument(value)) return std::nullopt;
+  const Region region = collect_region({value}, {}, 0);
+  Values leaves;
+  for (const NodePtr& node : region.nodes) {
+    if (std::ranges::any_of(node->operands, is_argument)) return std::nullopt;
+    if (node->op == Op::Data) leaves.push_back({node});
+  }
+  bool calls = false;
+  for_each_node(region, [&](const NodePtr& node) { calls |= node->op == Op::Call; });
+  return calls ? std::nullopt : std::optional(leaves);
+}
+
+ValueMap<int> count_uses(const Region& region) {
+  ValueMap<int> uses;
+  for (const Value& result : region.results) ++uses[result];
+  for_each_node(region, [&](const NodePtr& node) {
+    for (const Value& operand : node->operands) ++uses[operand];
+    for (const Region& inner : node->regions) {
+      for (const Value& result : inner.results) ++uses[result];
+    }
+  });
+  return uses;
+}
+
+}  // namespace tx

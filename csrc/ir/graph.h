@@ -1,0 +1,141 @@
+// The graph IR: immutable nodes that own their operands, so a value keeps alive just what computes it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "ir/op_table.h"
+#include "ir/type.h"
+
+namespace tx {
+
+struct Node;
+using NodePtr = std::shared_ptr<const Node>;
+
+// One result of a node.
+struct Value {
+  NodePtr node;
+  int index = 0;
+
+  const Type& type() const;
+  const Shape& shape() const { return type().shape; }
+  DType dtype() const { return type().dtype; }
+  Op op() const;
+  const Value& operand(size_t position) const;
+  bool operator==(const Value&) const = default;
+};
+using Values = std::vector<Value>;
+
+struct ValueHash {
+  size_t operator()(const Value& value) const { return std::hash<NodePtr>()(value.node) + value.index; }
+};
+template <class T>
+using ValueMap = std::unordered_map<Value, T, ValueHash>;
+using ValueSet = std::unordered_set<Value, ValueHash>;
+
+// The op table says which of these an op reads.
+struct Attributes {
+  Shape shape;
+  Ints dims;
+  Ints starts;
+  Ints steps;
+  DType dtype = DType::Bool;
+  Op combiner = Op::Copy;
+  int64_t number = 0;
+  std::string name;
+};
+
+// Where a `data` leaf comes from. With the policy, this settles its device-data flag.
+enum class Origin : uint8_t {
+  Tensor,        // memory whose contents are not known here
+  ScalarTensor,  // a 0-dim tensor that holds `number`
+  Literal,       // a Python number in the user's code
+  DeviceData,    // a scalar whose flag is set by hand
+  Inlined,       // a scalar whose flag is cleared by hand
+};
+
+// Something of the host's that a node stands for: a tensor, a function to call, an error to raise.
+using Payload = std::shared_ptr<void>;
+
+struct SourceLine {
+  std::string file;
+  int line = 0;
+};
+using Location = std::shared_ptr<const SourceLine>;
+
+// A straight run of nodes. It may read any value of the regions around it.
+struct Region {
+  int depth = 0;
+  std::vector<NodePtr> nodes;  // in the order recorded, which is the order of effects
+  Values results;
+  Values captures;  // what it reads from outside, its own loop's arguments aside
+
+  bool has_effects() const;
+};
+
+struct Node {
+  Op op;
+  Values operands;
+  std::vector<Type> types;
+  Attributes attributes;
+  Origin origin = Origin::Tensor;
+  Payload payload;
+  Location location;
+
+  // A loop has one list of arguments, which regions[0] (cond) and regions[1] (body) both read.
+  // A cond has none, and runs regions[0] if its predicate holds, else regions[1].
+  Values arguments;
+  std::vector<Region> regions;
+
+  int depth = 0;       // how many regions enclose it
+  uint64_t stamp = 0;  // grows with the time of creation
+  bool has_effects = false;
+
+  const Type& type() const { return types.front(); }
+  ~Node();
+};
+
+inline const Type& Value::type() const { return node->types[index]; }
+inline Op Value::op() const { return node->op; }
+inline const Value& Value::operand(size_t position) const { return node->operands[position]; }
+
+Values results_of(const NodePtr& node);
+std::vector<Type> types_of(const Values& values);
+
+// The bits of a constant, or of a constant that is broadcast.
+std::optional<Bits> uniform_constant(const Value& value);
+
+// The region at `depth` that computes `results` and runs `effects`. Unreachable nodes are left out.
+Region collect_region(Values results, const std::vector<NodePtr>& effects, int depth);
+
+// The data leaves that `value` is computed from. Nothing if it also needs a loop's carry or a call.
+std::optional<Values> leaves_behind(const Value& value);
+
+// A closed program: every leaf is a parameter or a constant.
+struct Computation {
+  std::string name;
+  Values parameters;
+  Region body;
+  // The last results are the final values of these parameters, in this order.
+  Ints written;
+
+  size_t output_count() const { return body.results.size() - written.size(); }
+};
+
+// Calls `visit` on every node of a region and of the regions inside it, outer nodes first.
+template <class Visit>
+void for_each_node(const Region& region, Visit&& visit) {
+  for (const NodePtr& node : region.nodes) {
+    visit(node);
+    for (const Region& inner : node->regions) for_each_node(inner, visit);
+  }
+}
+
+// How many operands and results read each value.
+ValueMap<int> count_uses(const Region& region);
+
+}  // namespace tx

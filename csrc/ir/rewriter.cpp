@@ -1,0 +1,83 @@
+#include "ir/rewriter.h"
+
+#include "ir/error.h"
+
+namespace tx {
+
+Computation Rewriter::run(const Computation& computation) {
+  for (const Value& parameter : computation.parameters) replacements_[parameter] = parameter;
+  return {computation.name, computation.parameters, rewrite_body(computation.body), computation.written};
+}
+
+Value Rewriter::rewrite(const Node& node, Values operands) {
+  return builder_.emit(node.op, std::move(operands), node.attributes);
+}
+
+Values Rewriter::rewrite_effect(const Node& node, Values operands) {
+  return results_of(builder_.effect(node.op, std::move(operands), node.types, node.attributes, nullptr));
+}
+
+Values Rewriter::rewrite_loop(const Node& node) {
+  Values initial, arguments;
+  for (size_t k = 0; k < node.arguments.size(); ++k) {
+    initial.push_back(replacement(node.operands[k]));
+    arguments.push_back(builder_.argument(node.types[k], builder_.depth()));
+    replacements_[node.arguments[k]] = arguments.back();
+  }
+  Region cond = rewrite_region(node, node.regions[0], node.regions[0].results);
+  Region body = rewrite_region(node, node.regions[1], node.regions[1].results);
+  return results_of(builder_.loop(initial, arguments, std::move(cond), std::move(body)));
+}
+
+Values Rewriter::rewrite_cond(const Node& node) {
+  Region on_true = rewrite_region(node, node.regions[0], node.regions[0].results);
+  Region on_false = rewrite_region(node, node.regions[1], node.regions[1].results);
+  return results_of(builder_.cond(replacement(node.operands[0]), std::move(on_true), std::move(on_false)));
+}
+
+Region Rewriter::rewrite_body(const Region& region) {
+  rewrite_nodes(region);
+  return collect_region(replacements(region.results), builder_.take_effects(), 0);
+}
+
+Region Rewriter::rewrite_region(const Node& owner, const Region& region, const Values& results) {
+  enclosing_.push_back(&owner);
+  builder_.open_region();
+  rewrite_nodes(region);
+  enclosing_.pop_back();
+  builder_.location = owner.location;
+  return builder_.close_region(replacements(results));
+}
+
+void Rewriter::rewrite_nodes(const Region& region) {
+  for (const NodePtr& node : region.nodes) {
+    if (kind_of(node->op) == OpKind::Leaf && replacements_.contains({node})) continue;
+    builder_.location = node->location;
+    Values results;
+    if (node->op == Op::While) {
+      results = rewrite_loop(*node);
+    } else if (node->op == Op::Cond) {
+      results = rewrite_cond(*node);
+    } else if (node->has_effects) {
+      results = rewrite_effect(*node, replacements(node->operands));
+    } else {
+      results = {rewrite(*node, replacements(node->operands))};
+    }
+    for (int index = 0; index < std::ssize(results); ++index) replacements_[{node, index}] = results[index];
+  }
+}
+
+const Value& Rewriter::replacement(const Value& value) const {
+  const auto found = replacements_.find(value);
+  TX_ASSERT(found != replacements_.end(), name_of(value.op()), " is used before its definition");
+  return found->second;
+}
+
+Values Rewriter::replacements(const Values& values) const {
+  Values replaced;
+  replaced.reserve(values.size());
+  for (const Value& value : values) replaced.push_back(replacement(value));
+  return replaced;
+}
+
+}  // namespace tx

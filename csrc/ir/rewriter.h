@@ -1,0 +1,34 @@
+// Builds a new graph from an old one, node by node. As it stands it copies; a subclass changes some nodes.
+#pragma once
+
+#include "ir/builder.h"
+
+namespace tx {
+
+class Rewriter {
+ public:
+  virtual ~Rewriter() = default;
+  Computation run(const Computation& computation);
+
+ protected:
+  // The replacement of a node without regions or effects, given its operands' replacements.
+  virtual Value rewrite(const Node& node, Values operands);
+  virtual Values rewrite_effect(const Node& node, Values operands);
+  virtual Values rewrite_loop(const Node& node);
+  virtual Values rewrite_cond(const Node& node);
+
+  // The outermost region.
+  Region rewrite_body(const Region& region);
+  // A region of `owner`, giving the replacements of `results`.
+  Region rewrite_region(const Node& owner, const Region& region, const Values& results);
+  void rewrite_nodes(const Region& region);
+
+  const Value& replacement(const Value& value) const;
+  Values replacements(const Values& values) const;
+
+  Builder builder_;
+  ValueMap<Value> replacements_;
+  std::vector<const Node*> enclosing_;  // the old loops and conds around the current node, outermost first
+};
+
+}  // namespace tx

@@ -1,0 +1,73 @@
+// Element types and tensor types.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tx {
+
+// Those after Float64 are opaque: compiled code moves them, and ATen computes on them.
+enum class DType : uint8_t {
+  Bool,
+  UInt8,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Float32,
+  Float64,
+  Float16,
+  BFloat16,
+  UInt16,
+  UInt32,
+  UInt64,
+  Complex32,
+  Complex64,
+  Complex128,
+  Float8E4M3,
+  Float8E5M2,
+};
+inline constexpr int kDTypeCount = static_cast<int>(DType::Float8E5M2) + 1;
+
+std::string_view name_of(DType dtype);  // torch's spelling
+int size_of(DType dtype);
+inline bool is_float(DType dtype) { return dtype == DType::Float32 || dtype == DType::Float64; }
+inline bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <= DType::Int64; }
+inline bool is_signed(DType dtype) { return dtype >= DType::Int8 && dtype <= DType::Int64; }
+inline bool is_opaque(DType dtype) { return dtype > DType::Float64; }
+
+// A scalar is held in 64 bits: an integer or bool as itself, a float of either width as a double's bits.
+using Bits = int64_t;
+Bits bits_of(double value, DType dtype);
+double number_of(Bits bits, DType dtype);
+std::string scalar_text(Bits bits, DType dtype);
+// The scalar as memory holds it, in the low bytes of a word.
+uint64_t stored_form(Bits bits, DType dtype);
+
+using Ints = std::vector<int64_t>;
+using Shape = Ints;
+
+int64_t product(const Ints& values);
+bool contains(const Ints& values, int64_t value);
+Ints count_up(int64_t count);  // 0, 1, ..., count - 1
+Ints dense_strides(const Shape& shape);
+Shape without_unit_dims(const Shape& shape);
+bool is_dense(const Shape& shape, const Ints& strides);
+
+struct Type {
+  DType dtype = DType::Float32;
+  Shape shape;
+
+  int64_t rank() const { return std::ssize(shape); }
+  int64_t elements() const { return product(shape); }
+  int64_t bytes() const { return elements() * size_of(dtype); }
+  std::string text() const;
+  bool operator==(const Type&) const = default;
+};
+
+inline int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+inline int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+}  // namespace tx

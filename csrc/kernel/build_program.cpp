@@ -1,0 +1,425 @@
+#include "kernel/build_program.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <span>
+
+#include "ir/error.h"
+#include "kernel/fusion.h"
+#include "kernel/program_writer.h"
+
+namespace tx::kernel {
+namespace {
+
+// A moment in a region is the stamp of a node.
+constexpr uint64_t kRegionEnd = UINT64_MAX;
+
+Place dense(BufferId buffer, const Shape& shape) { return {buffer, dense_strides(shape)}; }
+
+// The operand whose memory `value` can take over, if any.
+const Value* in_place_source(const Value& value) {
+  const Node& node = *value.node;
+  if (kind_of(node.op) == OpKind::Update || node.op == Op::Reshape) return &node.operands[0];
+  if (node.op == Op::While) return &node.operands[value.index];
+  if (node.op != Op::Cond) return nullptr;
+  for (const Region& branch : node.regions) {
+    const Value* source = &branch.results[value.index];
+    while (source && source->node->depth > node.depth) source = in_place_source(*source);
+    if (source && source->type() == value.type() && source->op() != Op::Broadcast) return source;
+  }
+  return nullptr;
+}
+
+// Shared by all regions.
+struct Shared {
+  Fusion fusion;
+  ProgramWriter writer;
+  ValueMap<Place> places;
+};
+
+struct Move {
+  Value source;
+  Place destination;
+};
+
+class RegionWriter {
+ public:
+  RegionWriter(Shared& shared, const Region& region, bool is_in_loop)
+      : fusion_(shared.fusion),
+        writer_(shared.writer),
+        places_(shared.places),
+        shared_(shared),
+        region_(region),
+        is_in_loop_(is_in_loop) {
+    for (const NodePtr& node : region.nodes) {
+      const auto step = fusion_.find(node.get());
+      if (step == fusion_.end()) continue;
+      for (const Step::Read& read : step->second.reads) last_reads_[read.value] = node->stamp;
+      for (const Value& operand : unlisted_reads(*node)) last_reads_[operand] = node->stamp;
+    }
+    for (const Value& result : region.results) last_reads_[result] = kRegionEnd;
+  }
+
+  // Lets the region overwrite a buffer once it has read what is in there now.
+  void own(BufferId buffer) {
+    uint64_t& busy_until = busy_until_[buffer];
+    for (const auto& [value, last_read] : last_reads_) {
+      const auto place = places_.find(value);
+      if (place != places_.end() && place->second.buffer == buffer)
+        busy_until = std::max(busy_until, last_read);
+    }
+  }
+
+  // Asks that a result be computed straight into an owned buffer.
+  void prefer(const Value& result, BufferId buffer) {
+    reserved_.insert(buffer);
+    for (const Value* value = &result; value && value->node->depth >= region_.depth;
+         value = in_place_source(*value)) {
+      if (!preferred_.emplace(*value, buffer).second) break;
+    }
+  }
+
+  void write_steps() {
+    for (const NodePtr& node : region_.nodes) {
+      const auto step = fusion_.find(node.get());
+      if (step == fusion_.end()) continue;
+      step_ = &step->second;
+      now_ = node->stamp;
+      write_step(node);
+    }
+  }
+
+  // All at once: no move sees what another has written.
+  void write_moves(std::vector<Move> moves) {
+    std::erase_if(moves, [&](const Move& move) {
+      const Place& source = places_.at(move.source);
+      return source.buffer == move.destination.buffer && source.strides == move.destination.strides;
+    });
+    std::set<BufferId> overwritten;
+    for (const Move& move : moves) overwritten.insert(move.destination.buffer);
+    std::vector<Place> sources;
+    for (const Move& move : moves) {
+      const Place& source = places_.at(move.source);
+      sources.push_back(overwritten.contains(source.buffer)
+                            ? dense(copy_to_temporary(move.source), move.source.shape())
+                            : source);
+    }
+    for (size_t k = 0; k < moves.size(); ++k) {
+      writer_.launch({moves[k].source, moves[k].destination}, {{moves[k].source, sources[k]}}, is_in_loop_);
+    }
+  }
+
+ private:
+  static std::span<const Value> unlisted_reads(const Node& node) {
+    const bool has_one = kind_of(node.op) == OpKind::Update || node.op == Op::Cond;
+    return std::span(node.operands).first(has_one ? 1 : node.arguments.size());
+  }
+
+  void write_step(const NodePtr& node) {
+    const Value value{node};
+    switch (node->op) {
+      case Op::While: return write_loop(node);
+      case Op::Cond: return write_cond(node);
+      case Op::Call: return write_call(node);
+      case Op::Dot: return write_product(value);
+      case Op::Concat: return write_concat(value);
+      case Op::UpdateSlice:
+      case Op::Scatter: return write_update(value);
+      case Op::Reshape: return settle(value, dense_buffer_of(node->operands[0]));
+      case Op::Check:
+        return writer_.append(
+            Check{buffer_of(node->operands[0]), buffer_of(node->operands[1]), node->attributes.number});
+      default: break;
+    }
+    const BufferId buffer = choose_buffer(value);
+    Nest nest{value, dense(buffer, value.shape()), step_->reduction};
+    if (node->op == Op::Cumulative) {
+      nest.value = node->operands[0];
+      nest.combiner = node->attributes.combiner;
+      nest.running_dim = node->attributes.dims[0];
+    }
+    launch(nest);
+    settle(value, buffer);
+  }
+
+  void launch(const Nest& nest) { writer_.launch(nest, places_, is_in_loop_); }
+  BufferId buffer_of(const Value& value) const { return places_.at(value).buffer; }
+  bool is_dense(const Value& value) const { return tx::is_dense(value.shape(), places_.at(value).strides); }
+
+  BufferId new_buffer(const Type& type, bool is_in_loop) {
+    const BufferId buffer = writer_.temporary(type, is_in_loop);
+    busy_until_[buffer] = 0;
+    return buffer;
+  }
+
+  BufferId copy_to(BufferId buffer, const Value& value) {
+    launch({value, dense(buffer, value.shape())});
+    return buffer;
+  }
+
+  BufferId copy_to_temporary(const Value& value) {
+    return copy_to(new_buffer(value.type(), is_in_loop_), value);
+  }
+  BufferId dense_buffer_of(const Value& value) {
+    return is_dense(value) ? buffer_of(value) : copy_to_temporary(value);
+  }
+
+  // Records that `buffer` holds `value` from now on.
+  void settle(const Value& value, BufferId buffer) {
+    places_[value] = dense(buffer, value.shape());
+    if (const auto owned = busy_until_.find(buffer); owned != busy_until_.end()) {
+      owned->second = std::max(owned->second, last_reads_[value]);
+    }
+  }
+
+  bool is_unread_from(uint64_t moment, BufferId buffer) const {
+    const auto owned = busy_until_.find(buffer);
+    return owned != busy_until_.end() && owned->second < moment;
+  }
+
+  // Whether the current step is the last to need what the buffer holds, and can write there as it goes.
+  bool can_overwrite(BufferId buffer) const {
+    return is_unread_from(now_ + 1, buffer) && std::ranges::all_of(step_->reads, [&](const Step::Read& read) {
+             return read.is_aligned || buffer_of(read.value) != buffer;
+           });
+  }
+
+  // Keeps a buffer from being chosen twice for the results of one step.
+  BufferId claim(BufferId buffer) {
+    busy_until_[buffer] = std::max(busy_until_[buffer], now_ + 1);
+    return buffer;
+  }
+
+  // For a step that writes before it has read everything.
+  BufferId choose_idle_buffer(const Value& value) {
+    const auto preferred = preferred_.find(value);
+    const bool is_idle = preferred != preferred_.end() && is_unread_from(now_, preferred->second);
+    return claim(is_idle ? preferred->second : new_buffer(value.type(), is_in_loop_));
+  }
+
+  BufferId choose_buffer(const Value& value) {
+    const auto preferred = preferred_.find(value);
+    if (preferred != preferred_.end() && can_overwrite(preferred->second)) return preferred->second;
+    for (const Step::Read& read : step_->reads) {
+      const BufferId buffer = buffer_of(read.value);
+      if (read.is_aligned && read.value.dtype() == value.dtype() &&
+          writer_.buffer(buffer).space == Space::Arena && !reserved_.contains(buffer) &&
+          can_overwrite(buffer)) {
+        return buffer;
+      }
+    }
+    return new_buffer(value.type(), is_in_loop_);
+  }
+
+  // A buffer that holds `source` now and that `result` may overwrite.
+  BufferId take_or_copy(const Value& source, const Value& result) {
+    if (is_dense(source) && can_overwrite(buffer_of(source))) return claim(buffer_of(source));
+    return copy_to(choose_idle_buffer(result), source);
+  }
+
+  void write_update(const Value& value) {
+    const Node& node = *value.node;
+    const BufferId buffer = take_or_copy(node.operands[0], value);
+    const Shape& shape = value.shape();
+    const Ints strides = dense_strides(shape);
+    Nest nest{.value = node.operands[1], .destination = {buffer}, .combiner = node.attributes.combiner};
+    if (node.op == Op::Scatter) nest.destination.strides.resize(node.operands[2].shape().size());
+    for (int64_t dim = 0; dim < std::ssize(shape); ++dim) {
+      const Ints& indexed = node.attributes.dims;
+      if (node.op == Op::UpdateSlice) {
+        const int64_t step = node.attributes.steps[dim], span = (nest.value.shape()[dim] - 1) * step + 1;
+        nest.destination.strides.push_back(strides[dim] * step);
+        nest.displacements.push_back({node.operands[2 + dim], shape[dim] - span, strides[dim]});
+      } else if (const auto found = std::ranges::find(indexed, dim); found != indexed.end()) {
+        nest.displacements.push_back(
+            {node.operands[2 + (found - indexed.begin())], shape[dim] - 1, strides[dim]});
+      } else {
+        nest.destination.strides.push_back(strides[dim]);
+      }
+    }
+    launch(nest);
+    settle(value, buffer);
+  }
+
+  void write_concat(const Value& value) {
+    const int64_t dim = value.node->attributes.dims[0];
+    Place destination = dense(choose_idle_buffer(value), value.shape());
+    for (const Value& part : value.node->operands) {
+      launch({part, destination});
+      destination.offset += part.shape()[dim] * destination.strides[dim];
+    }
+    settle(value, destination.buffer);
+  }
+
+  void write_product(const Value& value) {
+    const auto place_of = [&](const Value& operand) {
+      const Place& stored = places_.at(beneath_transpose(operand));
+      Place place = stored;
+      for (size_t dim = 0; operand.op() == Op::Transpose && dim < place.strides.size(); ++dim) {
+        place.strides[dim] = stored.strides[operand.node->attributes.dims[dim]];
+      }
+      return place;
+    };
+    const BufferId result = choose_idle_buffer(value);
+    writer_.append(MatrixProduct{place_of(value.operand(0)), place_of(value.operand(1)), result,
+                                 value.operand(0).type(), value.shape().back()});
+    settle(value, result);
+  }
+
+  void write_call(const NodePtr& node) {
+    HostCall call{.handler = node->attributes.number, .name = node->attributes.name};
+    for (const Value& operand : node->operands) call.buffers.push_back(dense_buffer_of(operand));
+    for (const Value& result : results_of(node)) {
+      call.buffers.push_back(choose_idle_buffer(result));
+      settle(result, call.buffers.back());
+    }
+    writer_.append(std::move(call));
+  }
+
+  void write_cond(const NodePtr& node) {
+    const Values results = results_of(node);
+    std::vector<BufferId> buffers;
+    for (const Value& result : results) {
+      const Value* source = in_place_source(result);
+      const bool is_taken = source && result.type().bytes() > kSmallBytes && places_.contains(*source) &&
+                            is_dense(*source) && is_unread_from(now_ + 1, buffer_of(*source));
+      buffers.push_back(is_taken ? claim(buffer_of(*source)) : choose_idle_buffer(result));
+    }
+    Branch branch{buffer_of(node->operands[0])};
+    for (const int side : {0, 1}) {
+      const Region& region = node->regions[side];
+      writer_.open_block();
+      RegionWriter inner(shared_, region, is_in_loop_);
+      std::vector<Move> moves;
+      for (size_t k = 0; k < results.size(); ++k) {
+        inner.own(buffers[k]);
+        inner.prefer(region.results[k], buffers[k]);
+        moves.push_back({region.results[k], dense(buffers[k], results[k].shape())});
+      }
+      inner.write_steps();
+      inner.write_moves(std::move(moves));
+      (side == 0 ? branch.on_true : branch.on_false) = writer_.close_block();
+    }
+    writer_.append(std::move(branch));
+    for (size_t k = 0; k < results.size(); ++k) settle(results[k], buffers[k]);
+  }
+
+  void write_loop(const NodePtr& node) {
+    const Values results = results_of(node);
+    std::vector<BufferId> carries;
+    for (size_t k = 0; k < results.size(); ++k) {
+      const Value& initial = node->operands[k];
+      const bool is_small = initial.type().bytes() <= kSmallBytes;
+      carries.push_back(is_small ? copy_to(new_buffer(initial.type(), true), initial)
+                                 : take_or_copy(initial, results[k]));
+      places_[node->arguments[k]] = dense(carries[k], initial.shape());
+    }
+
+    Loop loop;
+    writer_.open_block();
+    RegionWriter(shared_, node->regions[0], true).write_steps();
+    loop.flag = buffer_of(node->regions[0].results[0]);
+    loop.condition = writer_.close_block();
+
+    const Region& body = node->regions[1];
+    writer_.open_block();
+    RegionWriter inner(shared_, body, true);
+    for (size_t k = 0; k < carries.size(); ++k) {
+      inner.busy_until_[carries[k]] = inner.last_reads_[node->arguments[k]];
+      inner.prefer(body.results[k], carries[k]);
+    }
+    inner.write_steps();
+    loop.rotations = inner.hand_over(carries);
+    loop.body = writer_.close_block();
+
+    writer_.append(std::move(loop));
+    for (size_t k = 0; k < results.size(); ++k) settle(results[k], carries[k]);
+  }
+
+  // Makes a loop body's results the next step's carries: small ones by copying, large ones by rotation.
+  std::vector<Rotation> hand_over(const std::vector<BufferId>& carries) {
+    std::vector<Move> moves;
+    std::map<BufferId, BufferId> next;  // the buffer whose memory each carry takes
+    std::set<BufferId> taken;
+    for (size_t k = 0; k < carries.size(); ++k) {
+      if (buffer_of(region_.results[k]) == carries[k]) taken.insert(carries[k]);
+    }
+    for (size_t k = 0; k < carries.size(); ++k) {
+      const Value& result = region_.results[k];
+      const BufferId source = buffer_of(result);
+      if (source == carries[k]) continue;
+      if (result.type().bytes() <= kSmallBytes) {
+        moves.push_back({result, dense(carries[k], result.shape())});
+        continue;
+      }
+      next[carries[k]] =
+          busy_until_.contains(source) && !taken.contains(source) ? source : copy_to_temporary(result);
+      taken.insert(next[carries[k]]);
+    }
+    write_moves(std::move(moves));
+
+    // A chain starts at a carry whose memory nobody takes and ends in scratch. What remains are cycles.
+    std::vector<Rotation> rotations;
+    for (const bool chains_only : {true, false}) {
+      for (const BufferId first : carries) {
+        if (!next.contains(first) || (chains_only && taken.contains(first))) continue;
+        Rotation rotation{.carries = 0};
+        BufferId member = first;
+        for (; next.contains(member); member = next.extract(member).mapped(), ++rotation.carries)
+          rotation.ring.push_back(member);
+        if (member != first) rotation.ring.push_back(member);
+        rotations.push_back(std::move(rotation));
+      }
+    }
+    return rotations;
+  }
+
+  const Fusion& fusion_;
+  ProgramWriter& writer_;
+  ValueMap<Place>& places_;
+  Shared& shared_;
+  const Region& region_;
+  const bool is_in_loop_;
+
+  ValueMap<uint64_t> last_reads_;
+  std::unordered_map<BufferId, uint64_t> busy_until_;  // has the buffers that this region may write
+  ValueMap<BufferId> preferred_;
+  std::set<BufferId> reserved_;  // for the values that prefer them
+  const Step* step_ = nullptr;
+  uint64_t now_ = 0;
+};
+
+}  // namespace
+
+Program build_program(const Computation& computation, const Target& target) {
+  Shared shared{fuse(computation), ProgramWriter(target)};
+  int64_t position = 0;
+  for (const Value& parameter : computation.parameters) {
+    const Ints& strides = parameter.node->attributes.steps;
+    shared.places[parameter] = {shared.writer.caller_buffer(parameter.type(), position++),
+                                strides.empty() ? dense_strides(parameter.shape()) : strides};
+  }
+
+  RegionWriter region(shared, computation.body, false);
+  const Values& results = computation.body.results;
+  const size_t outputs = computation.output_count();
+  std::vector<Move> moves;
+  for (size_t k = 0; k < results.size(); ++k) {
+    moves.push_back(
+        {results[k],
+         k < outputs ? dense(shared.writer.caller_buffer(results[k].type(), position++), results[k].shape())
+                     : shared.places.at(computation.parameters[computation.written[k - outputs]])});
+  }
+  // Written parameters come first, since an update in place must stay in their memory.
+  for (auto move = moves.rbegin(); move != moves.rend(); ++move) {
+    if (!is_dense(move->source.shape(), move->destination.strides)) continue;
+    region.own(move->destination.buffer);
+    region.prefer(move->source, move->destination.buffer);
+  }
+  region.write_steps();
+  region.write_moves(std::move(moves));
+  return shared.writer.finish();
+}
+
+}  // namespace tx::kernel

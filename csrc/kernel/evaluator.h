@@ -1,0 +1,64 @@
+// Computes one element, or one vector of elements, of a graph value inside a kernel. This is where fusion
+// happens: whatever has no place in memory is computed from its operands, and views only change the index.
+#pragma once
+
+#include "ir/graph.h"
+#include "kernel/kernel_builder.h"
+#include "kernel/program.h"
+#include "kernel/schedule.h"
+
+namespace tx::kernel {
+
+// What the evaluators of one kernel share.
+struct KernelContext {
+  const ValueMap<Place>& places;
+  KernelBuilder builder;
+  std::vector<BufferId> buffers;  // by slot
+
+  // An index that some load or computation depends on.
+  struct Sighting {
+    Index index;
+    Purpose use;
+    DType dtype = DType::Int64;
+  };
+  // Set for a trial run, whose only purpose is to see how memory is walked.
+  std::vector<Sighting>* sightings = nullptr;
+
+  int slot_of(BufferId buffer);
+  void sight(Sighting sighting) const;
+};
+
+Index address_in(const Place& place, const Indices& indices);
+
+// Whether each dimension of `from` is a product of neighbouring dimensions of `to`. Only such a reshape can
+// be read through without division.
+bool only_splits(const Shape& from, const Shape& to);
+
+// The indices into `from` that name the same element as `indices` into `to`. Needs only_splits(from, to).
+Indices before_split(const Shape& from, const Shape& to, const Indices& indices);
+
+class Evaluator {
+ public:
+  Evaluator(KernelContext& context, Lanes lanes)
+      : context_(context), builder_(context.builder), lanes_(lanes) {}
+
+  Reg evaluate(const Value& value, const Indices& indices);
+  // An int64 value as an index in [0, highest]. It is read at as many leading indices as it has dimensions.
+  Index evaluate_index(const Value& value, const Indices& indices, int64_t highest);
+  // Gives `node` this result wherever it is met.
+  void assume(const Node* node, Reg result) { assumed_ = {node, result}; }
+
+ private:
+  Reg compute(const Node& node, const Indices& indices);
+  Indices source_indices(const Node& view, const Indices& indices);
+  Reg pad(const Node& node, Indices indices);
+
+  KernelContext& context_;
+  KernelBuilder& builder_;
+  Lanes lanes_;
+  Reg mask_ = kNone;  // the lanes that lie inside every pad around the current value
+  std::pair<const Node*, Reg> assumed_{nullptr, kNone};
+  std::map<std::tuple<const Node*, Indices, Reg>, Reg> known_;
+};
+
+}  // namespace tx::kernel

@@ -1,0 +1,101 @@
+// A whole computation at the level of buffers: control flow around launches of kernels.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "kernel/kernel.h"
+
+namespace tx::kernel {
+
+using BufferId = int;
+
+enum class Space : uint8_t {
+  Caller,     // a parameter or an output; `offset` is its place in the table of pointers
+  Arena,      // a temporary; the planner sets `offset`
+  Registers,  // small enough for LLVM to keep out of memory
+};
+
+struct Buffer {
+  Space space;
+  Type type;
+  int64_t offset = 0;
+};
+
+// How a value lies in a buffer, in elements.
+struct Place {
+  BufferId buffer;
+  Ints strides;
+  int64_t offset = 0;
+};
+
+struct Statement;
+using Block = std::vector<Statement>;
+
+struct Launch {
+  int kernel;
+  std::vector<BufferId> buffers;  // by slot; the first is written
+  bool is_inlined = false;
+};
+
+// Between steps, each buffer of the ring takes over the memory of the next, so that no data moves. After the
+// loop, the first `carries` have their contents in their own memory again. A further one is scratch.
+struct Rotation {
+  std::vector<BufferId> ring;
+  int carries;
+};
+
+struct Loop {
+  Block condition;
+  BufferId flag;  // a bool, valid after `condition`
+  Block body;
+  std::vector<Rotation> rotations;
+};
+
+struct Branch {
+  BufferId flag;
+  Block on_true, on_false;
+};
+
+// Ends the run unless the flag holds.
+struct Check {
+  BufferId flag, detail;
+  int64_t handler;
+};
+
+struct HostCall {
+  std::vector<BufferId> buffers;  // dense operands, then results
+  int64_t handler;
+  std::string name;
+};
+
+// A product of [batch..., m, k] and [batch..., k, n] by ATen.
+struct MatrixProduct {
+  Place left, right;
+  BufferId result;
+  Type left_type;
+  int64_t columns;
+};
+
+struct Statement : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct> {
+  using variant::variant;
+};
+
+struct Program {
+  std::vector<Buffer> buffers;
+  std::vector<Kernel> kernels;  // all different
+  Block body;
+  int64_t arena_bytes = 0;
+};
+
+// For std::visit.
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+void match(const Statement& statement, Cases... cases) {
+  std::visit(Overloaded<Cases...>{cases...}, static_cast<const Statement::variant&>(statement));
+}
+
+}  // namespace tx::kernel

@@ -1,0 +1,32 @@
+// Collects a program's buffers, kernels and statements.
+#pragma once
+
+#include "kernel/nest.h"
+
+namespace tx::kernel {
+
+class ProgramWriter {
+ public:
+  explicit ProgramWriter(const Target& target) : target_(target), open_(1) {}
+
+  BufferId caller_buffer(const Type& type, int64_t position);
+  // A small value gets registers where that saves time: in and around loops, and if it is a scalar.
+  BufferId temporary(const Type& type, bool is_in_loop);
+  const Buffer& buffer(BufferId id) const { return program_.buffers[id]; }
+
+  void launch(const Nest& nest, const ValueMap<Place>& places, bool is_in_loop);
+  void append(Statement statement) { open_.back().push_back(std::move(statement)); }
+  void open_block() { open_.emplace_back(); }
+  Block close_block();
+  Program finish();
+
+ private:
+  const Target target_;
+  Program program_;
+  std::vector<Block> open_;
+  std::unordered_map<std::string, int> kernel_ids_;
+  int64_t register_bytes_ = 0;
+  int64_t inlined_instructions_ = 0;
+};
+
+}  // namespace tx::kernel

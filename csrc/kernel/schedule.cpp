@@ -1,0 +1,205 @@
+#include "kernel/schedule.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+namespace tx::kernel {
+namespace {
+
+using Walk = Survey::Walk;
+
+// Costs count instructions, of which a core runs about two a cycle.
+constexpr int kLatency = 8;  // of a dependent add, in those units
+constexpr int64_t kStraightVectors = 64;
+constexpr int64_t kStraightOps = 400;
+
+class Scheduler {
+ public:
+  Scheduler(const Survey& survey, const Target& target) : survey_(survey), target_(target) {}
+
+  Schedule run() {
+    merge_dimensions();
+    for (auto* group : {&schedule_.kept, &schedule_.reduced}) {
+      if (!schedule_.reduced.empty()) follow_largest_operand(*group);
+      for (Axis& axis : *group) axes_.push_back(&axis);
+    }
+    choose_vector_axis();
+    const int64_t vectors = count_vectors();
+    schedule_.is_straight =
+        vectors == 1 || (vectors <= kStraightVectors &&
+                         vectors * (survey_.vector_ops + survey_.per_lane_ops) <= kStraightOps);
+    if (schedule_.is_straight) {
+      for (Axis* axis : axes_) axis->unroll = axis->vectors();
+    } else if (!schedule_.reduced.empty()) {
+      choose_register_tile();
+    } else if (axes_.back()->vectors() <= 4 && survey_.vector_ops <= 16) {
+      axes_.back()->unroll = axes_.back()->vectors();
+    }
+    if (!schedule_.reduced.empty()) hide_latency();
+    return schedule_;
+  }
+
+ private:
+  void merge_dimensions() {
+    for (int64_t dim = 0; dim < std::ssize(survey_.extents); ++dim) {
+      if (survey_.extents[dim] == 1) continue;
+      Axis axis{dim, survey_.extents[dim], contains(survey_.ordered, dim)};
+      std::vector<Axis>& group = contains(survey_.reduced, dim) ? schedule_.reduced : schedule_.kept;
+      if (!group.empty() && continues(group.back(), axis)) {
+        axis.extent *= group.back().extent;
+        group.pop_back();
+      }
+      group.push_back(axis);
+    }
+  }
+
+  bool continues(const Axis& outer, const Axis& inner) const {
+    return !outer.is_ordered && !inner.is_ordered &&
+           std::ranges::all_of(survey_.walks, [&](const Walk& walk) {
+             return walk.strides[outer.dim] == walk.strides[inner.dim] * inner.extent;
+           });
+  }
+
+  void follow_largest_operand(std::vector<Axis>& group) const {
+    const Walk& largest = *std::ranges::max_element(survey_.walks, {}, [&](const Walk& walk) {
+      int64_t elements = walk.use == Purpose::Load;
+      for (size_t dim = 0; dim < walk.strides.size(); ++dim)
+        elements *= walk.strides[dim] ? survey_.extents[dim] : 1;
+      return elements;
+    });
+    std::ranges::stable_sort(group, std::greater<>(),
+                             [&](const Axis& axis) { return std::abs(largest.strides[axis.dim]); });
+  }
+
+  int64_t count_vectors() const {
+    int64_t vectors = 1;
+    for (const Axis* axis : axes_) vectors *= axis->vectors();
+    return vectors;
+  }
+
+  bool is_reduced(const Axis& axis) const { return contains(survey_.reduced, axis.dim); }
+
+  // Of the whole kernel, with the lanes as they now stand on `along`, which may be null.
+  double total_cost(const Axis* along) const {
+    const int lanes = along ? along->lanes : 1;
+    double results = 1;
+    for (const Axis& axis : schedule_.kept) results *= axis.vectors();
+    const double vectors = count_vectors();
+    double cost = vectors * (survey_.vector_ops + survey_.per_lane_ops * lanes);
+    for (const Walk& walk : survey_.walks) {
+      const int64_t stride = along ? walk.strides[along->dim] : 0;
+      const bool in_reduction =
+          std::ranges::any_of(survey_.reduced, [&](int64_t dim) { return walk.strides[dim] != 0; });
+      const bool varies = std::ranges::any_of(walk.strides, [](int64_t step) { return step != 0; });
+      const bool is_scattered = walk.use == Purpose::Gathered
+                                    ? stride != 0
+                                    : walk.use != Purpose::Counted && stride != 0 && stride != 1;
+      if (varies) cost += (in_reduction ? vectors : results) * (is_scattered ? 2 * lanes : 1);
+    }
+    if (along && is_reduced(*along)) cost += results * 3 * std::log2(lanes);
+    return cost;
+  }
+
+  void choose_vector_axis() {
+    const int widest = target_.vector_bytes / survey_.element_bytes;
+    // Packing a few cheap scalars into a vector takes longer than computing them.
+    const bool stays_scalar =
+        survey_.element_bytes > 8 || (product(survey_.extents) < 4 && survey_.vector_ops < 16);
+    double least = total_cost(nullptr);
+    Axis* best = nullptr;
+    for (Axis* axis : axes_) {
+      if (axis->is_ordered || stays_scalar) continue;
+      axis->lanes = static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(axis->extent, widest)));
+      if (const double cost = total_cost(axis); cost <= least) {
+        least = cost;
+        best = axis;
+        schedule_.lanes = axis->lanes;
+      }
+      axis->lanes = 1;
+    }
+    if (best) best->lanes = schedule_.lanes;
+    schedule_.cycles = static_cast<int64_t>(std::min(least / 2, 1e15)) + 1;
+  }
+
+  // Of one step of the reduction for a tile of `rows` by `columns` accumulators.
+  double tile_cost(const Axis* down, int64_t rows, const Axis& across, int64_t columns) const {
+    if (rows == 0 || columns == 0) return 0;
+    int64_t loads = 0;
+    for (const Walk& walk : survey_.walks) {
+      if (walk.use != Purpose::Load || walk.strides[schedule_.reduced.back().dim] == 0) continue;
+      loads += (down && walk.strides[down->dim] ? rows : 1) * (walk.strides[across.dim] ? columns : 1);
+    }
+    return std::max<int64_t>({rows * columns * survey_.vector_ops, loads, kLatency}) + 0.25 * loads + 1;
+  }
+
+  // An axis along which some operand repeats, so that one load serves several rows of the tile.
+  Axis* find_reuse(const Axis& across) {
+    Axis* down = nullptr;
+    for (Axis& axis : schedule_.kept) {
+      for (const Walk& walk : survey_.walks) {
+        if (&axis != &across && walk.use == Purpose::Load && walk.strides[axis.dim] == 0 &&
+            walk.strides[across.dim] != 0 && walk.strides[schedule_.reduced.back().dim] != 0) {
+          down = &axis;
+        }
+      }
+    }
+    return down;
+  }
+
+  void choose_register_tile() {
+    if (schedule_.kept.empty()) return;
+    const auto vectorised =
+        std::ranges::find_if(schedule_.kept, [](const Axis& axis) { return axis.lanes > 1; });
+    const bool sums_lanes = vectorised == schedule_.kept.end();
+    Axis& across = sums_lanes ? schedule_.kept.front() : *vectorised;
+    Axis* down = find_reuse(across);
+    const int ops = survey_.vector_ops + survey_.per_lane_ops;
+    const int64_t budget = ops <= 2 ? target_.vector_registers * 3 / 4 : ops <= 10 ? 8 : 4;
+    const int64_t height = down ? down->extent : 1, width = across.vectors();
+
+    double least = std::numeric_limits<double>::infinity();
+    for (int64_t rows = 1; rows <= std::min<int64_t>(height, 8); ++rows) {
+      for (int64_t columns = 1; columns <= std::min<int64_t>({width, sums_lanes ? 4 : 8, budget / rows});
+           ++columns) {
+        if (rows > 1 && rows * columns + columns + 1 > target_.vector_registers) continue;
+        double cost = 0;
+        for (const auto& [tall, times_down] : {std::pair{rows, height / rows}, {height % rows, 1}}) {
+          for (const auto& [wide, times_across] :
+               {std::pair{columns, width / columns}, {width % columns, 1}}) {
+            cost += times_down * times_across * tile_cost(down, tall, across, wide);
+          }
+        }
+        // A remainder is a second copy of the code, and leaves threads with unequal shares.
+        cost *= (height % rows ? 1.05 : 1) * (width % columns ? 1.05 : 1);
+        if (cost >= least) continue;
+        least = cost;
+        across.unroll = columns;
+        if (down) down->unroll = rows;
+      }
+    }
+  }
+
+  void hide_latency() {
+    int64_t results = 1;
+    for (const Axis& axis : schedule_.kept) results *= axis.unroll;
+    Axis& innermost = schedule_.reduced.back();
+    const int64_t chains = std::clamp<int64_t>(4 / results, 1, innermost.vectors());
+    innermost.unroll = std::max(innermost.unroll, chains);
+    schedule_.partial_results = static_cast<int>(chains);
+  }
+
+  const Survey& survey_;
+  const Target& target_;
+  Schedule schedule_;
+  std::vector<Axis*> axes_;
+};
+
+}  // namespace
+
+Schedule choose_schedule(const Survey& survey, const Target& target) {
+  return Scheduler(survey, target).run();
+}
+
+}  // namespace tx::kernel

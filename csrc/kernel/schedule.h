@@ -1,0 +1,57 @@
+// Chooses the loops of one kernel from how it walks memory: which to merge, their order, the one that runs
+// along vectors, and the tile that is kept in registers.
+#pragma once
+
+#include "ir/target.h"
+#include "ir/type.h"
+
+namespace tx::kernel {
+
+// What an index is for.
+enum class Purpose : uint8_t {
+  Load,
+  Store,
+  Counted,   // its value enters the arithmetic
+  Gathered,  // it selects an index that is itself data
+};
+
+// What a trial run of a kernel showed.
+struct Survey {
+  struct Walk {
+    Ints strides;  // one for each dimension
+    Purpose use;
+  };
+
+  Shape extents;
+  Ints reduced;  // dimensions that are combined into one result
+  Ints ordered;  // dimensions that must run one element after another
+  std::vector<Walk> walks;
+  int vector_ops = 0;     // the cost of one element or one vector
+  int per_lane_ops = 0;   // what costs again for each lane
+  int element_bytes = 4;  // of the dtype that sets the number of lanes
+};
+
+struct Axis {
+  int64_t dim;  // a merged axis counts on the last of its dimensions, past that one's extent
+  int64_t extent;
+  bool is_ordered = false;
+  int lanes = 1;
+  int64_t unroll = 1;
+
+  int64_t step() const { return lanes * unroll; }
+  int64_t vectors() const { return ceil_div(extent, lanes); }
+  int64_t tiles() const { return ceil_div(extent, step()); }
+};
+
+struct Schedule {
+  std::vector<Axis> kept;     // outermost first
+  std::vector<Axis> reduced;  // inside those
+  int lanes = 1;
+  int partial_results = 1;  // independent accumulators for each result
+  bool is_straight = false;
+  int64_t cycles = 0;
+};
+
+Schedule choose_schedule(const Survey& survey, const Target& target);
+
+}  // namespace tx::kernel

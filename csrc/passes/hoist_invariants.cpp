@@ -1,0 +1,23 @@
+#include <algorithm>
+
+#include "ir/rewriter.h"
+#include "passes/passes.h"
+
+namespace tx {
+namespace {
+
+class Hoister : public Rewriter {
+  Value rewrite(const Node& node, Values operands) override {
+    int needed = 0;
+    for (const Value& operand : operands) needed = std::max(needed, operand.node->depth);
+    int depth = builder_.depth();
+    while (depth > needed && enclosing_[depth - 1]->op == Op::While) --depth;
+    return builder_.emit_at(depth, node.op, std::move(operands), node.attributes);
+  }
+};
+
+}  // namespace
+
+Computation hoist_invariants(const Computation& computation) { return Hoister().run(computation); }
+
+}  // namespace tx

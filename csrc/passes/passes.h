@@ -1,0 +1,24 @@
+// The graph-to-graph passes. Each keeps the parameters, the meaning of the results and the order of effects.
+#pragma once
+
+#include "ir/graph.h"
+#include "ir/target.h"
+
+namespace tx {
+
+// Merges equal nodes, folds views and identities, computes before broadcasting, and drops carries that
+// never change or are never used. It changes no bit of any result.
+Computation simplify(const Computation& computation);
+
+// Moves what a loop's steps have in common out of the loop. Nothing leaves a branch of a cond.
+Computation hoist_invariants(const Computation& computation);
+
+// Turns small and thin matrix products into sums of products, which become generated code, and lays out
+// their right operand for it. The `dot`s that remain go to ATen.
+Computation expand_products(const Computation& computation, const Target& target);
+
+// Joins a float add with a product that nothing else reads. Deciding this here, not in LLVM, gives a value
+// the same bits in every kernel that computes it.
+Computation fuse_multiply_adds(const Computation& computation);
+
+}  // namespace tx

@@ -1,0 +1,35 @@
+#include "passes/pipeline.h"
+
+#include "ir/printer.h"
+#include "ir/verifier.h"
+#include "kernel/build_program.h"
+#include "kernel/printer.h"
+#include "passes/passes.h"
+#include "planner/plan_storage.h"
+
+namespace tx {
+
+kernel::Program compile_to_kernels(Computation computation, const Target& target, const StageLogger& log) {
+  const auto step = [&](const char* name, Computation result) {
+    verify(result);
+    if (log) log(name, print(result));
+    computation = std::move(result);
+  };
+
+  step("simplify", simplify(computation));
+  // Products are laid out by whether their operands change in the loop, which hoisting reveals.
+  step("hoist_invariants", hoist_invariants(computation));
+  step("expand_products", expand_products(computation, target));
+  // The packing that was just added leaves the loop, and is shared by products with the same operand.
+  step("hoist_invariants", hoist_invariants(computation));
+  step("simplify", simplify(computation));
+  // Last, as it would hide a product that is invariant or shared.
+  step("fuse_multiply_adds", fuse_multiply_adds(computation));
+
+  kernel::Program program = kernel::build_program(computation, target);
+  planner::plan_storage(program);
+  if (log) log("plan_storage", kernel::print(program));
+  return program;
+}
+
+}  // namespace tx

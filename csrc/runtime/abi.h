@@ -1,0 +1,27 @@
+// What generated code and the runtime know of each other. The code refers to no symbol of ours: it reaches
+// the runtime through this table.
+#pragma once
+
+#include <cstdint>
+
+namespace tx::runtime {
+
+using KernelFunction = void (*)(void* const* slots, int64_t begin, int64_t end);
+
+// Each returns 0, or 1 to end the run.
+struct Services {
+  // Runs the shards [0, count) of a kernel on as many threads as its estimated cycles are worth.
+  int (*share)(Services*, KernelFunction, void* const* slots, int64_t count, int64_t cycles);
+  int (*poll)(Services*);
+  int (*fail)(Services*, int64_t handler, int64_t detail);
+  int (*call)(Services*, int64_t handler, void* const* buffers, int64_t count);
+  // `buffers`: result, left, right. `description`: dtype, rank, columns, left's shape, the two sets of
+  // strides.
+  int (*multiply)(Services*, void* const* buffers, const int64_t* description);
+  // `table`: where the `count` buffers of a ring are now, then where each belongs. See kernel::Rotation.
+  int (*bring_home)(Services*, void** table, int64_t count, int64_t carries, int64_t bytes);
+};
+
+using Entry = int (*)(void* const* pointers, void* arena, Services* services);
+
+}  // namespace tx::runtime

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+
+namespace tx::runtime {
+
+// The memory for one run's temporaries. Each thread keeps its last arena, if that is of moderate size, so
+// that a repeated call neither allocates nor faults pages in.
+class Arena {
+ public:
+  explicit Arena(int64_t bytes);
+  ~Arena();
+  void* memory() const { return block_.memory.get(); }
+
+  struct Block {
+    std::unique_ptr<void, decltype(&std::free)> memory{nullptr, std::free};
+    int64_t bytes = 0;
+  };
+
+ private:
+  Block block_;
+};
+
+}  // namespace tx::runtime

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "runtime/run.h"
+
+namespace tx::runtime {
+
+// Machine code, with the scalars of one recording as its arguments. Any number of threads may run it.
+class Invocation {
+ public:
+  // `parameters` are data leaves in id order. Those without a payload carry their own value.
+  Invocation(Entry entry, int64_t arena_bytes, const Values& parameters);
+
+  // `addresses`: of the parameters that have a payload, then of the outputs.
+  void run(const std::vector<uintptr_t>& addresses, Host& host) const;
+
+ private:
+  Entry entry_;
+  int64_t arena_bytes_;
+  std::vector<std::optional<uint64_t>> scalars_;  // by parameter
+};
+
+}  // namespace tx::runtime

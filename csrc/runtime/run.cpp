@@ -1,0 +1,106 @@
+#include "runtime/run.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <exception>
+
+#include "ir/error.h"
+#include "runtime/arena.h"
+#include "runtime/aten.h"
+#include "runtime/thread_pool.h"
+
+namespace tx::runtime {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Looking for Ctrl-C takes the GIL, which another thread may hold for milliseconds.
+constexpr auto kInterruptInterval = std::chrono::milliseconds(50);
+constexpr int64_t kCyclesPerThread = 3000;
+
+struct Run : Services {
+  Host& host;
+  std::exception_ptr failure;
+  Clock::time_point last_interrupt_check;
+  Team team;
+  int threads = 0;
+};
+
+// No exception may unwind through generated code.
+template <class Action>
+int guarded(Services* services, Action action) noexcept {
+  Run& run = *static_cast<Run*>(services);
+  try {
+    action(run);
+    return 0;
+  } catch (...) {
+    run.failure = std::current_exception();
+    return 1;
+  }
+}
+
+int share(Services* services, KernelFunction kernel, void* const* slots, int64_t count, int64_t cycles) {
+  return guarded(services, [&](Run& run) {
+    if (run.threads == 0) run.threads = aten_thread_count();
+    run.team.share(kernel, slots, count,
+                   static_cast<int>(std::min<int64_t>({run.threads, count, cycles / kCyclesPerThread})));
+  });
+}
+
+int poll(Services* services) {
+  return guarded(services, [](Run& run) {
+    const Clock::time_point now = Clock::now();
+    if (run.last_interrupt_check == Clock::time_point()) run.last_interrupt_check = now;
+    if (now - run.last_interrupt_check < kInterruptInterval) return;
+    run.host.check_interrupts();
+    run.last_interrupt_check = Clock::now();
+  });
+}
+
+int fail(Services* services, int64_t handler, int64_t detail) {
+  return guarded(services, [&](Run& run) { run.host.report_failed_check(handler, detail); });
+}
+
+int call(Services* services, int64_t handler, void* const* buffers, int64_t count) {
+  return guarded(services, [&](Run& run) {
+    run.team.rest();
+    run.host.call(handler, {buffers, static_cast<size_t>(count)});
+  });
+}
+
+int multiply(Services* services, void* const* buffers, const int64_t* description) {
+  return guarded(services, [&](Run& run) {
+    run.team.rest();
+    aten_multiply(buffers, description);
+  });
+}
+
+int bring_home(Services*, void** table, int64_t count, int64_t carries, int64_t bytes) {
+  void** const now = table;
+  void* const* homes = table + count;
+  for (int64_t k = 0; k < carries; ++k) {
+    if (now[k] == homes[k]) continue;
+    void** const lodger = std::find(now, now + count, homes[k]);
+    char *const from = static_cast<char*>(now[k]), *const to = static_cast<char*>(homes[k]);
+    if (lodger < now + carries) {
+      std::swap_ranges(from, from + bytes, to);
+    } else {
+      std::memcpy(to, from, bytes);
+    }
+    std::swap(*lodger, now[k]);
+  }
+  return 0;
+}
+
+}  // namespace
+
+void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host) {
+  const Arena arena(arena_bytes);
+  Run run{{share, poll, fail, call, multiply, bring_home}, host};
+  if (entry(pointers, arena.memory(), &run) == 0) return;
+  TX_ASSERT(run.failure, "a program failed without a reason");
+  std::rethrow_exception(run.failure);
+}
+
+}  // namespace tx::runtime

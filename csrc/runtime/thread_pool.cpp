@@ -1,0 +1,147 @@
+#include "runtime/thread_pool.h"
+
+#include <pthread.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <system_error>
+#include <thread>
+
+namespace tx::runtime {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kSpinTime = std::chrono::microseconds(200);  // before an idle worker sleeps
+constexpr int kSpinsPerYield = 256;
+
+void relax(int spins) {
+  if (spins % kSpinsPerYield == 0) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
+enum State : int { kIdle, kOffered, kRunning };
+
+// All that passes between the caller and a worker fits one cache line.
+struct alignas(128) Worker {
+  std::atomic<int> state = kIdle;
+  std::atomic<int> is_asleep = false;
+  std::atomic<bool> should_rest = false;
+  KernelFunction kernel = nullptr;
+  void* const* slots = nullptr;
+  int64_t begin = 0, end = 0;
+
+  bool try_to_run() {
+    int offered = kOffered;
+    if (!state.compare_exchange_strong(offered, kRunning)) return false;
+    kernel(slots, begin, end);
+    state.store(kIdle, std::memory_order_release);
+    return true;
+  }
+
+  void serve() {
+    for (;;) {
+      Clock::time_point idle_since;
+      for (int spins = 1; state.load(std::memory_order_relaxed) != kOffered; ++spins) {
+        relax(spins);
+        if (spins % kSpinsPerYield != 0) continue;
+        if (idle_since == Clock::time_point()) idle_since = Clock::now();
+        if (should_rest.load(std::memory_order_relaxed) || Clock::now() - idle_since > kSpinTime) {
+          sleep();
+          idle_since = {};
+        }
+      }
+      try_to_run();
+    }
+  }
+
+  // A wake-up that is missed here costs only time: the caller takes the share back, and wakes us next time.
+  void sleep() {
+    is_asleep = true;
+    if (state != kOffered) is_asleep.wait(true);
+    is_asleep = false;
+  }
+
+  void offer(KernelFunction function, void* const* pointers, int64_t first, int64_t last) {
+    kernel = function;
+    slots = pointers;
+    begin = first;
+    end = last;
+    should_rest.store(false, std::memory_order_relaxed);
+    state.store(kOffered, std::memory_order_release);
+    if (is_asleep.load(std::memory_order_relaxed) && is_asleep.exchange(false)) is_asleep.notify_one();
+  }
+};
+
+}  // namespace
+
+class ThreadPool {
+ public:
+  // Never freed, as its threads never end. A forked child has none of them, and starts a pool of its own.
+  static ThreadPool* try_to_hold() {
+    static std::atomic<ThreadPool*> current = [] {
+      pthread_atfork(nullptr, nullptr, [] { current = new ThreadPool; });
+      return new ThreadPool;
+    }();
+    ThreadPool* const pool = current;
+    return pool->is_held.exchange(true, std::memory_order_acquire) ? nullptr : pool;
+  }
+
+  // Returns how many of the wanted workers exist.
+  int grow_to(int wanted) {
+    while (std::ssize(workers) < wanted && start_worker()) continue;
+    return std::min(wanted, static_cast<int>(workers.size()));
+  }
+
+  std::atomic<bool> is_held = false;
+  std::deque<Worker> workers;
+
+ private:
+  bool start_worker() {
+    // Signals are for the interpreter's threads.
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool started = true;
+    try {
+      std::thread(&Worker::serve, &workers.emplace_back()).detach();
+    } catch (const std::system_error&) {
+      workers.pop_back();
+      started = false;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return started;
+  }
+};
+
+Team::~Team() {
+  if (pool_) pool_->is_held.store(false, std::memory_order_release);
+}
+
+void Team::share(KernelFunction kernel, void* const* slots, int64_t count, int threads) {
+  if (threads > 1 && !pool_) pool_ = ThreadPool::try_to_hold();
+  const int helpers = threads > 1 && pool_ ? pool_->grow_to(threads - 1) : 0;
+  const auto boundary = [&](int share) { return (count * share + helpers) / (helpers + 1); };
+  for (int k = 0; k < helpers; ++k) pool_->workers[k].offer(kernel, slots, boundary(k + 1), boundary(k + 2));
+  kernel(slots, 0, boundary(1));
+  for (int k = 0; k < helpers; ++k) {
+    Worker& worker = pool_->workers[k];
+    for (int spins = 1;; ++spins) {
+      const int state = worker.state.load(std::memory_order_acquire);
+      if (state == kIdle || (state == kOffered && worker.try_to_run())) break;
+      relax(spins);
+    }
+  }
+}
+
+void Team::rest() {
+  if (!pool_) return;
+  for (Worker& worker : pool_->workers) worker.should_rest.store(true, std::memory_order_relaxed);
+}
+
+}  // namespace tx::runtime

@@ -1,0 +1,1 @@
+"""Turns a recorded graph into something that runs, and runs it."""

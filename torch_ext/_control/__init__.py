@@ -1,0 +1,1 @@
+"""Loops and branches as regions of the graph."""

@@ -1,0 +1,55 @@
+"""The plain Python loops that `options(eager=True)` runs. Their results take the form of compiled ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_ext import _torch_private as private
+from torch_ext._control.loop_forms import scan_length, scan_pair
+from torch_ext._record.dtypes import NUMBER_DTYPES
+from torch_ext._record.number import as_python_number
+
+Function = Callable[..., Any]
+
+
+def _as_result(tree: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        number = as_python_number(leaf)
+        if number is not None:
+            return torch.tensor(number, dtype=NUMBER_DTYPES[type(number)])
+        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    return private.tree_map(convert, tree)
+
+
+def fori_loop(lower: Any, upper: Any, body: Function, carry: Any) -> Any:
+    for i in range(lower, upper):
+        carry = body(i, carry)
+    return _as_result(carry)
+
+
+def while_loop(cond: Function, body: Function, carry: Any) -> Any:
+    while cond(carry):
+        carry = body(carry)
+    return _as_result(carry)
+
+
+def cond(predicate: Any, on_true: Function, on_false: Function, operands: tuple[Any, ...]) -> Any:
+    return _as_result((on_true if predicate else on_false)(*operands))
+
+
+def scan(step: Function, carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
+    """There must be a row: without one, only recording the step can tell the types of its outputs."""
+    rows = range(scan_length(xs))
+    ys = []
+    for row in reversed(rows) if reverse else rows:
+        carry, y = scan_pair(
+            step(carry, private.tree_map(lambda x, row=row: None if x is None else x[row], xs))
+        )
+        ys.append(_as_result(y))
+
+    def stack(*column: Any) -> Any:
+        return torch.stack(column) if isinstance(column[0], torch.Tensor) else column[0]
+
+    return _as_result(carry), private.tree_map(stack, *(reversed(ys) if reverse else ys))

@@ -1,0 +1,152 @@
+"""The leaves of a carry or of a branch's result: their types, and how two of those become one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_ext import _C
+from torch_ext import _torch_private as private
+from torch_ext._errors import ArgumentError, CarryMismatchError
+from torch_ext._record import gradients
+from torch_ext._record.array import Array, Shape, literal
+from torch_ext._record.dtypes import NATIVE, NUMBER_DTYPES, code_of, python_type, type_text
+from torch_ext._record.fallback import call_aten
+from torch_ext._record.number import Number, as_python_number
+from torch_ext._record.recording import Recording
+from torch_ext._record.tensor import RecordedTensor
+
+_NUMBER_RANKS = {bool: 0, int: 1, float: 2}
+
+
+class LeafType(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape = ()
+    is_number: bool = False
+
+    @property
+    def code(self) -> tuple[int, Shape]:
+        return code_of(self.dtype), self.shape
+
+    @property
+    def is_differentiable(self) -> bool:
+        return not self.is_number and (self.dtype.is_floating_point or self.dtype.is_complex)
+
+    def __str__(self) -> str:
+        return (
+            f"a Python {python_type(self.dtype).__name__}"
+            if self.is_number
+            else type_text(self.dtype, self.shape)
+        )
+
+
+def type_of(recording: Recording, leaf: Any, path: str) -> LeafType | None:
+    """None for a leaf that holds no data, and must stay as it is."""
+    if isinstance(leaf, torch.Tensor):
+        view = recording.view_of(leaf)
+        return LeafType(view.dtype, view.geometry.sizes, isinstance(leaf, Number))
+    number = as_python_number(leaf)
+    if number is not None:
+        return LeafType(NUMBER_DTYPES[type(number)], is_number=True)
+    if leaf is None or isinstance(leaf, str):
+        return None
+    raise ArgumentError.at(
+        f"{path} is a {type(leaf).__name__}, but must be a tensor or a number",
+        "Tuples, lists, dicts, named tuples and other registered pytrees may hold them.",
+    )
+
+
+def _fits(number: Any, dtype: torch.dtype) -> bool:
+    """Whether a tensor of this dtype keeps the meaning of a Python or recorded number."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return True
+    if isinstance(number, Number):
+        return _NUMBER_RANKS[python_type(number.dtype)] <= _NUMBER_RANKS[python_type(dtype)]
+    lowest, highest = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return bool(lowest <= number <= highest and number == int(number))
+
+
+def joined(first: LeafType, first_leaf: Any, second: LeafType, second_leaf: Any) -> LeafType | None:
+    """The type that holds both, or None. A number takes the type of a tensor."""
+    if first.is_number and second.is_number:
+        return max(first, second, key=lambda kind: _NUMBER_RANKS[python_type(kind.dtype)])
+    if first.is_number:
+        return second if _fits(first_leaf, second.dtype) else None
+    if second.is_number:
+        return first if _fits(second_leaf, first.dtype) else None
+    return first if first == second else None
+
+
+def array_of(recording: Recording, leaf: Any, kind: LeafType, origin: _C.Origin = _C.Origin.LITERAL) -> Array:
+    if isinstance(leaf, torch.Tensor):
+        value = recording.read(leaf)
+    else:
+        number: Any = as_python_number(leaf)
+        value = literal(number, kind.dtype if kind.dtype in NATIVE else NUMBER_DTYPES[type(number)], origin)
+    if value.dtype is not kind.dtype and not {value.dtype, kind.dtype} <= NATIVE:
+        value = call_aten("aten._to_copy.default", lambda tensor: tensor.to(kind.dtype), value)
+    return value.to(kind.dtype).expand(kind.shape)
+
+
+def leaf_holding(
+    recording: Recording, value: Array, kind: LeafType, needs_grad: bool, strides: Shape | None = None
+) -> torch.Tensor:
+    if kind.is_number:
+        return Number.holding(value)
+    tensor = RecordedTensor.over(recording.new_view(value, strides), recording.device)
+    return gradients.mark_result(tensor) if needs_grad else tensor
+
+
+def as_recorded_number(leaf: Any) -> Any:
+    """A Python number as a recorded one, and anything else as it is."""
+    number = as_python_number(leaf)
+    return (
+        leaf
+        if number is None
+        else Number.holding(literal(number, NUMBER_DTYPES[type(number)], _C.Origin.DEVICE_DATA))
+    )
+
+
+def own(recording: Recording, leaf: torch.Tensor) -> torch.Tensor:
+    """Marks a result as made here. A carry is not, as the body may not change its shape in place."""
+    assert isinstance(leaf, RecordedTensor)
+    leaf.made_in = recording.scope
+    return leaf
+
+
+def needs_grad(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled()
+
+
+def describe(tree: Any) -> str:
+    class Blank:
+        def __repr__(self) -> str:
+            return "*"
+
+    return repr(private.tree_map(lambda _: Blank(), tree))
+
+
+def leaves_like(structure: private.TreeSpec, tree: Any) -> Sequence[Any] | None:
+    """The leaves of `tree` in the order of `structure`, whatever the order of its dicts. None if it differs."""
+    try:
+        leaves: list[Any] = structure.flatten_up_to(tree)
+    except ValueError:
+        return None
+    is_flat = all(isinstance(leaf, torch.Tensor) or private.is_leaf(leaf) for leaf in leaves)
+    return leaves if is_flat else None
+
+
+def mismatch(cause: str, differences: Sequence[str], remedy: str) -> Exception:
+    return CarryMismatchError.at(cause, *(f"  {line}" for line in differences), remedy)
+
+
+def truth_of(recording: Recording, predicate: Any, what: str) -> Array:
+    kind = type_of(recording, predicate, what) if predicate is not None else None
+    if kind is None or not (
+        kind.is_number or (kind.dtype is torch.bool and torch.Size(kind.shape).numel() == 1)
+    ):
+        raise ArgumentError.at(
+            f"{what} must be one bool, but is {kind or repr(predicate)}",
+            "Compare it with something, and reduce many with any() or all().",
+        )
+    return array_of(recording, predicate, kind).reshape(()).to(torch.bool)

@@ -1,0 +1,176 @@
+"""fori_loop, while_loop and scan, each as a use of the one recorded loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_ext import _C
+from torch_ext import _torch_private as private
+from torch_ext._control import leaves
+from torch_ext._control.loop import Appender, CondWritesError, LoopSpec, record_loop
+from torch_ext._errors import AliasError, ArgumentError
+from torch_ext._record.array import Array, constant, emit, literal, zeros
+from torch_ext._record.indexing import is_scalar_index, pick
+from torch_ext._record.memory import Cell
+from torch_ext._record.number import Number, as_python_number
+from torch_ext._record.number_rules import COUNT, Span
+from torch_ext._record.recording import Recording
+
+Function = Callable[..., Any]
+
+
+def _bound(recording: Recording, value: Any, name: str) -> Array:
+    if is_scalar_index(value):
+        return recording.read(value).to(torch.int64)
+    number = as_python_number(value)
+    if type(number) is not int:
+        kind = leaves.type_of(recording, value, name) if isinstance(value, torch.Tensor) else repr(value)
+        raise ArgumentError.at(f"fori_loop's {name} must be an int or a 0-dim integer tensor, but is {kind}")
+    return literal(number, torch.int64, _C.Origin.DEVICE_DATA)
+
+
+def _index_span(lower: Any, upper: Any) -> Span:
+    lowest = lower.span.lowest if isinstance(lower, Number) else as_python_number(lower) or 0
+    highest = upper.span.highest if isinstance(upper, Number) else as_python_number(upper)
+    return Span(lowest, COUNT.highest if highest is None else max(lowest, highest - 1))
+
+
+def _is_below_bound(counters: list[Array], _carry: Any) -> Array:
+    return counters[0] < counters[1]
+
+
+def record_fori_loop(recording: Recording, lower: Any, upper: Any, body: Function, init: Any) -> Any:
+    def step(counters: list[Array], carry: Any, _: Appender) -> tuple[list[Array], Any]:
+        index, bound = counters
+        carry = recording.call(body, Number.holding(index, _index_span(lower, upper)), carry)
+        return [index + 1, bound], carry
+
+    counters = [_bound(recording, lower, "lower"), _bound(recording, upper, "upper")]
+    return record_loop(
+        recording, LoopSpec("fori_loop", [("body", body)], counters, _is_below_bound, step), init
+    )[1]
+
+
+def record_while_loop(recording: Recording, cond: Function, body: Function, init: Any) -> Any:
+    def holds(_: list[Array], carry: Any) -> Array:
+        return leaves.truth_of(recording, recording.call(cond, carry), "The result of while_loop's cond")
+
+    spec = LoopSpec(
+        "while_loop",
+        [("cond", cond), ("body", body)],
+        [],
+        holds,
+        lambda _, carry, __: ([], recording.call(body, carry)),
+    )
+    try:
+        return record_loop(recording, spec, init)[1]
+    except CondWritesError:
+        pass
+
+    # A cond that writes or draws random numbers runs at the end of the body, and its verdict is carried.
+    def step(_: list[Array], carry: Any, __: Appender) -> tuple[list[Array], Any]:
+        carry = recording.call(body, carry)
+        return [holds([], carry)], carry
+
+    first = private.tree_map(leaves.as_recorded_number, init)
+    spec = spec._replace(counters=[holds([], first)], cond=lambda counters, _: counters[0], body=step)
+    return record_loop(recording, spec, init)[1]
+
+
+def scan_length(xs: Any) -> int:
+    flat = private.tree_leaves(xs)
+    for leaf, path in zip(flat, private.leaf_paths(xs), strict=True):
+        if leaf is not None and not (isinstance(leaf, torch.Tensor) and leaf.ndim > 0):
+            kind = "0-dim tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
+            raise ArgumentError.at(f"scan's xs{path} must be a tensor with rows, but is a {kind}")
+    lengths = {
+        f"xs{path}": len(leaf)
+        for leaf, path in zip(flat, private.leaf_paths(xs), strict=True)
+        if leaf is not None
+    }
+    if len(set(lengths.values())) != 1:
+        found = ", ".join(f"{path} has {length}" for path, length in lengths.items()) or "there is no tensor"
+        raise ArgumentError.at(f"scan's xs must be tensors with one number of rows, but {found}")
+    return next(iter(lengths.values()))
+
+
+def scan_pair(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ArgumentError.at(
+            f"scan's step must return a pair (carry, y), but returned {leaves.describe(result)}",
+            "Return (carry, None) if there is nothing to collect.",
+        )
+    return result[0], result[1]
+
+
+def _written_later(
+    recording: Recording, given: list[Any], structure: private.TreeSpec, carry: Any
+) -> set[Cell]:
+    """The memory that a step knows and that the steps after it write: outer tensors, and what it hands to a
+    carry that is written or handed on to one."""
+    scope = recording.scope
+    pairs = [
+        (recording.view_of(before).cell, recording.view_of(after).cell)
+        for before, after in zip(given, leaves.leaves_like(structure, carry) or (), strict=False)
+        if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor)
+    ]
+    later = set(scope.outer_writes())
+    for _ in pairs if scope.first_writes else ():
+        later |= {after for before, after in pairs if before in scope.first_writes or before in later}
+    return later
+
+
+def record_scan(recording: Recording, step: Function, init: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
+    length = scan_length(xs)
+    scanned = {recording.view_of(x).cell for x in private.tree_leaves(xs) if x is not None}
+    outputs: list[Any] = []
+
+    def collect(y: Any, path: str, row: Array, overwritten: set[Cell], appender: Appender) -> None:
+        kind = leaves.type_of(recording, y, path)
+        if kind is None:
+            return
+        if isinstance(y, torch.Tensor) and recording.view_of(y).cell in overwritten:
+            raise AliasError.at(
+                f"scan's {path} is a tensor that later steps write in place", "Return a clone of it."
+            )
+        shape = (length, *kind.shape)
+        value = leaves.array_of(recording, y, kind).reshape((1, *kind.shape))
+        starts = [row, *[constant(0, torch.int64)] * len(kind.shape)]
+        appender.add(
+            (kind.code[0], shape),
+            lambda: zeros(shape, kind.dtype),
+            lambda rows: (
+                emit("update_slice", [rows, value, *starts], steps=[1] * len(shape)) if length else rows
+            ),
+        )
+
+    def body(counters: list[Array], carry: Any, appender: Appender) -> tuple[list[Array], Any]:
+        count, bound = counters
+        row = length - 1 - count if reverse else count
+        given_leaves, structure = private.tree_flatten(carry)
+        with recording.running(user_code=True):
+            rows = private.tree_map(lambda x: None if x is None else pick(x, 0, row), xs)
+        carry, y = scan_pair(recording.call(step, carry, rows))
+        overwritten = _written_later(recording, given_leaves, structure, carry) - scanned
+        outputs[:] = [y]
+        for leaf, path in zip(private.tree_leaves(y), private.leaf_paths(y), strict=True):
+            collect(leaf, "y" + path, row, overwritten, appender)
+        return [count + 1, bound], carry
+
+    counters = [literal(count, torch.int64, _C.Origin.DEVICE_DATA) for count in (0, length)]
+    spec = LoopSpec("scan", [("step", step)], counters, _is_below_bound, body, has_outputs=True)
+    stacked, carry = record_loop(recording, spec, init)
+
+    def stack(leaf: Any) -> Any:
+        if leaf is None or isinstance(leaf, str):
+            return leaf
+        rows = stacked.pop(0)
+        return leaves.own(
+            recording,
+            leaves.leaf_holding(
+                recording, rows, leaves.LeafType(rows.dtype, rows.shape), leaves.needs_grad(leaf)
+            ),
+        )
+
+    return carry, private.tree_map(stack, outputs[0])

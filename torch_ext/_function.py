@@ -1,0 +1,94 @@
+"""Records a function of tensors once, for `compile` and `lower`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_ext import _C, _events
+from torch_ext import _torch_private as private
+from torch_ext._control.python_state import Fingerprint, StateWatch
+from torch_ext._record import gradients
+from torch_ext._record.array import Array
+from torch_ext._record.dtypes import code_of
+from torch_ext._record.inspection import FloatsInspected
+from torch_ext._record.number import FloatOfCall
+from torch_ext._record.recording import Recording, require_plain
+from torch_ext._record.sources import FloatArgument, TensorArgument, geometry_of
+from torch_ext._record.tensor import RecordedTensor
+from torch_ext._record.trace import Trace, new_recording
+
+
+class RecordedFunction(NamedTuple):
+    trace: Trace
+    recording: Recording
+    watch: StateWatch
+    fixed_floats: frozenset[int]  # the positions of the float arguments that Python inspected
+
+
+def _stand_in(recording: Recording, position: int, tensor: torch.Tensor) -> torch.Tensor:
+    """Not the argument itself, which the function may also know by another name that later calls do not share."""
+    with private.plain_torch():
+        require_plain(tensor)
+        geometry, requires_grad = geometry_of(tensor)._replace(offset=0), tensor.requires_grad
+    view = recording.add_input(TensorArgument(position), tensor, geometry, None)
+    stand_in: torch.Tensor = RecordedTensor.over(view, recording.device)
+    if requires_grad:
+        stand_in = gradients.mark_result(stand_in)
+    recording.inputs[-1] = recording.inputs[-1]._replace(tensor=stand_in, grad_fn=stand_in.grad_fn)
+    return stand_in
+
+
+def _record_once(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    structure: private.TreeSpec,
+    fixed_floats: frozenset[int],
+    is_reused: bool,
+) -> tuple[Trace, Recording]:
+    with new_recording(is_reused=is_reused) as recording:
+        given, declared = list(arguments), []
+        stand_ins: dict[int, torch.Tensor] = {}
+        for position, argument in enumerate(arguments):
+            if isinstance(argument, torch.Tensor):
+                # An exported program has a parameter for each argument, even if two examples are one tensor.
+                if id(argument) not in stand_ins or not is_reused:
+                    stand_ins[id(argument)] = _stand_in(recording, position, argument)
+                    declared.append(recording.inputs[-1].leaf)
+                given[position] = stand_ins[id(argument)]
+            elif isinstance(argument, float) and position not in fixed_floats:
+                kind = code_of(torch.float64), ()
+                declared.append(
+                    Array.of(recording.builder.data(kind, _C.Origin.TENSOR, 0, (), FloatArgument(position)))
+                )
+                given[position] = FloatOfCall.holding(declared[-1])
+        args, kwargs = private.tree_unflatten(given, structure)
+        return Trace(recording, recording.call(function, *args, **kwargs), declared), recording
+
+
+def _fingerprint_of(made: tuple[Trace, Recording]) -> Fingerprint:
+    return made[0].fingerprint()
+
+
+def record_function(
+    function: Callable[..., Any], arguments: Sequence[Any], structure: private.TreeSpec, *, is_reused: bool
+) -> RecordedFunction:
+    """`arguments` are the leaves of `(args, kwargs)`, which has this structure."""
+    name = getattr(function, "__name__", type(function).__name__)
+    roots = [
+        ("self" if isinstance(function, torch.nn.Module) else name, function),
+        ("arguments", tuple(arguments)),
+    ]
+    fixed_floats: frozenset[int] = frozenset()
+    while True:
+        watch = StateWatch(f"The compiled function {name}", roots, may_count=True)
+        try:
+            made = watch.record(
+                lambda fixed=fixed_floats: _record_once(function, arguments, structure, fixed, is_reused),
+                _fingerprint_of,
+            )  # type: ignore[misc]
+        except FloatsInspected as inspected:
+            fixed_floats |= inspected.positions
+        else:
+            _events.count("traces")
+            return RecordedFunction(*made, watch, fixed_floats)

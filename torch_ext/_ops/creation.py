@@ -1,0 +1,116 @@
+"""New tensors, copies and fills."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from torch_ext._errors import OperandError
+from torch_ext._ops.promotion import Operand, cast, cast_exactly, number_dtype, result_type
+from torch_ext._ops.registry import lowers
+from torch_ext._record.array import Array, NotLoweredError, constant, iota, where, zeros
+
+
+def filled(value: Array, size: Sequence[int]) -> Array:
+    if any(extent < 0 for extent in size):
+        raise OperandError.at(f"A tensor cannot have the negative size {list(size)}")
+    return value.expand(tuple(size))
+
+
+def _register_uniform(name: str, value: int) -> None:
+    """The values of `empty` are zeros, so that a result never depends on what memory held before."""
+
+    @lowers(name)
+    def new(size: Sequence[int], *, dtype: torch.dtype | None = None) -> Array:
+        return filled(constant(value, dtype or torch.get_default_dtype()), size)
+
+    @lowers(f"new_{name}")
+    def new_from(x: Array, size: Sequence[int], *, dtype: torch.dtype | None = None) -> Array:
+        return new(size, dtype=dtype or x.dtype)
+
+    @lowers(f"{name}_like", keeps_strides=True)
+    def like(x: Array, *, dtype: torch.dtype | None = None) -> Array:
+        return new(x.shape, dtype=dtype or x.dtype)
+
+
+for _name, _value in (("zeros", 0), ("empty", 0), ("ones", 1)):
+    _register_uniform(_name, _value)
+
+
+@lowers("full")
+def full(size: Sequence[int], value: Operand, *, dtype: torch.dtype | None = None) -> Array:
+    return filled(cast_exactly(value, dtype or number_dtype(value)), size)
+
+
+@lowers("new_full")
+def new_full(x: Array, size: Sequence[int], value: Operand, *, dtype: torch.dtype | None = None) -> Array:
+    return full(size, value, dtype=dtype or x.dtype)
+
+
+@lowers("full_like", "fill", keeps_strides=True)
+def full_like(x: Array, value: Operand, *, dtype: torch.dtype | None = None) -> Array:
+    if isinstance(value, Array) and value.shape:
+        raise OperandError.at(f"fill needs one value, but received a tensor of shape {list(value.shape)}")
+    return full(x.shape, value, dtype=dtype or x.dtype)
+
+
+@lowers("scalar_tensor")
+def scalar_tensor(value: Operand, *, dtype: torch.dtype | None = None) -> Array:
+    return cast_exactly(value, dtype or torch.get_default_dtype())
+
+
+lowers("zero", keeps_strides=True, any_dtype=True)(lambda x: zeros(x.shape, x.dtype))
+lowers("clone", keeps_strides=True, any_dtype=True)(lambda x: x)
+
+
+@lowers("_to_copy", keeps_strides=True, any_dtype=True)
+def to_copy(x: Array, *, dtype: torch.dtype | None = None) -> Array:
+    return x.to(dtype or x.dtype)
+
+
+@lowers("copy", is_elementwise=True, any_dtype=True)
+def copy(x: Array, source: Operand, non_blocking: bool = False) -> Array:
+    return cast(source, x.dtype).expand(x.shape)
+
+
+@lowers("arange")
+def arange(*bounds: Operand, dtype: torch.dtype | None = None) -> Array:
+    numbers = [bound for bound in bounds if not isinstance(bound, Array)]
+    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1, 1, 1)[:3]
+    dtype = dtype or result_type(0, *bounds)
+    are_integers = all(isinstance(number, int) for number in numbers)
+    is_valid = step != 0 and math.isfinite(end - start) and (end - start) * step >= 0
+    if (
+        len(numbers) < len(bounds)
+        or not is_valid
+        or dtype is torch.bool
+        or not (are_integers or dtype.is_floating_point)
+    ):
+        raise NotLoweredError
+    wide = torch.float64 if dtype.is_floating_point else torch.int64
+    count = len(range(int(start), int(end), int(step))) if are_integers else math.ceil((end - start) / step)
+    values = iota([count], 0).to(wide)
+    if len(bounds) == 3:
+        values = values * cast(step, wide)
+    return (values if len(bounds) == 1 else values + cast(start, wide)).to(dtype)
+
+
+@lowers("linspace.", "linspace.out")
+def linspace(start: Operand, end: Operand, steps: int, *, dtype: torch.dtype | None = None) -> Array:
+    dtype = dtype or torch.get_default_dtype()
+    if not dtype.is_floating_point or steps < 2:
+        raise NotLoweredError
+    first, last, position = cast(start, dtype), cast(end, dtype), iota([steps], 0)
+    step = (last - first) / (steps - 1)
+    # From the nearer end, so that both are exact.
+    return where(
+        position < steps // 2,
+        first + step * position.to(dtype),
+        last - step * (steps - 1 - position).to(dtype),
+    )
+
+
+@lowers("eye")
+def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None) -> Array:
+    shape = [n, n if m is None else m]
+    return iota(shape, 0).eq(iota(shape, 1)).to(dtype or torch.get_default_dtype())

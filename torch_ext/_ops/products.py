@@ -1,0 +1,56 @@
+"""Products of matrices and vectors."""
+
+from torch_ext._errors import OperandError
+from torch_ext._ops.promotion import Operand, cast_exactly, require_same_dtype
+from torch_ext._ops.registry import lowers
+from torch_ext._record.array import Array, emit, where
+
+
+def _require_shapes(name: str, a: Array, b: Array, ranks: tuple[int, int]) -> None:
+    require_same_dtype(name, a, b)
+    if (
+        (a.ndim, b.ndim) != ranks
+        or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]
+        or a.shape[:-2] != b.shape[:-2]
+    ):
+        raise OperandError.at(f"{name} cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
+
+
+@lowers("mm.", "mm.out")
+def mm(a: Array, b: Array) -> Array:
+    _require_shapes("mm", a, b, (2, 2))
+    return emit("dot", [a, b])
+
+
+@lowers("bmm.", "bmm.out")
+def bmm(a: Array, b: Array) -> Array:
+    _require_shapes("bmm", a, b, (3, 3))
+    return emit("dot", [a, b])
+
+
+@lowers("mv")
+def mv(a: Array, b: Array) -> Array:
+    _require_shapes("mv", a, b, (2, 1))
+    return emit("dot", [a, b.reshape([b.size, 1])]).reshape(a.shape[:1])
+
+
+@lowers("dot", "vdot")
+def dot(a: Array, b: Array) -> Array:
+    _require_shapes("dot", a, b, (1, 1))
+    return (a * b).reduce("add")
+
+
+def _plus(x: Array, product: Array, beta: Operand | None, alpha: Operand | None) -> Array:
+    require_same_dtype("A product with an addend", x, product)
+    x = x.expand(product.shape)
+    if beta is not None:
+        # With a beta of 0, torch does not read the addend, so its NaNs do not spread.
+        factor = cast_exactly(beta, x.dtype)
+        x = where(factor.eq(0), 0, x * factor)
+    return x + (product if alpha is None else product * cast_exactly(alpha, x.dtype))
+
+
+for _name, _product in (("addmm", mm), ("addmv", mv), ("baddbmm", bmm)):
+    lowers(f"{_name}.", f"{_name}.out")(
+        lambda x, a, b, *, beta=None, alpha=None, product=_product: _plus(x, product(a, b), beta, alpha)
+    )

@@ -1,0 +1,111 @@
+"""torch's type promotion, and the checks that many lowerings share."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+
+from torch_ext._errors import IndexRangeError, NumberRangeError, OperandError
+from torch_ext._record.array import Array, NotLoweredError, Weak, check, literal
+from torch_ext._record.dtypes import python_type
+
+Operand: TypeAlias = Array | float
+_RANKS = {bool: 0, int: 1, float: 2}
+
+
+def _rank(dtype: torch.dtype) -> int:
+    return 3 if dtype.is_complex else _RANKS[python_type(dtype)]
+
+
+def number_dtype(number: Operand) -> torch.dtype:
+    """What a Python number makes when no tensor has a say."""
+    if isinstance(number, complex):
+        raise NotLoweredError
+    kind = python_type(number.dtype) if isinstance(number, Array) else type(number)
+    return torch.bool if kind is bool else torch.int64 if kind is int else torch.get_default_dtype()
+
+
+def result_type(*operands: Operand) -> torch.dtype:
+    """Tensors with dimensions decide. 0-dim tensors, and then numbers, count only if of a higher kind."""
+    tiers: list[torch.dtype | None] = [None, None, None]
+    for operand in operands:
+        if isinstance(operand, Array) and not isinstance(operand, Weak):
+            tier, dtype = (0 if operand.shape else 1), operand.dtype
+        else:
+            tier, dtype = 2, number_dtype(operand)
+        known = tiers[tier]
+        tiers[tier] = dtype if known is None or known is dtype else torch.promote_types(known, dtype)
+    return max((dtype for dtype in tiers if dtype is not None), key=_rank)
+
+
+def float_type(*operands: Operand) -> torch.dtype:
+    dtype = result_type(*operands)
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def cast(operand: Operand, dtype: torch.dtype) -> Array:
+    """As an operand of arithmetic, where an integer that does not fit wraps."""
+    return operand.to(dtype) if isinstance(operand, Array) else literal(operand, dtype)
+
+
+def cast_exactly(value: Operand, dtype: torch.dtype) -> Array:
+    """As a value to fill with, where a number that does not fit is an error."""
+    if (
+        dtype is torch.bool
+        or (isinstance(value, Array) and not isinstance(value, Weak))
+        or isinstance(value, complex)
+    ):
+        return cast(value, dtype)
+    cause = f"A number cannot be converted to {dtype} without overflow"
+    if dtype.is_floating_point:
+        if not isinstance(value, Array) and torch.finfo(dtype).max < abs(value) < float("inf"):
+            raise NumberRangeError.at(cause)
+        return cast(value, dtype)
+    limits = torch.iinfo(dtype)
+    # torch lets a negative integer wrap into an unsigned dtype.
+    lowest = -limits.max if dtype is torch.uint8 and number_dtype(value) is torch.int64 else limits.min
+    if not isinstance(value, Array):
+        if not lowest <= value <= limits.max:
+            raise NumberRangeError.at(cause)
+    elif value.dtype is torch.float64 or (value.dtype is torch.int64 and dtype is not torch.int64):
+        check((value >= lowest) & (value <= limits.max), NumberRangeError, cause)
+    return cast(value, dtype)
+
+
+def promote(*operands: Operand) -> list[Array]:
+    dtype = result_type(*operands)
+    return [cast(operand, dtype) for operand in operands]
+
+
+def promote_to_float(*operands: Operand) -> list[Array]:
+    dtype = float_type(*operands)
+    return [cast(operand, dtype) for operand in operands]
+
+
+def require_same_dtype(name: str, *operands: Array) -> None:
+    if any(operand.dtype is not operands[0].dtype for operand in operands):
+        found = " and ".join(str(operand.dtype) for operand in operands)
+        raise OperandError.at(f"{name} needs tensors of one dtype, but received {found}")
+
+
+def require_float(name: str, *operands: Array) -> None:
+    require_same_dtype(name, *operands)
+    if not operands[0].dtype.is_floating_point:
+        raise OperandError.at(f"{name} needs a floating-point tensor, but received {operands[0].dtype}")
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    """A 0-dim tensor accepts dimensions 0 and -1."""
+    count = max(rank, 1)
+    if not -count <= dim < count:
+        raise IndexRangeError.at(f"Dimension {dim} is out of range for a tensor of rank {rank}")
+    return dim % count
+
+
+def wrap_dims(dims: int | Sequence[int] | None, rank: int) -> list[int]:
+    """None and an empty list mean all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(rank)
+    wrapped = sorted(wrap_dim(dim, rank) for dim in listed)
+    if len(set(wrapped)) != len(wrapped):
+        raise OperandError.at(f"A dimension appears twice in {list(listed)}")
+    return wrapped if rank else []

@@ -1,0 +1,166 @@
+"""Random draws. Each element is a hash of the draw's key and its position, so a draw is ordinary arithmetic.
+
+A draw from the user's own `torch.Generator` runs in ATen.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torch_ext._errors import OperandError
+from torch_ext._ops.promotion import Operand, cast, require_float
+from torch_ext._ops.reductions import position_of_extreme
+from torch_ext._ops.registry import lowers
+from torch_ext._ops.special import cos, log, sqrt
+from torch_ext._record.array import Array, NotLoweredError, broadcast_shape, check, iota, where
+from torch_ext._record.recording import current
+
+# SplitMix64 (Steele, Lea and Flood, 2014): the step between counters, and the rounds of its finaliser.
+_STEP = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+
+
+def _top_bits(word: Array, count: int) -> Array:
+    return (word >> (64 - count)) & ((1 << count) - 1)
+
+
+def _mixed(word: Array) -> Array:
+    for shift, factor in _ROUNDS:
+        word = (word ^ _top_bits(word, 64 - shift)) * factor
+    return word
+
+
+def _words(size: Sequence[int]) -> Array:
+    key = _mixed(current().next_random_state() * _STEP)
+    return _mixed(iota([math.prod(size)], 0).reshape(size) * _STEP + key)
+
+
+def _uniform(size: Sequence[int], dtype: torch.dtype) -> Array:
+    """In [0, 1), with as many bits as the dtype holds."""
+    if not dtype.is_floating_point:
+        raise OperandError.at(f"This random draw needs a floating-point dtype, but received {dtype}")
+    bits = 24 if dtype is torch.float32 else 53
+    return _top_bits(_words(size), bits).to(dtype) * 2.0**-bits
+
+
+def _exponential(size: Sequence[int], dtype: torch.dtype) -> Array:
+    """Never zero or infinite. The tail reaches as far as 52 bits allow."""
+    odd = (_top_bits(_words(size), 53) | 1).to(torch.float64) * 2.0**-53
+    return (-log(odd)).to(dtype)
+
+
+def _normal(size: Sequence[int], dtype: torch.dtype) -> Array:
+    """Box and Muller's transform."""
+    angle = _uniform(size, dtype) * (2 * math.pi)
+    above_zero = (_top_bits(_words(size), 53) + 1).to(dtype) * 2.0**-53
+    return sqrt(-2 * log(above_zero)) * cos(angle)
+
+
+def _register_standard(name: str, draw: Callable[[Sequence[int], torch.dtype], Array]) -> None:
+    @lowers(name)
+    def new(size: Sequence[int], *, dtype: torch.dtype | None = None) -> Array:
+        return draw(size, dtype or torch.get_default_dtype())
+
+    @lowers(f"{name}_like", keeps_strides=True)
+    def like(x: Array, *, dtype: torch.dtype | None = None) -> Array:
+        return draw(x.shape, dtype or x.dtype)
+
+
+_register_standard("rand", _uniform)
+_register_standard("randn", _normal)
+
+
+@lowers("uniform", keeps_strides=True)
+def uniform(x: Array, low: float = 0.0, high: float = 1.0) -> Array:
+    if not 0 <= high - low <= torch.finfo(torch.float32).max:
+        raise NotLoweredError
+    first, last = cast(low, x.dtype), cast(high, x.dtype)
+    value = first + (last - first) * _uniform(x.shape, x.dtype)
+    # Rounding can reach the upper end, which is excluded.
+    return where(value < last, value, first)
+
+
+def _shifted_normal(size: Sequence[int], dtype: torch.dtype, mean: Operand, std: Operand) -> Array:
+    spread = cast(std, dtype)
+    check(spread >= 0, OperandError, "normal needs a standard deviation that is not negative")
+    return cast(mean, dtype) + spread * _normal(size, dtype)
+
+
+@lowers("normal_")
+def normal_in_place(x: Array, mean: float = 0.0, std: float = 1.0) -> Array:
+    return _shifted_normal(x.shape, x.dtype, mean, std)
+
+
+@lowers("normal")
+def normal(
+    mean: Operand, std: Operand = 1.0, size: Sequence[int] = (), *, dtype: torch.dtype | None = None
+) -> Array:
+    tensors = [x for x in (mean, std) if isinstance(x, Array)]
+    shape = broadcast_shape([tuple(size), *(x.shape for x in tensors)])
+    return _shifted_normal(
+        shape, dtype or (tensors[0].dtype if tensors else torch.get_default_dtype()), mean, std
+    )
+
+
+@lowers("exponential", keeps_strides=True)
+def exponential(x: Array, rate: float = 1.0) -> Array:
+    require_float("exponential", x)
+    if not rate > 0:
+        raise OperandError.at(f"exponential needs a positive rate, but received {rate}")
+    return _exponential(x.shape, x.dtype) / cast(rate, x.dtype)
+
+
+def _bernoulli(size: Sequence[int], probability: Operand) -> Array:
+    chance = cast(probability, torch.float64)
+    check((chance >= 0) & (chance <= 1), OperandError, "bernoulli needs probabilities between 0 and 1")
+    return _uniform(size, torch.float64) < chance.expand(tuple(size))
+
+
+@lowers("bernoulli")
+def bernoulli(x: Array, p: Operand | None = None) -> Array:
+    return _bernoulli(x.shape, x if p is None else p).to(x.dtype)
+
+
+@lowers("bernoulli_")
+def bernoulli_in_place(x: Array, p: Operand = 0.5) -> Array:
+    return bernoulli(x, p)
+
+
+def _integers(size: Sequence[int], bounds: Sequence[int | None], dtype: torch.dtype) -> Array:
+    low, high = bounds if len(bounds) == 2 else (0, bounds[0] if bounds else None)
+    limit = 2 if dtype is torch.bool else 2**24 if dtype.is_floating_point else torch.iinfo(dtype).max + 1
+    # Over a wider range, a remainder of 63 bits would be noticeably uneven.
+    if (
+        not isinstance(low, int)
+        or not isinstance(high, int)
+        or not 0 < high - low <= 2**40
+        or high > limit
+        or low < (-limit if dtype.is_signed else 0)
+    ):
+        raise NotLoweredError
+    return (_top_bits(_words(size), 63).rem(cast(high - low, torch.int64)) + cast(low, torch.int64)).to(dtype)
+
+
+lowers("randint")(lambda *args, dtype=None: _integers(args[-1], args[:-1], dtype or torch.int64))
+lowers("randint_like", "random", keeps_strides=True)(
+    lambda x, *bounds, dtype=None: _integers(x.shape, bounds, dtype or x.dtype)
+)
+
+
+@lowers("multinomial")
+def multinomial(weights: Array, num_samples: int, replacement: bool = False) -> Array:
+    """The category whose exponential clock, running at its weight, rings first."""
+    if num_samples != 1 or weights.ndim not in (1, 2) or weights.size == 0:
+        raise NotLoweredError
+    require_float("multinomial", weights)
+    last = weights.ndim - 1
+    check(
+        (weights >= 0) & (weights < math.inf),
+        OperandError,
+        "multinomial needs weights that are finite and not negative",
+    )
+    check(weights.reduce("max", [last]) > 0, OperandError, "multinomial needs a positive weight in each row")
+    return position_of_extreme(
+        "max", weights.to(torch.float64) / _exponential(weights.shape, torch.float64), last, True
+    )

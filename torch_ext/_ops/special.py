@@ -1,0 +1,94 @@
+"""Functions of real numbers. Integers become floats first."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from torch_ext._ops.promotion import promote_to_float
+from torch_ext._ops.registry import elementwise
+from torch_ext._record.arithmetic import copysign
+from torch_ext._record.array import Array, apply, where
+
+Function = Callable[..., Array]
+
+sqrt, exp, expm1, log, log1p, tanh, erf, sin, cos, atan2 = (
+    functools.partial(apply, name)
+    for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "atan2")
+)
+
+
+def _real(*names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        elementwise(*names)(lambda *operands: function(*promote_to_float(*operands)))
+        return function
+
+    return register
+
+
+for _primitive in (sqrt, exp, expm1, log, log1p, tanh, erf, sin, cos, atan2):
+    _real(_primitive.args[0])(_primitive)
+
+_real("reciprocal")(lambda x: 1 / x)
+_real("rsqrt")(lambda x: 1 / sqrt(x))
+_real("tan")(lambda x: sin(x) / cos(x))
+_real("atan")(lambda x: atan2(x, 1))
+_real("asin")(lambda x: atan2(x, sqrt((1 - x) * (1 + x))))
+_real("acos")(lambda x: atan2(sqrt((1 - x) * (1 + x)), x))
+_real("atanh")(lambda x: copysign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x))
+_real("exp2")(lambda x: apply("pow", 2, x))
+
+
+def _log_to_base(x: Array, base: int) -> Array:
+    """Exact at the powers of the base, since people take the floor of it."""
+    result = log(x) / math.log(base)
+    whole = apply("round", result)
+    return where(apply("pow", base, whole).eq(x), whole, result)
+
+
+_real("log2")(functools.partial(_log_to_base, base=2))
+_real("log10")(functools.partial(_log_to_base, base=10))
+
+
+@_real("sigmoid")
+def sigmoid(x: Array) -> Array:
+    return 1 / (1 + exp(-x))
+
+
+@_real("cosh")
+def cosh(x: Array) -> Array:
+    # Through exp(x / 2), as exp(x) overflows a little before the result does.
+    root = exp(abs(x) * 0.5)
+    return where(abs(x) < 20, 0.5 * (exp(x) + exp(-x)), 0.5 * root * root)
+
+
+@_real("sinh")
+def sinh(x: Array) -> Array:
+    grown, root = expm1(abs(x)), exp(abs(x) * 0.5)
+    return copysign(where(abs(x) < 20, 0.5 * (grown + grown / (grown + 1)), 0.5 * root * root), x)
+
+
+@_real("asinh")
+def asinh(x: Array) -> Array:
+    size = abs(x)
+    moderate = log1p(size + size * size / (1 + sqrt(1 + size * size)))
+    return copysign(where(size < 1e9, moderate, log(size) + math.log(2)), x)
+
+
+@_real("acosh")
+def acosh(x: Array) -> Array:
+    above = x - 1
+    moderate = log1p(above + sqrt(above) * sqrt(x + 1))
+    return where(x < 1e9, moderate, log(x) + math.log(2))
+
+
+@_real("hypot")
+def hypot(a: Array, b: Array) -> Array:
+    large, small = abs(a).max(abs(b)), abs(a).min(abs(b))
+    ratio = small / large
+    result = where(large.eq(0), large, large * sqrt(1 + ratio * ratio))
+    return where(abs(a).eq(math.inf) | abs(b).eq(math.inf), math.inf, result)
+
+
+@_real("logaddexp")
+def logaddexp(a: Array, b: Array) -> Array:
+    return where(a.eq(b) & abs(a).eq(math.inf), a, a.max(b) + log1p(exp(-abs(a - b))))

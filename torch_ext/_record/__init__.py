@@ -1,0 +1,1 @@
+"""Records torch code as graph IR."""

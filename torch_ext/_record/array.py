@@ -1,0 +1,233 @@
+"""Values of the graph, with the primitives as their methods.
+
+Operators broadcast but never promote. A Python number beside an Array is a constant of the program; a number
+that comes from the user must go through `literal`.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from torch_ext import _C
+from torch_ext._errors import Error, OperandError, user_line
+from torch_ext._record.dtypes import DTYPES, NATIVE, code_of
+
+Shape = tuple[int, ...]
+_OPS = {name: code for code, name in enumerate(_C.OP_NAMES)}
+_COMPARISONS = frozenset(("eq", "ne", "lt", "le"))
+
+
+class _Graph(threading.local):
+    builder: _C.Builder
+
+
+graph = _Graph()  # where this thread's new nodes go
+
+
+class NotLoweredError(Exception):
+    """The primitives cannot express this use of an op, so it must run in ATen."""
+
+
+def _operator(name: str, *, swapped: bool = False) -> Callable[["Array", "Array | float"], "Array"]:
+    if swapped:
+        return lambda self, other: apply(name, other, self)
+    return lambda self, other: apply(name, self, other)
+
+
+class Array:
+    __slots__ = ("dtype", "shape", "value")
+
+    def __init__(self, value: _C.Value, dtype: torch.dtype, shape: Shape) -> None:
+        self.value = value
+        self.dtype = dtype
+        self.shape = shape
+
+    @staticmethod
+    def of(value: _C.Value) -> "Array":
+        return Array(value, DTYPES[value.dtype], tuple(value.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> tuple[int, Shape]:
+        return code_of(self.dtype), self.shape
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    eq, ne, rem = _operator("eq"), _operator("ne"), _operator("rem")
+    max, min = _operator("max"), _operator("min")
+
+    def __neg__(self) -> "Array":
+        return apply("neg", self)
+
+    def __invert__(self) -> "Array":
+        return apply("not", self)
+
+    def __abs__(self) -> "Array":
+        return apply("abs", self)
+
+    def __bool__(self) -> NoReturn:
+        raise _C.InternalError("bug in torch_ext: a lowering branches on a recorded value")
+
+    def to(self, dtype: torch.dtype) -> "Array":
+        if dtype is self.dtype:
+            return self
+        if dtype not in NATIVE or self.dtype not in NATIVE:
+            raise NotLoweredError
+        return emit("convert", [self], dtype=dtype)
+
+    def bitcast(self, dtype: torch.dtype) -> "Array":
+        return emit("bitcast", [self], dtype=dtype)
+
+    def reshape(self, shape: Sequence[int]) -> "Array":
+        return self if tuple(shape) == self.shape else emit("reshape", [self], shape=shape)
+
+    def transpose(self, dims: Sequence[int]) -> "Array":
+        return self if list(dims) == sorted(dims) else emit("transpose", [self], dims=dims)
+
+    def broadcast(self, shape: Sequence[int], dims: Sequence[int]) -> "Array":
+        """Dimension k becomes dimension dims[k] of `shape`."""
+        return self if len(dims) == len(shape) else emit("broadcast", [self], shape=shape, dims=dims)
+
+    def expand(self, shape: Shape) -> "Array":
+        """Broadcasts as torch does."""
+        if shape == self.shape:
+            return self
+        added = len(shape) - self.ndim
+        if added < 0 or any(n not in (1, shape[added + k]) for k, n in enumerate(self.shape)):
+            raise OperandError.at(f"Shape {list(self.shape)} cannot be broadcast to {list(shape)}")
+        kept = [added + k for k, n in enumerate(self.shape) if n == shape[added + k]]
+        return self.reshape([shape[k] for k in kept]).broadcast(shape, kept)
+
+    def slice(
+        self, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int] | None = None
+    ) -> "Array":
+        if tuple(shape) == self.shape:
+            return self
+        return emit("slice", [self], shape=shape, starts=starts, steps=steps or [1] * self.ndim)
+
+    def narrow(self, dim: int, start: int, length: int) -> "Array":
+        return self.slice(replaced((0,) * self.ndim, dim, start), replaced(self.shape, dim, length))
+
+    def reduce(self, combiner: str, dims: Sequence[int] | None = None, *, keepdim: bool = False) -> "Array":
+        dims = range(self.ndim) if dims is None else sorted(dims)
+        result = emit("reduce", [self], dims=dims, combiner=combiner) if dims else self
+        return (
+            result.reshape([1 if k in dims else n for k, n in enumerate(self.shape)]) if keepdim else result
+        )
+
+
+class Weak(Array):
+    """A recorded Python number. It promotes as a Python scalar does, not as a tensor."""
+
+    __slots__ = ()
+
+
+def replaced(items: Sequence[int], position: int, item: int) -> Shape:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+def emit(
+    name: str,
+    operands: Sequence[Array],
+    *,
+    shape: Sequence[int] = (),
+    dims: Sequence[int] = (),
+    starts: Sequence[int] = (),
+    steps: Sequence[int] = (),
+    dtype: torch.dtype = torch.bool,
+    combiner: str = "copy",
+) -> Array:
+    values = [operand.value for operand in operands]
+    return Array.of(
+        graph.builder.emit(_OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner])
+    )
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
+    result = shapes[0]
+    for shape in shapes:
+        if shape == result or not shape:
+            continue
+        rank = max(len(shape), len(result))
+        pairs = list(
+            zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True)
+        )
+        if any(a != b and 1 not in (a, b) for a, b in pairs):
+            raise OperandError.at(f"Shapes {list(result)} and {list(shape)} cannot be broadcast together")
+        result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def apply(name: str, *operands: Array | float) -> Array:
+    """An elementwise primitive. Its operands have one dtype, a select's mask aside."""
+    dtype = next(x.dtype for x in operands[name == "select" :] if isinstance(x, Array))
+    arrays = [x if isinstance(x, Array) else constant(x, dtype) for x in operands]
+    shape = broadcast_shape([x.shape for x in arrays])
+    value = graph.builder.apply(_OPS[name], [x.expand(shape).value for x in arrays])
+    return Array(value, torch.bool if name in _COMPARISONS else dtype, shape)
+
+
+def where(mask: Array, on_true: Array | float, on_false: Array | float) -> Array:
+    return apply("select", mask, on_true, on_false)
+
+
+def _fitted(number: Any, dtype: torch.dtype) -> float:
+    """The number as the dtype holds it. Integers wrap."""
+    if dtype not in NATIVE or isinstance(number, complex):
+        raise NotLoweredError
+    if dtype.is_floating_point:
+        return float(number)
+    if dtype is torch.bool:
+        return int(bool(number))
+    lowest = torch.iinfo(dtype).min
+    return (int(number) - lowest) % (1 << 8 * dtype.itemsize) + lowest
+
+
+def constant(number: float, dtype: torch.dtype) -> Array:
+    return Array(graph.builder.constant(_fitted(number, dtype), code_of(dtype)), dtype, ())
+
+
+def literal(number: float, dtype: torch.dtype, origin: _C.Origin = _C.Origin.LITERAL) -> Array:
+    """A number from the user's code. The special-scalar policy decides whether it is a parameter."""
+    return Array(
+        graph.builder.data((code_of(dtype), ()), origin, _fitted(number, dtype), (), None), dtype, ()
+    )
+
+
+def zeros(shape: Shape, dtype: torch.dtype) -> Array:
+    return Array(graph.builder.constant(0, code_of(dtype)), dtype, ()).expand(shape)
+
+
+def iota(shape: Sequence[int], dim: int) -> Array:
+    return emit("iota", [], shape=shape, dims=[dim], dtype=torch.int64)
+
+
+def concat(parts: Sequence[Array], dim: int) -> Array:
+    return parts[0] if len(parts) == 1 else emit("concat", parts, dims=[dim])
+
+
+def check(holds: Array, error: type[Error], cause: str, *advice: str, detail: Array | None = None) -> None:
+    """Makes the program raise unless `holds` is true everywhere. The detail replaces `{}` in the cause."""
+    line = user_line()
+
+    def fail(number: int) -> NoReturn:
+        raise error.at(cause.replace("{}", str(number)), *advice, line=line)
+
+    reported = constant(0, torch.int64) if detail is None else detail
+    graph.builder.check(holds.reduce("min").value, reported.value, fail)

@@ -1,0 +1,131 @@
+"""Records any ATen op, whatever it takes, returns and writes, as one call from the program."""
+
+from typing import Any
+
+import torch
+
+from torch_ext import _torch_private as private
+from torch_ext._errors import UnsupportedError
+from torch_ext._record import aliases
+from torch_ext._record.array import Array
+from torch_ext._record.dtypes import NUMBER_DTYPES
+from torch_ext._record.fallback import record_call
+from torch_ext._record.inspection import evaluate
+from torch_ext._record.number import Number
+from torch_ext._record.recording import Recording
+from torch_ext._record.strides import Geometry
+
+_SHAPE_ADVICE = "Shapes in compiled code cannot depend on data. Use torch.where with a mask instead."
+# Other ops are given a tensor of the dtype that the number would promote to.
+_TAKE_NUMBERS_FOR_TENSORS = frozenset(("add", "sub", "mul", "div", "floor_divide"))
+
+
+def _needs_values(op: private.OpOverload, named: dict[str, Any]) -> bool:
+    """Whether the shape of the result, or a Python value that it returns, depends on the data."""
+    schema = private.schema_of(op)
+    if schema.name == "index":
+        return any(
+            index is not None and index.dtype in (torch.bool, torch.uint8) for index in named["indices"]
+        )
+    if named.get("output_size") is not None:
+        return False
+    if schema.name == "arange":
+        return any(isinstance(x, private.SYMBOLIC_TYPES) for x in named.values())
+    return schema.returns_python_values or not {
+        torch.Tag.dynamic_output_shape,
+        torch.Tag.data_dependent_output,
+    }.isdisjoint(op.tags)
+
+
+def _run_now(recording: Recording, op: private.OpOverload, named: dict[str, Any]) -> Any:
+    def known(value: Any) -> Any:
+        if isinstance(value, private.SYMBOLIC_TYPES):
+            return value.node.number.python_value()
+        if isinstance(value, torch.Tensor):
+            return evaluate(recording, recording.read(value), str(op), _SHAPE_ADVICE)
+        return value
+
+    arguments = private.tree_map(known, named)
+    if private.schema_of(op).written:
+        raise UnsupportedError.at(
+            f"{op} cannot write to out= in compiled code", "Use the result that it returns."
+        )
+    with private.plain_torch():
+        result = op(**arguments)
+    return private.tree_map(lambda x: recording.lift(x) if isinstance(x, torch.Tensor) else x, result)
+
+
+def record_aten_call(
+    recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    schema = private.schema_of(op)
+    named = dict(zip(schema.parameters, args, strict=False)) | kwargs
+    if _needs_values(op, named):
+        return _run_now(recording, op, named)
+
+    leaves, structure = private.tree_flatten(named)
+    leaves = [x.node.number if isinstance(x, private.SYMBOLIC_TYPES) else x for x in leaves]
+    positions = [k for k, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    # A tensor that is given twice is one operand, so the op sees that it is.
+    operands = list({id(leaves[k]): leaves[k] for k in positions}.values())
+    numbering = {id(operand): number for number, operand in enumerate(operands)}
+    wiring = [(k, numbering[id(leaves[k])]) for k in positions]
+    template = [None if k in positions else leaf for k, leaf in enumerate(leaves)]
+    given_as_tensors = {id(x) for x in private.tree_leaves(named) if isinstance(x, torch.Tensor)}
+    shape_of_result: list[Any] = []
+
+    def written_in(arguments: dict[str, Any]) -> list[torch.Tensor]:
+        return [
+            x for x in private.tree_leaves([arguments.get(name) for name in schema.written]) if x is not None
+        ]
+
+    def function(*real: Any) -> list[torch.Tensor]:
+        filled = list(template)
+        for position, number in wiring:
+            filled[position] = real[number]
+        arguments = private.tree_unflatten(filled, structure)
+        if "device" in schema.parameters:
+            arguments["device"] = next((x.device for x in real if isinstance(x, torch.Tensor)), "cpu")
+        results, result_structure = private.tree_flatten(_call(op, arguments))
+        shape_of_result[:] = result_structure, [isinstance(x, torch.Tensor) for x in results]
+        fresh = [] if any(schema.returned) else [x for x in results if isinstance(x, torch.Tensor)]
+        return written_in(arguments) + fresh
+
+    def operand(tensor: torch.Tensor) -> tuple[Array, Geometry]:
+        geometry = recording.view_of(tensor).geometry
+        if isinstance(tensor, Number) and (
+            id(tensor) not in given_as_tensors or torch.Tag.pointwise in op.tags
+        ):
+            return tensor.array(), geometry
+        return recording.read(tensor), geometry
+
+    is_pure = op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
+    results = record_call(str(op), function, [operand(tensor) for tensor in operands], is_pure=is_pure)
+
+    targets = written_in(named)
+    for target, (value, strides) in zip(targets, results, strict=False):
+        view = recording.view_of(target)
+        if value.shape == view.geometry.sizes:
+            view.write(recording.scope, value)
+        else:
+            aliases.rebind(recording, target, recording.new_view(value, strides), f"out= of {op}")
+    if any(schema.returned):
+        returned = tuple(named[name] for name in schema.returned if name)
+        return returned if len(returned) > 1 else returned[0]
+    result_structure, kinds = shape_of_result
+    fresh = iter(results[len(targets) :])
+    return private.tree_unflatten(
+        [recording.new_tensor(*next(fresh)) if kind else None for kind in kinds], result_structure
+    )
+
+
+def _call(op: private.OpOverload, arguments: dict[str, Any]) -> Any:
+    schema = private.schema_of(op)
+    if schema.name.rstrip("_") not in _TAKE_NUMBERS_FOR_TENSORS:
+        other = next((x for x in arguments.values() if isinstance(x, torch.Tensor)), None)
+        for name in schema.tensors:
+            number = arguments.get(name)
+            if isinstance(number, int | float):
+                dtype = NUMBER_DTYPES[type(number)] if other is None else torch.result_type(other, number)
+                arguments[name] = torch.scalar_tensor(number, dtype=dtype, device="cpu")
+    return op(**arguments)

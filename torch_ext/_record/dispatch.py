@@ -1,0 +1,268 @@
+"""Records one ATen op: as a view, by its lowering, by a decomposition, or as a call into ATen."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_ext import _C, _ops
+from torch_ext import _torch_private as private
+from torch_ext._errors import AliasError, OperandError, UnsupportedError, user_line
+from torch_ext._record import aliases
+from torch_ext._record.array import Array, NotLoweredError, Shape
+from torch_ext._record.aten_call import record_aten_call
+from torch_ext._record.dtypes import NATIVE, python_type
+from torch_ext._record.gradients import gradient_error
+from torch_ext._record.inspection import evaluate
+from torch_ext._record.number import Number
+from torch_ext._record.recording import Recording
+from torch_ext._record.strides import Geometry, dense_strides, strides_after
+
+Op = private.OpOverload
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Handler = Callable[["Dispatcher", Op, Args, Kwargs], Any]
+
+# Their schemas do not say that they update the running statistics, so a call into ATen would lose that.
+_ALWAYS_DECOMPOSED = frozenset(
+    ("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
+)
+_CHANNELS_LAST = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
+
+
+class Dispatcher(private.DispatchMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording = recording
+        self._may_call_aten = True
+
+    def __torch_dispatch__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if not self.recording.is_user_code:
+            return func(*args, **(kwargs or {}))
+        self.recording.builder.set_line(user_line())
+        try:
+            return _handler_for(func)(self, func, args, kwargs or {})
+        except _C.RuleError as error:
+            raise OperandError.at(f"{func} refuses its operands: {error}") from None
+
+    def _operand(self, value: Any, geometries: list[Geometry]) -> Any:
+        """The argument as a lowering takes it. Notes the geometry of each tensor."""
+        if isinstance(value, torch.Tensor):
+            if isinstance(value, Number):
+                return value.array()
+            view = self.recording.view_of(value)
+            geometries.append(view.geometry)
+            return view.read(self.recording.scope)
+        if type(value) in (list, tuple):
+            return [self._operand(item, geometries) for item in value]
+        return value.node.number.array() if isinstance(value, private.SYMBOLIC_TYPES) else value
+
+    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = _with_known_integers(op, args, kwargs)
+        self._check_placement(kwargs)
+        lowering = _ops.lowering_for(op)
+        if lowering is not None:
+            try:
+                return self._lower(lowering, op, args, kwargs)
+            except NotLoweredError:
+                pass
+        if private.is_composite(op):
+            with self:
+                result = op.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if lowering is None:
+            try:
+                return self._decompose(op, args, kwargs)
+            except NotLoweredError:
+                pass
+        if not self._may_call_aten:
+            raise NotLoweredError
+        return record_aten_call(self.recording, op, args, kwargs)
+
+    def _check_placement(self, kwargs: Kwargs) -> None:
+        device, layout = kwargs.get("device"), kwargs.get("layout")
+        if device is not None and device.type != self.recording.device.type:
+            raise UnsupportedError.at(
+                f"Code that is compiled for {self.recording.device.type} cannot make a tensor on {device}"
+            )
+        if layout not in (None, torch.strided):
+            raise UnsupportedError.at(f"Compiled code cannot make a {layout} tensor")
+
+    def _lower(self, lowering: _ops.Lowering, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        schema = private.schema_of(op)
+        geometries: list[Geometry] = []
+        operands = [self._operand(value, geometries) for value in args]
+        keywords = {
+            name: self._operand(value, geometries)
+            for name, value in kwargs.items()
+            if name not in schema.outs
+        }
+        memory_format = keywords.pop("memory_format", None)
+        result = lowering(operands, keywords)
+        results = result if isinstance(result, tuple) else (result,)
+
+        if schema.written:
+            targets = [kwargs[name] for name in schema.outs] or [args[0]]
+            if lowering.is_elementwise:
+                self._refuse_partial_overlap(targets[0], [*args, *kwargs.values()])
+            converted = [
+                self._fit(value, target, op, lowering) for value, target in zip(results, targets, strict=True)
+            ]
+            for value, target in zip(converted, targets, strict=True):
+                self._store(value, target, op)
+            return tuple(targets) if isinstance(result, tuple) else targets[0]
+        followed = geometries if lowering.is_elementwise else geometries[:1] if lowering.keeps_strides else []
+        tensors = [
+            self.recording.new_tensor(x, _strides_for(x.shape, followed, memory_format)) for x in results
+        ]
+        return tuple(tensors) if isinstance(result, tuple) else tensors[0]
+
+    def _refuse_partial_overlap(self, target: torch.Tensor, operands: list[Any]) -> None:
+        """Eager torch refuses these too, or gives a result that depends on the order of its elements."""
+        written = self.recording.view_of(target)
+        for operand in operands:
+            if isinstance(operand, torch.Tensor) and operand is not target:
+                read = self.recording.view_of(operand)
+                if read.cell is written.cell and read.is_shifted_from(written):
+                    raise AliasError.at(
+                        "An op writes in place to memory that it also reads at other positions",
+                        "Clone the operand first.",
+                    )
+
+    def _fit(self, value: Array, target: torch.Tensor, op: Op, lowering: _ops.Lowering) -> Array:
+        dtype = self.recording.view_of(target).dtype
+        if value.dtype is not dtype and private.schema_of(op).outs and not lowering.is_elementwise:
+            raise NotLoweredError  # `out` may set the dtype of the computation
+        if not torch.can_cast(value.dtype, dtype):
+            raise OperandError.at(f"{op} cannot write its {value.dtype} result to a tensor of {dtype}")
+        return value.to(dtype)
+
+    def _store(self, value: Array, target: torch.Tensor, op: Op) -> None:
+        view = self.recording.view_of(target)
+        if value.shape == view.geometry.sizes:
+            view.write(self.recording.scope, value)
+        elif private.schema_of(op).outs:
+            aliases.rebind(self.recording, target, self.recording.new_view(value), f"out= of {op}")
+        else:
+            raise OperandError.at(
+                f"{op} cannot write its result of shape {list(value.shape)} "
+                f"to a tensor of shape {list(view.geometry.sizes)}"
+            )
+
+    def _decompose(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """Uses torch's decomposition, unless that needs ATen anyway: one call is better than several."""
+        schema = private.schema_of(op)
+        is_required = schema.name in _ALWAYS_DECOMPOSED
+        decomposition = private.decomposition_of(op, core_only=not is_required and self._may_call_aten)
+        is_in_place = schema.written == ("self",)
+        if decomposition is None or (schema.written and not is_in_place and not is_required):
+            raise NotLoweredError
+        leaves = private.tree_leaves((args, kwargs))
+        if not is_required and any(
+            isinstance(x, torch.Generator) or (isinstance(x, torch.Tensor) and x.dtype not in NATIVE)
+            for x in leaves
+        ):
+            raise NotLoweredError
+        before, self._may_call_aten = self._may_call_aten, is_required and self._may_call_aten
+        try:
+            with self:
+                # In place, it works on a copy, so that giving up half way leaves nothing written.
+                first = (args[0].clone(),) if is_in_place else args[:1]
+                result = decomposition(*first, *args[1:], **kwargs)
+                if result is NotImplemented:
+                    raise NotLoweredError
+                return args[0].copy_(result) if is_in_place else self._unshared(result, leaves)
+        except private.ValueNeededError:
+            raise NotLoweredError from None
+        finally:
+            self._may_call_aten = before
+
+    def _unshared(self, result: Any, operands: list[Any]) -> Any:
+        """A decomposition may return a view of an operand where the op returns new memory."""
+        cells = {self.recording.view_of(x).cell for x in operands if isinstance(x, torch.Tensor)}
+        return private.tree_map(
+            lambda x: (
+                x.clone() if isinstance(x, torch.Tensor) and self.recording.view_of(x).cell in cells else x
+            ),
+            result,
+        )
+
+    def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if private.is_composite(op):  # as reshape, which may copy
+            return self._compute(op, args, kwargs)
+        return aliases.record_view(self.recording, op, *_with_known_integers(op, args, kwargs))
+
+    def _view_in_place(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return aliases.record_view_in_place(self.recording, op, *_with_known_integers(op, args, kwargs))
+
+    def _lift(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """`torch.tensor(...)`, which is new at each step, or `from_numpy`, which shares the array's memory."""
+        tensor = args[0]
+        if type(tensor) is not torch.Tensor or not tensor.untyped_storage().resizable():
+            return tensor
+        return self.recording.lift(tensor)
+
+    def _item(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """torch's C++ wants a Scalar from a tensor, as for `alpha=t` or `torch.full(shape, i)`."""
+        value = self.recording.read(args[0])
+        if value.dtype not in NATIVE or self.recording.wants_real_numbers:
+            known = evaluate(self.recording, value, "This use of a tensor as a number")
+            with private.plain_torch():
+                return known.item()
+        return private.SymbolicNumber(Number.item_of(value), python_type(value.dtype)).wrapped()
+
+    def _profiler(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        # torch.optim announces every step to the profiler.
+        if isinstance(args[0], str) and args[0].startswith("Optimizer.step"):
+            raise gradient_error("An optimizer's step in compiled code")
+        return op(*args, **kwargs)
+
+    def _metadata(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        with private.plain_torch():
+            return op(*args, **kwargs)
+
+
+def _strides_for(shape: Shape, followed: list[Geometry], memory_format: torch.memory_format | None) -> Shape:
+    if memory_format in _CHANNELS_LAST:
+        if len(shape) != len(_CHANNELS_LAST[memory_format]):
+            raise OperandError.at(f"{memory_format} does not apply to a tensor of rank {len(shape)}")
+        return dense_strides(shape, _CHANNELS_LAST[memory_format])
+    return strides_after(shape, [] if memory_format is torch.contiguous_format else followed)
+
+
+def _with_known_integers(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """A recorded number may stand for a Scalar. As a size or a dimension, it needs its value now."""
+
+    def known(value: Any) -> Any:
+        if isinstance(value, private.SYMBOLIC_TYPES):
+            return value.node.number.python_value()
+        return [known(item) for item in value] if type(value) is list else value
+
+    integers = private.schema_of(op).integers
+    if not integers:
+        return args, kwargs
+    names = private.schema_of(op).parameters
+    return (
+        tuple(known(value) if name in integers else value for name, value in zip(names, args, strict=False)),
+        {name: known(value) if name in integers else value for name, value in kwargs.items()},
+    )
+
+
+@functools.cache
+def _handler_for(op: Op) -> Handler:
+    schema = private.schema_of(op)
+    if schema.name in ("lift_fresh", "lift_fresh_copy"):
+        return Dispatcher._lift
+    if schema.name == "_local_scalar_dense":
+        return Dispatcher._item
+    if schema.name.startswith("profiler::"):
+        return Dispatcher._profiler
+    if schema.name in ("is_same_size", "is_pinned", "_has_compatible_shallow_copy_type"):
+        return Dispatcher._metadata
+    if torch.Tag.inplace_view in op.tags:
+        return Dispatcher._view_in_place
+    if schema.is_view or schema.name in aliases.UNDECLARED_VIEWS:
+        return Dispatcher._view
+    return Dispatcher._compute

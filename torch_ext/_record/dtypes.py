@@ -1,0 +1,29 @@
+"""torch's dtypes as the IR numbers them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_ext import _C
+from torch_ext._errors import UnsupportedError
+
+DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _C.DTYPE_NAMES]
+_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+# Generated code computes on these. It only moves the others.
+NATIVE = frozenset(DTYPES[: _CODES[torch.float64] + 1])
+# The dtypes in which Python's numbers compute.
+NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+def code_of(dtype: torch.dtype) -> int:
+    if dtype not in _CODES:
+        raise UnsupportedError.at(f"{dtype} cannot be used in compiled code", "Convert the tensor first.")
+    return _CODES[dtype]
+
+
+def python_type(dtype: torch.dtype) -> type:
+    return float if dtype.is_floating_point else bool if dtype is torch.bool else int
+
+
+def type_text(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"

@@ -1,0 +1,189 @@
+"""torch functions that must be caught before dispatch, because they would look at a tensor's value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torch_ext import _torch_private as private
+from torch_ext._errors import DataDependenceError, OperandError, user_line
+from torch_ext._ops import promotion
+from torch_ext._record import aliases, indexing
+from torch_ext._record.dtypes import NATIVE
+from torch_ext._record.gradients import gradient_error
+from torch_ext._record.inspection import evaluate
+from torch_ext._record.number import Number
+from torch_ext._record.recording import Recording
+from torch_ext._record.tensor import RecordedTensor
+
+Function = Callable[..., Any]
+_HANDLERS: dict[Function, Function] = {}
+
+
+def _handles(*functions: Function) -> Callable[[Function], Function]:
+    def register(handler: Function) -> Function:
+        _HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+class FunctionInterceptor(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording = recording
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        recording, kwargs = self.recording, kwargs or {}
+        handler = _HANDLERS.get(func) if recording.is_user_code else None
+        try:
+            if handler is None:
+                return func(*args, **kwargs)
+            recording.builder.set_line(user_line())
+            return handler(recording, func, *args, **kwargs)
+        except private.ValueNeededError:
+            pass
+        recording.wants_real_numbers = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            recording.wants_real_numbers = False
+
+
+@_handles(Tensor.__getitem__)
+def _get_item(recording: Recording, func: Function, tensor: Tensor, index: Any) -> Any:
+    return func(*indexing.resolve(recording, tensor, index))
+
+
+@_handles(Tensor.__setitem__)
+def _set_item(recording: Recording, func: Function, tensor: Tensor, index: Any, value: Any) -> None:
+    func(*indexing.resolve(recording, tensor, index), value)
+
+
+@_handles(Tensor.select, torch.select)
+def _select(recording: Recording, func: Function, input: Tensor, dim: int, index: Any) -> Any:
+    return (
+        indexing.select(recording, input, dim, index)
+        if indexing.is_scalar_index(index)
+        else func(input, dim, index)
+    )
+
+
+@_handles(Tensor.narrow, torch.narrow)
+def _narrow(recording: Recording, func: Function, input: Tensor, dim: int, start: Any, length: Any) -> Any:
+    return func(input, dim, indexing.known_bound(recording, start), indexing.known_bound(recording, length))
+
+
+@_handles(Tensor.item)
+def _item(recording: Recording, func: Function, tensor: Tensor) -> Any:
+    if tensor.numel() != 1:
+        raise OperandError.at(f"item() needs one element, but the tensor has {tensor.numel()}")
+    if tensor.dtype.is_complex:
+        return _inspect(recording, func, tensor)
+    if tensor.dtype not in NATIVE:
+        tensor = tensor.to(torch.float64 if tensor.dtype.is_floating_point else torch.int64)
+    return Number.item_of(recording.read(tensor))
+
+
+@_handles(
+    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__index__),
+    *(Tensor.is_nonzero, torch.is_nonzero, Tensor.tolist, Tensor.numpy, Tensor.__array__),
+)
+def _inspect(recording: Recording, func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    value = evaluate(recording, recording.read(tensor), f"{func.__name__.strip('_')}() of a tensor")
+    with private.plain_torch():
+        result = func(value, *args, **kwargs)
+    if hasattr(result, "flags"):
+        # It is a copy, so a write to it would be lost.
+        result.flags.writeable = False
+    return result
+
+
+@_handles(Tensor.__contains__)
+def _contains(recording: Recording, func: Function, tensor: Tensor, element: Any) -> Any:
+    return _inspect(recording, Tensor.__bool__, (tensor == element).any())
+
+
+@_handles(Tensor.__repr__, Tensor.__format__)
+def _describe(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    with private.plain_torch():
+        return func(*args, **kwargs)
+
+
+@_handles(Tensor.__deepcopy__)
+def _deepcopy(recording: Recording, func: Function, tensor: Tensor, memo: Any) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+@_handles(Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__)
+def _memory(recording: Recording, func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tensor, RecordedTensor):
+        raise DataDependenceError.at(f"{func.__name__}() needs memory, which a recorded tensor does not have")
+    return func(tensor, *args, **kwargs)
+
+
+@_handles(torch.tensor, torch.as_tensor, torch.asarray)
+def _construct(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    data = args[0] if args else kwargs.get("data")
+    is_list = type(data) in (list, tuple) and indexing.holds_tensor(data)
+    if not (is_list or isinstance(data, Number)):
+        return func(*args, **kwargs)
+    result = indexing.tensor_from(data, args[1] if len(args) > 1 else kwargs.get("dtype"))
+    return result.requires_grad_(bool(kwargs.get("requires_grad")))
+
+
+@_handles(Tensor.new_tensor)
+def _new_tensor(recording: Recording, func: Function, tensor: Tensor, data: Any, **kwargs: Any) -> Any:
+    return _construct(
+        recording, torch.tensor, data, **{**kwargs, "dtype": kwargs.get("dtype") or tensor.dtype}
+    )
+
+
+@_handles(torch.where)
+def _where(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """torch makes tensors of its Python numbers before dispatch, and would take a recorded one for float64."""
+    if len(args) != 3 or not any(isinstance(x, Number) for x in args):
+        return func(*args, **kwargs)
+    kinds = [
+        x.array() if isinstance(x, Number) else recording.read(x) if isinstance(x, Tensor) else x
+        for x in args[1:]
+    ]
+    dtype = promotion.result_type(*kinds)
+    choices = [
+        x.to(dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype) for x in args[1:]
+    ]
+    plain = [x.clone() if isinstance(x, Number) else x for x in choices]
+    return func(torch.tensor(args[0]) if type(args[0]) is bool else args[0], *plain, **kwargs)
+
+
+@_handles(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(recording: Recording, func: Function, tensor: Tensor, data: Tensor) -> None:
+    view = recording.view_of(data)
+    # `p.data -= g` ends by assigning p's own memory to it.
+    if not view.is_same(recording.view_of(tensor)):
+        aliases.rebind(recording, tensor, view, "Assigning to .data")
+
+
+@_handles(Tensor.grad.__get__)  # type: ignore[union-attr]
+def _get_grad(recording: Recording, func: Function, tensor: Tensor) -> Any:
+    if isinstance(tensor, RecordedTensor):
+        raise gradient_error("Reading .grad of a recorded tensor")
+    grad = func(tensor)
+    recording.assumptions.append(lambda: tensor.grad is grad)
+    return grad
+
+
+@_handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.grad.__set__)  # type: ignore[union-attr]
+def _differentiate(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    raise gradient_error("Computing or setting a gradient in compiled code")
+
+
+@_handles(torch.lstm)
+def _lstm(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """oneDNN's LSTM is one opaque op. Without it, torch spells out the cells."""
+    with private.without_onednn():
+        return func(*args, **kwargs)

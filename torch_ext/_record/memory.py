@@ -1,0 +1,132 @@
+"""Storage while it is being recorded. Aliasing is exact, because views share a cell as they share memory."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from torch_ext._errors import AliasError, OperandError, StateError
+from torch_ext._record.array import Array
+from torch_ext._record.strides import Geometry, have_crossing_elements
+from torch_ext._record.views import Pick, read_view, write_view
+
+_clock = itertools.count()
+
+
+class Scope:
+    """One recording of a body, a branch or a whole call. What it writes outside itself can be undone."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self.before: dict[Cell, Array] = {}  # what outer cells held
+        self.last_reads: dict[Cell, int] = {}
+        self.first_writes: dict[Cell, int] = {}
+
+    def inherit_reads(self, inner: "Scope") -> None:
+        """Counts what a closed region read as read now, since a loop's later steps follow its writes."""
+        self.last_reads.update((cell, next(_clock)) for cell in inner.last_reads if cell.scope.is_open)
+
+    def read(self, cell: "Cell") -> Array:
+        cell.require_live()
+        self.last_reads[cell] = next(_clock)
+        return cell.value
+
+    def bind(self, cell: "Cell", value: Array) -> None:
+        """Gives a cell a value until the scope closes."""
+        if cell.scope is not self:
+            self.before.setdefault(cell, cell.value)
+        cell.value = value
+
+    def write(self, cell: "Cell", value: Array) -> None:
+        cell.require_live()
+        if cell.why_read_only:
+            raise AliasError.at(*cell.why_read_only)
+        self.first_writes.setdefault(cell, next(_clock))
+        self.bind(cell, value)
+
+    def outer_writes(self) -> list["Cell"]:
+        return [cell for cell in self.first_writes if cell.scope is not self]
+
+    def close(self) -> None:
+        self.is_open = False
+        for cell, value in self.before.items():
+            cell.value = value
+
+
+class Cell:
+    """One storage: `value` holds its elements at `geometry`."""
+
+    __slots__ = ("geometry", "scope", "value", "why_read_only")
+
+    def __init__(self, value: Array, geometry: Geometry, scope: Scope) -> None:
+        self.value = value
+        self.geometry = geometry
+        self.scope = scope
+        self.why_read_only: tuple[str, ...] = ()
+
+    def require_live(self) -> None:
+        if not self.scope.is_open:
+            raise escaped_error()
+
+
+def escaped_error() -> Exception:
+    return StateError.at(
+        "A recorded value is used after the loop, branch or compiled function that made it",
+        "Return it instead: as part of the carry, or as scan's output to keep one for each step.",
+    )
+
+
+class Recast(NamedTuple):
+    """Sees the bytes of another view as something else: another dtype, a conjugate, a real part."""
+
+    source: "View"
+    geometry: Geometry
+    forward: Callable[[Array], Array]
+    backward: Callable[[Array], Array]
+
+
+class View(NamedTuple):
+    """What a tensor is: some elements of a cell."""
+
+    cell: Cell
+    geometry: Geometry
+    dtype: torch.dtype
+    picks: tuple[Pick, ...] = ()
+    recast: Recast | None = None
+
+    @staticmethod
+    def of(cell: Cell) -> "View":
+        return View(cell, cell.geometry, cell.value.dtype)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.geometry == self.cell.geometry and not self.picks and self.recast is None
+
+    def is_same(self, other: "View") -> bool:
+        return self[:3] == other[:3] and self.picks == other.picks and self.recast is other.recast
+
+    def is_shifted_from(self, other: "View") -> bool:
+        """Whether two views of a cell are sure to share an element that they hold at different indices."""
+        if self.picks or other.picks or self.recast or other.recast:
+            return False
+        return have_crossing_elements(self.geometry, other.geometry)
+
+    def read(self, scope: Scope) -> Array:
+        if self.recast is None:
+            return read_view(scope.read(self.cell), self.cell.geometry, self.geometry, self.picks)
+        source, geometry, forward, _ = self.recast
+        return read_view(forward(source.read(scope)), geometry, self.geometry, self.picks)
+
+    def write(self, scope: Scope, update: Array) -> None:
+        if self.geometry.repeats:
+            raise OperandError.at(
+                "More than one element of the written tensor is the same memory", "Clone the tensor first."
+            )
+        if self.recast is None:
+            cell = self.cell
+            scope.write(cell, write_view(cell.value, cell.geometry, self.geometry, self.picks, update))
+        else:
+            source, geometry, forward, backward = self.recast
+            whole = write_view(forward(source.read(scope)), geometry, self.geometry, self.picks, update)
+            source.write(scope, backward(whole))

@@ -1,0 +1,95 @@
+"""Opens a recording, and closes it into a program."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.forward_ad import unpack_dual
+
+from torch_ext import _C
+from torch_ext import _torch_private as private
+from torch_ext._backend.runner import Runner
+from torch_ext._errors import user_line
+from torch_ext._options import current_options
+from torch_ext._record import gradients
+from torch_ext._record.array import Array
+from torch_ext._record.dispatch import Dispatcher
+from torch_ext._record.functions import FunctionInterceptor
+from torch_ext._record.recording import Recording
+from torch_ext._record.sources import Captured, RandomState, Source, TensorArgument
+
+
+@contextlib.contextmanager
+def new_recording(*, is_reused: bool) -> Iterator[Recording]:
+    recording = Recording(is_reused=is_reused)
+    with recording.activated(), FunctionInterceptor(recording), Dispatcher(recording):
+        recording.builder.set_line(user_line())
+        yield recording
+
+
+class Trace:
+    """A finished recording. It must be made while the recording is still open."""
+
+    def __init__(self, recording: Recording, result: Any, declared: Sequence[Array] = ()) -> None:
+        self._leaves, self._structure = private.tree_flatten(result)
+        self._positions = [k for k, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor)]
+        self.outputs = [recording.read(self._leaves[k]) for k in self._positions]
+        self._needs_grad = [self._leaves[k].requires_grad for k in self._positions]
+        for k in self._positions:
+            self._leaves[k] = None
+
+        inputs = recording.inputs
+        written = [x for x in inputs if x.cell in recording.scope.first_writes]
+        self._written = [x.source for x in written]
+        self.context = _C.LoweringContext(
+            _C.SpecialScalars[current_options().special_scalars],
+            [output.value for output in self.outputs],
+            recording.builder.take_effects(),
+            [leaf.value for leaf in declared],
+            [(x.leaf.value, x.cell.value.value) for x in written],
+            [x.leaf.value for x in inputs if isinstance(x.source, RandomState)],
+        )
+        self._written_with_grad = [
+            x.source for x in written if x.tensor is not None and x.tensor.grad_fn is not x.grad_fn
+        ]
+        self._differentiable: list[Source] = [
+            *(Captured(tensor) for tensor, _ in recording.captured.values()),
+            *(x.source for x in inputs if isinstance(x.source, TensorArgument)),
+        ]
+        self._marks_gradients = any(self._needs_grad) or bool(self._written_with_grad)
+        self._runner: Runner | None = None
+
+    def fingerprint(self) -> tuple[object, list[Source]]:
+        leaves = self.context.leaves()
+        numbers = [repr(leaf.number) for leaf in leaves]
+        return (self.context.structure(), numbers), [
+            leaf.source for leaf in leaves if leaf.source is not None
+        ]
+
+    def run(self, what: str, arguments: Sequence[Any] = ()) -> Any:
+        if self._runner is None:
+            self._runner = Runner(self.context, self.outputs, self._written, what)
+        if private.is_forward_ad_active() and any(
+            unpack_dual(source.fetch(arguments)).tangent is not None for source in self._differentiable
+        ):
+            raise gradients.gradient_error("Forward-mode differentiation of compiled code")
+        outputs = self._runner(arguments)
+        if self._marks_gradients:
+            outputs = self._mark_gradients(outputs, arguments)
+        leaves = list(self._leaves)
+        for position, output in zip(self._positions, outputs, strict=True):
+            leaves[position] = output
+        return private.tree_unflatten(leaves, self._structure)
+
+    def _mark_gradients(self, outputs: list[torch.Tensor], arguments: Sequence[Any]) -> list[torch.Tensor]:
+        inputs = [
+            tensor for source in self._differentiable if (tensor := source.fetch(arguments)).requires_grad
+        ]
+        for source in self._written_with_grad:
+            written = source.fetch(arguments)
+            gradients.mark_written(written, [tensor for tensor in inputs if tensor is not written])
+        pairs = zip(outputs, self._needs_grad, strict=True)
+        return [
+            gradients.mark_result(output, inputs) if needs_grad else output for output, needs_grad in pairs
+        ]

@@ -1,0 +1,100 @@
+"""Reads and writes a strided view of a value, as slices where it can and element by element where not."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from torch_ext._errors import UnsupportedError
+from torch_ext._record.array import Array, check, constant, emit, iota, zeros
+from torch_ext._record.strides import Box, Geometry, find_box
+
+
+class Pick(NamedTuple):
+    """A dimension that was indexed by a recorded value: the view moves by `index * stride`."""
+
+    index: Array
+    size: int
+    stride: int
+
+
+def _with_picks(view: Geometry, picks: Sequence[Pick]) -> Geometry:
+    sizes, strides = tuple(pick.size for pick in picks), tuple(pick.stride for pick in picks)
+    return Geometry(view.sizes + sizes, view.strides + strides, view.offset)
+
+
+def inverse(permutation: Sequence[int]) -> list[int]:
+    return sorted(range(len(permutation)), key=permutation.__getitem__)
+
+
+def _starts(box: Box, picks: Sequence[Pick]) -> list[Array]:
+    starts = [constant(start, torch.int64) for start in box.starts]
+    for pick, axis in zip(picks, box.picked_axes, strict=True):
+        moved = pick.index if box.steps[axis] == 1 else pick.index * box.steps[axis]
+        starts[axis] = moved + starts[axis] if box.starts[axis] else moved
+    return starts
+
+
+def _element_indices(base: Geometry, view: Geometry, picks: Sequence[Pick]) -> list[Array]:
+    """For each element of the view, its index along each dimension of the base."""
+    reach = _with_picks(view, picks).span
+    is_gapless = base.span == torch.Size(base.sizes[dim] for dim in base.moving_dims()).numel()
+    if view.offset < base.offset or view.offset + reach > base.offset + base.span:
+        raise UnsupportedError.at("A strided view reaches outside the tensor that it was made from")
+    address = constant(view.offset - base.offset, torch.int64).expand(view.sizes)
+    for dim in view.moving_dims():
+        address = address + iota(view.sizes, dim) * view.strides[dim]
+    for pick in picks:
+        address = address + pick.index * pick.stride
+    indices = [zeros(view.sizes, torch.int64)] * len(base.sizes)
+    inside = None
+    for dim in base.moving_dims():
+        indices[dim], address = address / base.strides[dim], address.rem(base.strides[dim])
+        inside = (
+            indices[dim] < base.sizes[dim] if inside is None else inside & (indices[dim] < base.sizes[dim])
+        )
+    if inside is not None and not is_gapless:
+        check(
+            inside & address.eq(0),
+            UnsupportedError,
+            "A strided view reaches outside the tensor that it was made from",
+        )
+    return indices
+
+
+def read_view(value: Array, base: Geometry, view: Geometry, picks: Sequence[Pick]) -> Array:
+    """The elements at `view`, of a storage whose elements at `base` are `value`."""
+    if view == base and not picks:
+        return value
+    if 0 in view.sizes or 0 in base.sizes:
+        return zeros(view.sizes, value.dtype)
+    box = find_box(base, _with_picks(view, picks), len(picks))
+    if box is None:
+        if not base.sizes:
+            return read_view(value.reshape([1]), Geometry((1,), (1,), base.offset), view, picks)
+        return emit("gather", [value, *_element_indices(base, view, picks)], dims=range(value.ndim))
+    part = value.transpose(box.order).reshape(box.shape)
+    if picks:
+        spans = [(count - 1) * step + 1 for count, step in zip(box.counts, box.steps, strict=True)]
+        part = emit("dynamic_slice", [part, *_starts(box, picks)], shape=spans)
+    part = part.slice([0] * part.ndim if picks else box.starts, box.counts, box.steps)
+    part = part.reshape([view.sizes[dim] for dim in box.view_dims]).transpose(inverse(box.view_dims))
+    return part.broadcast(view.sizes, sorted(box.view_dims)) if view.repeats else part.reshape(view.sizes)
+
+
+def write_view(value: Array, base: Geometry, view: Geometry, picks: Sequence[Pick], update: Array) -> Array:
+    """`value`, after the elements at `view` have become `update`."""
+    if view == base and not picks:
+        return update
+    if 0 in view.sizes or 0 in base.sizes:
+        return value
+    box = find_box(base, _with_picks(view, picks), len(picks))
+    if box is None:
+        return emit("scatter", [value, update, *_element_indices(base, view, picks)], dims=range(value.ndim))
+    moving = sorted(box.view_dims)
+    part = update.reshape([view.sizes[dim] for dim in moving])
+    part = part.transpose([moving.index(dim) for dim in box.view_dims]).reshape(box.counts)
+    if box.counts != box.shape:
+        whole = value.transpose(box.order).reshape(box.shape)
+        part = emit("update_slice", [whole, part, *_starts(box, picks)], steps=box.steps)
+    return part.reshape([base.sizes[dim] for dim in box.order]).transpose(inverse(box.order))

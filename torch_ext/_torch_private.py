@@ -1,0 +1,221 @@
+"""Every use of torch's private Python API. test_torch_private.py checks what is assumed of each."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+import torch._decomp
+from torch.utils import _python_dispatch, _pytree
+
+OpOverload = torch._ops.OpOverload
+TreeSpec = _pytree.TreeSpec
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+is_leaf = _pytree.tree_is_leaf
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+_T = TypeVar("_T", bound=torch.Tensor)
+
+
+def leaf_paths(tree: Any) -> list[str]:
+    """For each leaf, the text that indexes it, such as `["h"][0]`."""
+    try:
+        return [_pytree.keystr(path).replace("'", '"') for path, _ in _pytree.tree_flatten_with_path(tree)[0]]
+    except ValueError:  # a container that was registered without names for its children
+        return [f"<leaf {k}>" for k in range(len(tree_leaves(tree)))]
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first op imports Dynamo, which takes a second.
+        return False
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Runs torch with no Python mode or subclass in the way."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def hollow_tensor(
+    cls: type[_T],
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    device: torch.device,
+) -> _T:
+    """A tensor of a subclass that has these properties and no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, sizes, strides=strides, storage_offset=offset, dtype=dtype, device=device
+    )
+
+
+def mode_signature() -> Hashable:
+    """torch's own settings that change which ops some code dispatches, or their dtypes."""
+    autocast = torch._C._is_any_autocast_enabled() and (
+        torch.is_autocast_enabled("cpu"),
+        torch.get_autocast_dtype("cpu"),
+    )
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
+    """The leaves that `tree_flatten((args, kwargs))` gives, with a key for their structure that is quick to hash."""
+    leaves: list[Any] = []
+
+    def key_of(tree: Any) -> Hashable:
+        kind = type(tree)
+        if kind is tuple or kind is list:
+            return kind, *map(key_of, tree)
+        if kind is dict:
+            return kind, tuple(tree), *map(key_of, tree.values())
+        if isinstance(tree, torch.Tensor | float | int) or is_leaf(tree):
+            leaves.append(tree)
+            return None
+        inner, structure = tree_flatten(tree)
+        leaves.extend(inner)
+        return kind, repr(structure)
+
+    return leaves, (key_of(args), key_of(kwargs) if kwargs else None)
+
+
+class Schema(NamedTuple):
+    name: str  # "add_", or with its namespace outside aten: "prims::add"
+    overload: str
+    parameters: tuple[str, ...]
+    tensors: tuple[str, ...]  # the parameters that are one tensor
+    integers: frozenset[str]  # the parameters that are sizes, dimensions and the like
+    written: tuple[str, ...]  # the parameters that it changes
+    outs: tuple[str, ...]  # those of them that are keywords, such as `out`
+    returned: tuple[str | None, ...]  # for each result, the written parameter that it is
+    returns_python_values: bool
+    is_view: bool
+
+
+@functools.cache
+def schema_of(op: OpOverload) -> Schema:
+    schema = op._schema
+    written = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+
+    def written_as(result: Any) -> str | None:
+        aliases = result.alias_info.before_set if result.alias_info else None
+        return next((a.name for a in written if a.alias_info and a.alias_info.before_set == aliases), None)
+
+    return Schema(
+        name=schema.name.removeprefix("aten::"),
+        overload=schema.overload_name,
+        parameters=tuple(a.name for a in schema.arguments),
+        tensors=tuple(a.name for a in schema.arguments if str(a.type) in ("Tensor", "Optional[Tensor]")),
+        integers=frozenset(a.name for a in schema.arguments if "int" in str(a.type)),
+        written=tuple(a.name for a in written),
+        outs=tuple(a.name for a in written if a.kwarg_only),
+        returned=tuple(map(written_as, schema.returns)),
+        returns_python_values=any("Tensor" not in str(result.type) for result in schema.returns),
+        is_view=op.is_view,
+    )
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch itself defines the op by other ops, which `op.decompose` calls."""
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+@functools.cache
+def _core_decompositions() -> dict[Any, Callable[..., Any]]:
+    return torch._decomp._core_aten_decompositions_post_autograd()
+
+
+def decomposition_of(op: OpOverload, *, core_only: bool) -> Callable[..., Any] | None:
+    return (_core_decompositions() if core_only else torch._decomp.decomposition_table).get(op)
+
+
+class Inspectable(Protocol):
+    def python_value(self) -> Any: ...
+
+
+class SymbolicNumber:
+    """Takes a recorded number through torch's C++, which accepts a SymInt or SymFloat for any Scalar.
+
+    It arrives at the next op as `argument.node`. If C++ computes with it on the way, it asks for the value.
+    """
+
+    def __init__(self, number: Inspectable, kind: type) -> None:
+        self.number = number
+        self._kind = kind
+
+    def wrapped(self) -> Any:
+        return {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[self._kind](self)
+
+    def is_int(self) -> bool:
+        return self._kind is int
+
+    def is_float(self) -> bool:
+        return self._kind is float
+
+    def is_bool(self) -> bool:
+        return self._kind is bool
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    is_constant = is_nested_int
+
+    def maybe_as_int(self) -> None:
+        return None
+
+    nested_int = maybe_as_int
+
+    def clone(self) -> "SymbolicNumber":
+        return self
+
+    def str(self) -> Any:
+        return "<recorded number>"
+
+    _graph_repr = str
+
+    def guard_int(self, *_where: object) -> Any:
+        return self.number.python_value()
+
+    guard_float = guard_bool = int_ = bool_ = guard_int
+
+    def __getattr__(self, name: Any) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise ValueNeededError(self.number)
+
+
+class ValueNeededError(Exception):
+    """torch's C++ tried to compute with a recorded number. The caller can try again with its value."""
+
+    def __init__(self, number: Inspectable) -> None:
+        self.number = number
+
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether its meaning is not just its memory: a subclass with __torch_dispatch__, or a vmap wrapper."""
+    keys = torch._C._dispatch_keys(tensor)
+    return keys.has(torch._C.DispatchKey.Python) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_forward_ad_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
