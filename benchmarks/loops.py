@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+
+Arrays = tuple[Any, ...]
 
 
 class Torch:
@@ -20,31 +23,31 @@ class Torch:
     logsumexp, softmax, stack = torch.logsumexp, torch.softmax, torch.stack
 
     @staticmethod
-    def row(x, i):
+    def row(x: Tensor, i: int | Tensor) -> Tensor:
         return x[i] if isinstance(i, int) else x.index_select(0, i.reshape(1))[0]
 
     @staticmethod
-    def with_row(x, i, value):
+    def with_row(x: Tensor, i: int | Tensor, value: Tensor) -> Tensor:
         index = torch.as_tensor(i).reshape(1).long()
         return x.index_copy(0, index, value[None])
 
     @staticmethod
-    def pad(x):
+    def pad(x: Tensor) -> Tensor:
         return torch.nn.functional.pad(x, (1, 1, 1, 1))
 
     @staticmethod
-    def gelu(x):
+    def gelu(x: Tensor) -> Tensor:
         return torch.nn.functional.gelu(x, approximate="tanh")
 
     @staticmethod
-    def norm(x):
+    def norm(x: Tensor) -> Tensor:
         return torch.nn.functional.layer_norm(x, x.shape[-1:])
 
 
 class Jax:
     """The same, JAX's side."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         import jax
         import jax.numpy as jnp
 
@@ -60,27 +63,28 @@ class Jax:
 @dataclass(frozen=True)
 class Workload:
     steps: int
-    body: Callable[..., tuple[Any, ...]]
+    body: Callable[..., Arrays]
     carry: tuple[np.ndarray, ...]
     data: tuple[np.ndarray, ...]
+    compared: int | None = None  # how many leading carries can be checked against another run
 
 
 _rng = np.random.default_rng(0)
 
 
-def normal(*shape, scale=1.0):
+def normal(*shape: int, scale: float = 1.0) -> np.ndarray:
     return (_rng.standard_normal(shape) * scale).astype(np.float32)
 
 
-def weights(rows, columns):
+def weights(rows: int, columns: int) -> np.ndarray:
     return normal(rows, columns, scale=rows**-0.5)
 
 
-def zeros(*shape):
+def zeros(*shape: int) -> np.ndarray:
     return np.zeros(shape, np.float32)
 
 
-def rk4(f, y, h):
+def rk4(f: Callable[[Any], Any], y: Any, h: float) -> Any:
     k1 = f(y)
     k2 = f(y + 0.5 * h * k1)
     k3 = f(y + 0.5 * h * k2)
@@ -88,11 +92,11 @@ def rk4(f, y, h):
     return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
 
 
-def oscillator():
+def oscillator() -> Workload:
     """One Van der Pol oscillator under RK4: all overhead, almost no arithmetic."""
 
-    def body(xp, i, carry, data):
-        def slope(y):
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
+        def slope(y: Any) -> Any:
             return xp.stack([y[1], (1 - y[0] * y[0]) * y[1] - y[0]])
 
         return (rk4(slope, carry[0], 1e-3),)
@@ -100,10 +104,10 @@ def oscillator():
     return Workload(5000, body, (np.array([2, 0], np.float32),), ())
 
 
-def pendulums():
+def pendulums() -> Workload:
     """4,096 damped pendulums: fused elementwise work with a transcendental."""
 
-    def body(xp, i, carry, data):
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         angle, speed = carry
         speed = speed - 0.01 * (xp.sin(angle) + 0.1 * speed)
         return angle + 0.01 * speed, speed
@@ -111,10 +115,10 @@ def pendulums():
     return Workload(1000, body, (normal(4096, scale=0.5), zeros(4096)), ())
 
 
-def kalman():
+def kalman() -> Workload:
     """An 8-state Kalman filter: many tiny matrix products."""
 
-    def body(xp, i, carry, data):
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         (x, p), (a, q, h, readings) = carry, data
         x, p = a @ x, a @ p @ a.T + q
         ph = p @ h
@@ -126,10 +130,10 @@ def kalman():
     return Workload(5000, body, (zeros(8), eye), (a, 0.1 * eye, normal(8), normal(5000)))
 
 
-def hmm():
+def hmm() -> Workload:
     """The forward pass of a 64-state hidden Markov model: a fused reduction."""
 
-    def body(xp, i, carry, data):
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         transition, emission = data
         alpha = xp.logsumexp(carry[0][:, None] + transition, 0) + xp.row(emission, i)
         return (alpha - alpha.max(),)
@@ -137,30 +141,33 @@ def hmm():
     return Workload(2000, body, (zeros(64),), (normal(64, 64), normal(2000, 64)))
 
 
-def heat():
+def heat() -> Workload:
     """Jacobi sweeps on a 512 x 512 plate: a stencil."""
 
-    def body(xp, i, carry, data):
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         u = xp.pad(carry[0])
         return (0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) + data[0],)
 
     return Workload(300, body, (normal(512, 512),), (normal(512, 512, scale=0.01),))
 
 
-def sinkhorn():
+def sinkhorn() -> Workload:
     """Log-domain optimal transport, 256 x 256: reductions along both axes."""
 
-    def body(xp, i, carry, data):
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         f = -xp.logsumexp(data[0] + carry[1][None, :], 1)
         return f, -xp.logsumexp(data[0] + f[:, None], 0)
 
     return Workload(200, body, (zeros(256), zeros(256)), (normal(256, 256),))
 
 
-def conjugate_gradient():
-    """CG on a dense 512 x 512 system: a matrix-vector product and dot products."""
+def conjugate_gradient() -> Workload:
+    """CG on a dense 512 x 512 system: a matrix-vector product and dot products.
 
-    def body(xp, i, carry, data):
+    All but the solution converges to noise.
+    """
+
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         x, r, p, rr = carry
         ap = data[0] @ p
         step = rr / (p @ ap)
@@ -170,13 +177,13 @@ def conjugate_gradient():
 
     m, b = weights(512, 512), normal(512)
     a = m @ m.T + 0.01 * np.eye(512, dtype=np.float32)
-    return Workload(200, body, (zeros(512), b, b, np.asarray(b @ b)), (a,))
+    return Workload(200, body, (zeros(512), b, b, np.asarray(b @ b)), (a,), compared=1)
 
 
-def gru():
+def gru() -> Workload:
     """A GRU, batch 8 and width 256: thin products with weights that never change."""
 
-    def body(xp, i, carry, data):
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         (h,), (xs, w, u) = carry, data
         a, b = xp.row(xs, i) @ w, h @ u
         reset = xp.sigmoid(a[:, :256] + b[:, :256])
@@ -186,10 +193,10 @@ def gru():
     return Workload(500, body, (zeros(8, 256),), (normal(500, 8, 64), weights(64, 768), weights(256, 768)))
 
 
-def sgd():
+def sgd() -> Workload:
     """Training a two-layer network, batch 32: the weights are the carry."""
 
-    def body(xp, i, carry, data):
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         w1, w2 = carry
         x, y = xp.row(data[0], i), xp.row(data[1], i)
         h = xp.tanh(x @ w1)
@@ -197,16 +204,14 @@ def sgd():
         back = (error @ w2.T) * (1 - h * h)
         return w1 - 0.01 * (x.T @ back), w2 - 0.01 * (h.T @ error)
 
-    return Workload(
-        500, body, (weights(64, 128), weights(128, 16)), (normal(500, 32, 64), normal(500, 32, 16))
-    )
+    return Workload(500, body, (weights(64, 128), weights(128, 16)), (normal(500, 32, 64), normal(500, 32, 16)))
 
 
-def decode():
+def decode() -> Workload:
     """Two transformer layers of width 256 over a key-value cache, a position a step."""
     steps, width, heads = 128, 256, 4
 
-    def body(xp, i, carry, data):
+    def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         inputs, positions, *layers = data
         x, caches = xp.row(inputs, i) + xp.tanh(carry[0]), []
         for layer in range(2):
@@ -222,9 +227,7 @@ def decode():
 
     shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)] * 2
     data = (normal(steps, width), np.arange(steps, dtype=np.int32), *(weights(*shape) for shape in shapes))
-    return Workload(
-        steps, body, (zeros(width), *(zeros(steps, heads, width // heads) for _ in range(4))), data
-    )
+    return Workload(steps, body, (zeros(width), *(zeros(steps, heads, width // heads) for _ in range(4))), data)
 
 
 WORKLOADS = {

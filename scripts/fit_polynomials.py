@@ -70,9 +70,7 @@ def main() -> None:
         return mp.log(mp.erfc(t + 2))
 
     print("// erfc(x) = exp(P(x - 2)), from x = 1 to where erf(x) rounds to 1: 4 for float32, 6 for float64")
-    print(
-        f"inline const Polynomial kErfTail{{{literals(tail, (-1, 2), 10, 10)}, {literals(tail, (-1, 4), 27, 18)}}};"
-    )
+    print(f"inline const Polynomial kErfTail{{{literals(tail, (-1, 2), 10, 10)}, {literals(tail, (-1, 4), 27, 18)}}};")
     print("\n}  // namespace tx::codegen")
 
 

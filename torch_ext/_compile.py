@@ -15,6 +15,7 @@ from torch_ext._errors import ArgumentError, UnsupportedError
 from torch_ext._function import RecordedFunction, record_function
 from torch_ext._options import current_options
 from torch_ext._record.recording import active
+from torch_ext._record.sources import Captured
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -43,7 +44,7 @@ class _Identity:
 
 
 def _signature_of(arguments: Sequence[Any]) -> list[Hashable]:
-    signature: list[Hashable] = []
+    signature: list[Any] = []
     first_positions: dict[int, int] = {}
     for position, argument in enumerate(arguments):
         kind = type(argument)
@@ -57,9 +58,7 @@ def _signature_of(arguments: Sequence[Any]) -> list[Hashable]:
         elif isinstance(argument, float):
             signature.append(float)
         elif isinstance(argument, np.ndarray):
-            raise ArgumentError.at(
-                "A compiled function cannot take a NumPy array", "Pass torch.from_numpy(array)."
-            )
+            raise ArgumentError.at("A compiled function cannot take a NumPy array", "Pass torch.from_numpy(array).")
         elif isinstance(argument, slice | range | complex | np.generic | set | frozenset):
             signature.append(repr(argument))
         else:
@@ -74,30 +73,26 @@ class _Variant:
         self.trace = recorded.trace
         self.uses_storage_offsets = recorded.recording.uses_storage_offsets
         reach = recorded.watch.reach
-        tensors = [tensor for tensor, _ in recorded.recording.captured.values()]
+        tensors = recorded.recording.captured_tensors()
         self._floats = [(position, repr(arguments[position])) for position in recorded.fixed_floats]
         self._modes = [(module, module.training) for module in reach.modules]
         self._bindings = reach.bindings_toward([*tensors, *reach.modules])
         # An object that is passed is an argument, so all that it holds counts, not only its tensors.
-        objects = [
-            ("argument", x) for x in arguments if not callable(x) and not isinstance(x, torch.Tensor | float)
-        ]
-        self._bindings += [
-            (place.get, *item) for place, contents in Reach(objects).places for item in contents.items()
-        ]
+        objects = [("argument", x) for x in arguments if not callable(x) and not isinstance(x, torch.Tensor | float)]
+        self._bindings += [(place.get, *item) for place, contents in Reach(objects).places for item in contents.items()]
         self._layouts = [(tensor, _layout_of(tensor), tensor.storage_offset()) for tensor in tensors]
-        self._twins = recorded.recording.twins()
+        # A tensor that is read through another must stay where it is in that one.
+        wholes = {x.cell: x.source.tensor for x in recorded.recording.inputs if isinstance(x.source, Captured)}
+        pairs = [(wholes.get(handle.view.cell), handle.tensor) for handle in recorded.recording.handles.values()]
+        self._parts = [(a, b, b.data_ptr() - a.data_ptr()) for a, b in pairs if a is not None and a is not b]
         self._assumptions = recorded.recording.assumptions
 
     def is_current(self) -> bool:
         """Whether the tensors that it captured are still those that the function would find."""
         return (
             all(get(key) is value for get, key, value in self._bindings)
-            and all(
-                _layout_of(x) == layout and x.storage_offset() == offset
-                for x, layout, offset in self._layouts
-            )
-            and all(first.data_ptr() == second.data_ptr() for first, second in self._twins)
+            and all(_layout_of(x) == layout and x.storage_offset() == offset for x, layout, offset in self._layouts)
+            and all(part.data_ptr() - whole.data_ptr() == distance for whole, part, distance in self._parts)
         )
 
     def serves(self, arguments: Sequence[Any]) -> bool:
@@ -125,9 +120,7 @@ class _Recordings:
         )
         if variant is None:
             variant = self._record(signature, arguments, private.tree_flatten((args, kwargs))[1])
-        if variant.uses_storage_offsets and any(
-            isinstance(x, torch.Tensor) and x.storage_offset() for x in arguments
-        ):
+        if variant.uses_storage_offsets and any(isinstance(x, torch.Tensor) and x.storage_offset() for x in arguments):
             raise UnsupportedError.at(
                 f"{self._name} uses as_strided, so its arguments must begin where their storage does",
                 "Clone an argument that is a slice of another tensor.",
@@ -155,9 +148,7 @@ def compile(fn_or_module: Callable[_Parameters, _Result]) -> Callable[_Parameter
     at recording. A result never shares storage with an input.
     """
     if not callable(fn_or_module):
-        raise ArgumentError.at(
-            f"compile takes a function or a module, but received a {type(fn_or_module).__name__}"
-        )
+        raise ArgumentError.at(f"compile takes a function or a module, but received a {type(fn_or_module).__name__}")
     recordings = _Recordings(fn_or_module)
 
     @functools.wraps(fn_or_module, updated=())

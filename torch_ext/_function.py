@@ -1,5 +1,6 @@
 """Records a function of tensors once, for `compile` and `lower`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,16 +8,16 @@ import torch
 
 from torch_ext import _C, _events
 from torch_ext import _torch_private as private
-from torch_ext._control.python_state import Fingerprint, StateWatch
+from torch_ext._control.python_state import StateWatch
 from torch_ext._record import gradients
 from torch_ext._record.array import Array
 from torch_ext._record.dtypes import code_of
 from torch_ext._record.inspection import FloatsInspected
 from torch_ext._record.number import FloatOfCall
-from torch_ext._record.recording import Recording, require_plain
+from torch_ext._record.recording import Handle, Recording, require_plain
 from torch_ext._record.sources import FloatArgument, TensorArgument, geometry_of
 from torch_ext._record.tensor import RecordedTensor
-from torch_ext._record.trace import Trace, new_recording
+from torch_ext._record.trace import Trace, make_trace
 
 
 class RecordedFunction(NamedTuple):
@@ -31,11 +32,11 @@ def _stand_in(recording: Recording, position: int, tensor: torch.Tensor) -> torc
     with private.plain_torch():
         require_plain(tensor)
         geometry, requires_grad = geometry_of(tensor)._replace(offset=0), tensor.requires_grad
-    view = recording.add_input(TensorArgument(position), tensor, geometry, None)
+    view = recording.add_input(TensorArgument(position), tensor, geometry)
     stand_in: torch.Tensor = RecordedTensor.over(view, recording.device)
     if requires_grad:
         stand_in = gradients.mark_result(stand_in)
-    recording.inputs[-1] = recording.inputs[-1]._replace(tensor=stand_in, grad_fn=stand_in.grad_fn)
+    recording.handles[id(stand_in)] = Handle(stand_in, view, recording.inputs[-1].source, stand_in.grad_fn)
     return stand_in
 
 
@@ -46,7 +47,7 @@ def _record_once(
     fixed_floats: frozenset[int],
     is_reused: bool,
 ) -> tuple[Trace, Recording]:
-    with new_recording(is_reused=is_reused) as recording:
+    def record(recording: Recording) -> tuple[Any, list[Array]]:
         given, declared = list(arguments), []
         stand_ins: dict[int, torch.Tensor] = {}
         for position, argument in enumerate(arguments):
@@ -63,11 +64,9 @@ def _record_once(
                 )
                 given[position] = FloatOfCall.holding(declared[-1])
         args, kwargs = private.tree_unflatten(given, structure)
-        return Trace(recording, recording.call(function, *args, **kwargs), declared), recording
+        return recording.call(function, *args, **kwargs), declared
 
-
-def _fingerprint_of(made: tuple[Trace, Recording]) -> Fingerprint:
-    return made[0].fingerprint()
+    return make_trace(record, is_reused=is_reused)
 
 
 def record_function(
@@ -75,18 +74,13 @@ def record_function(
 ) -> RecordedFunction:
     """`arguments` are the leaves of `(args, kwargs)`, which has this structure."""
     name = getattr(function, "__name__", type(function).__name__)
-    roots = [
-        ("self" if isinstance(function, torch.nn.Module) else name, function),
-        ("arguments", tuple(arguments)),
-    ]
+    roots = [("self" if isinstance(function, torch.nn.Module) else name, function), ("arguments", tuple(arguments))]
     fixed_floats: frozenset[int] = frozenset()
     while True:
         watch = StateWatch(f"The compiled function {name}", roots, may_count=True)
         try:
-            made = watch.record(
-                lambda fixed=fixed_floats: _record_once(function, arguments, structure, fixed, is_reused),
-                _fingerprint_of,
-            )  # type: ignore[misc]
+            record_once = functools.partial(_record_once, function, arguments, structure, fixed_floats, is_reused)
+            made = watch.record(record_once, lambda pair: pair[0].fingerprint())
         except FloatsInspected as inspected:
             fixed_floats |= inspected.positions
         else:

@@ -41,9 +41,7 @@ class LoweringContext:
     @property
     def _context(self) -> _C.LoweringContext:
         if self._built is None:
-            raise ArgumentError.at(
-                "This LoweringContext holds no graph yet", "Make one with torch_ext.lower."
-            )
+            raise ArgumentError.at("This LoweringContext holds no graph yet", "Make one with torch_ext.lower.")
         return self._built
 
     def get_name_string(self) -> str:

@@ -44,12 +44,7 @@ def plain_torch() -> Iterator[None]:
 
 
 def hollow_tensor(
-    cls: type[_T],
-    dtype: torch.dtype,
-    sizes: Sequence[int],
-    strides: Sequence[int],
-    offset: int,
-    device: torch.device,
+    cls: type[_T], dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int], offset: int, device: torch.device
 ) -> _T:
     """A tensor of a subclass that has these properties and no memory."""
     return torch.Tensor._make_wrapper_subclass(
@@ -70,7 +65,7 @@ def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[An
     """The leaves that `tree_flatten((args, kwargs))` gives, with a key for their structure that is quick to hash."""
     leaves: list[Any] = []
 
-    def key_of(tree: Any) -> Hashable:
+    def key_of(tree: Any) -> Any:
         kind = type(tree)
         if kind is tuple or kind is list:
             return kind, *map(key_of, tree)

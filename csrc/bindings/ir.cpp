@@ -25,8 +25,7 @@ void bind_builder(py::module_& module) {
       .def(py::init<>())
       .def_property_readonly("depth", &Builder::depth)
       .def(
-          "set_line",
-          [](Builder& builder, const std::shared_ptr<SourceLine>& line) { builder.location = line; },
+          "set_line", [](Builder& builder, const std::shared_ptr<SourceLine>& line) { builder.location = line; },
           "line"_a)
       .def(
           "apply",
@@ -36,8 +35,8 @@ void bind_builder(py::module_& module) {
           "op"_a, "operands"_a)
       .def(
           "emit",
-          [](Builder& builder, int op, Values operands, Shape shape, Ints dims, Ints starts, Ints steps,
-             int dtype, int combiner) {
+          [](Builder& builder, int op, Values operands, Shape shape, Ints dims, Ints starts, Ints steps, int dtype,
+             int combiner) {
             return builder.emit(static_cast<Op>(op), std::move(operands),
                                 {std::move(shape), std::move(dims), std::move(starts), std::move(steps),
                                  static_cast<DType>(dtype), static_cast<Op>(combiner)});
@@ -75,9 +74,7 @@ void bind_builder(py::module_& module) {
           "name"_a, "operands"_a, "results"_a, "handler"_a)
       .def(
           "argument",
-          [](Builder& builder, const TypePair& type, int depth) {
-            return builder.argument(to_type(type), depth);
-          },
+          [](Builder& builder, const TypePair& type, int depth) { return builder.argument(to_type(type), depth); },
           "type"_a, "depth"_a)
       .def("open_region", &Builder::open_region)
       .def("close_region", &Builder::close_region, "results"_a)

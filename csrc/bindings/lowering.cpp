@@ -28,8 +28,7 @@ void bind_lowering(py::module_& module) {
       .finalize();
 
   py::class_<Target>(module, "Target")
-      .def(py::init<int, int, bool, bool>(), "vector_bytes"_a, "vector_registers"_a, "has_fma"_a,
-           "has_avx512"_a);
+      .def(py::init<int, int, bool, bool>(), "vector_bytes"_a, "vector_registers"_a, "has_fma"_a, "has_avx512"_a);
 
   py::class_<kernel::Program>(module, "Program")
       .def_readonly("arena_bytes", &kernel::Program::arena_bytes)
@@ -38,12 +37,11 @@ void bind_lowering(py::module_& module) {
 
   py::class_<Computation>(module, "Computation")
       .def("text", [](const Computation& computation) { return print(computation); })
-      .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true),
-           py::call_guard<py::gil_scoped_release>());
+      .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true), py::call_guard<py::gil_scoped_release>());
 
   py::class_<LoweringContext>(module, "LoweringContext")
-      .def(py::init([](SpecialScalars policy, Values outputs, const std::vector<Effect>& effects,
-                       Values inputs, std::vector<std::pair<Value, Value>> writes, Values last_inputs) {
+      .def(py::init([](SpecialScalars policy, Values outputs, const std::vector<Effect>& effects, Values inputs,
+                       std::vector<std::pair<Value, Value>> writes, Values last_inputs) {
              std::vector<NodePtr> nodes;
              for (const Effect& effect : effects) nodes.push_back(effect.node);
              return LoweringContext(policy, {outputs, nodes, inputs, writes, last_inputs});

@@ -38,14 +38,13 @@ void bind_runtime(py::module_& module) {
 
   py::class_<runtime::Invocation>(module, "Invocation")
       .def(py::init([](uintptr_t entry, int64_t arena_bytes, const Values& parameters) {
-             return std::make_unique<runtime::Invocation>(reinterpret_cast<runtime::Entry>(entry),
-                                                          arena_bytes, parameters);
+             return std::make_unique<runtime::Invocation>(reinterpret_cast<runtime::Entry>(entry), arena_bytes,
+                                                          parameters);
            }),
            "entry"_a, "arena_bytes"_a, "parameters"_a)
       .def(
           "run",
-          [](const runtime::Invocation& invocation, const std::vector<uintptr_t>& addresses,
-             const py::list& handlers) {
+          [](const runtime::Invocation& invocation, const std::vector<uintptr_t>& addresses, const py::list& handlers) {
             PythonHost host(handlers);
             const py::gil_scoped_release released;
             invocation.run(addresses, host);

@@ -13,8 +13,7 @@ Operand like(const Operand& model, double value) {
 }
 
 // The variant of an instruction for a float, a signed integer, or any other.
-const char* by_kind(const Operand& value, const char* floating, const char* with_sign,
-                    const char* without_sign) {
+const char* by_kind(const Operand& value, const char* floating, const char* with_sign, const char* without_sign) {
   return is_float(value.dtype) ? floating : is_signed(value.dtype) ? with_sign : without_sign;
 }
 
@@ -30,8 +29,7 @@ Operand float_to_integer(FunctionWriter& out, const Operand& value, DType dtype)
 Operand convert(FunctionWriter& out, const Operand& value, DType dtype) {
   if (dtype == DType::Bool) return compare(out, by_kind(value, "une", "ne", "ne"), value, like(value, 0));
   const bool widens = value.dtype == DType::Bool || size_of(dtype) > size_of(value.dtype);
-  if (is_float(dtype))
-    return cast(out, by_kind(value, widens ? "fpext" : "fptrunc", "sitofp", "uitofp"), value, dtype);
+  if (is_float(dtype)) return cast(out, by_kind(value, widens ? "fpext" : "fptrunc", "sitofp", "uitofp"), value, dtype);
   if (is_float(value.dtype)) return float_to_integer(out, value, dtype);
   if (widens) return cast(out, is_signed(value.dtype) ? "sext" : "zext", value, dtype);
   return cast(out, size_of(dtype) == size_of(value.dtype) ? "bitcast" : "trunc", value, dtype);
@@ -44,8 +42,7 @@ Operand divide_integers(FunctionWriter& out, Op op, const Operand& left, const O
   const Operand negates = compare(out, "eq", right, like(right, -1));
   divisor = select(out, negates, like(right, 1), divisor);
   if (op == Op::Rem) return instruction(out, "srem", left, divisor);
-  return select(out, negates, instruction(out, "sub", like(left, 0), left),
-                instruction(out, "sdiv", left, divisor));
+  return select(out, negates, instruction(out, "sub", like(left, 0), left), instruction(out, "sdiv", left, divisor));
 }
 
 Operand shift(FunctionWriter& out, Op op, const Operand& value, const Operand& distance) {
@@ -120,8 +117,7 @@ Operand apply(FunctionWriter& out, Op op, const std::vector<Operand>& operands, 
     case Op::Add: return instruction(out, floats ? "fadd" : "add", left, right);
     case Op::Sub: return instruction(out, floats ? "fsub" : "sub", left, right);
     case Op::Mul: return instruction(out, floats ? "fmul" : "mul", left, right);
-    case Op::Div:
-      return floats ? instruction(out, "fdiv", left, right) : divide_integers(out, op, left, right);
+    case Op::Div: return floats ? instruction(out, "fdiv", left, right) : divide_integers(out, op, left, right);
     case Op::Rem: return floats ? apply_math(out, op, operands) : divide_integers(out, op, left, right);
     case Op::Pow: return floats ? apply_math(out, op, operands) : integer_power(out, left, right);
     case Op::Max:
@@ -147,23 +143,22 @@ Operand intrinsic(FunctionWriter& out, const std::string& name, const std::vecto
   const Operand& first = operands[0];
   FunctionWriter::Arguments arguments;
   for (const Operand& operand : operands) arguments.emplace_back(operand.type(), operand.name);
-  return {out.call(first.type(), "llvm." + name + "." + type_suffix(first.dtype, first.lanes), arguments),
-          first.dtype, first.lanes};
+  return {out.call(first.type(), "llvm." + name + "." + type_suffix(first.dtype, first.lanes), arguments), first.dtype,
+          first.lanes};
 }
 
 Operand instruction(FunctionWriter& out, const std::string& name, const Operand& left, const Operand& right) {
   return out.assign(name + " " + left.typed() + ", " + right.name, left.dtype, left.lanes);
 }
 
-Operand compare(FunctionWriter& out, const std::string& predicate, const Operand& left,
-                const Operand& right) {
-  return {instruction(out, (is_float(left.dtype) ? "fcmp " : "icmp ") + predicate, left, right).name,
-          DType::Bool, left.lanes};
+Operand compare(FunctionWriter& out, const std::string& predicate, const Operand& left, const Operand& right) {
+  return {instruction(out, (is_float(left.dtype) ? "fcmp " : "icmp ") + predicate, left, right).name, DType::Bool,
+          left.lanes};
 }
 
 Operand select(FunctionWriter& out, const Operand& mask, const Operand& on_true, const Operand& on_false) {
-  return out.assign("select " + mask.typed() + ", " + on_true.typed() + ", " + on_false.typed(),
-                    on_true.dtype, on_true.lanes);
+  return out.assign("select " + mask.typed() + ", " + on_true.typed() + ", " + on_false.typed(), on_true.dtype,
+                    on_true.lanes);
 }
 
 Operand cast(FunctionWriter& out, const std::string& name, const Operand& value, DType dtype) {
@@ -174,8 +169,8 @@ Operand splat(FunctionWriter& out, const Operand& scalar, int lanes) {
   const std::string type = type_name(scalar.dtype, lanes);
   if (scalar.name[0] != '%') return {"splat (" + scalar.typed() + ")", scalar.dtype, lanes, scalar.name};
   const std::string first = out.assign("insertelement " + type + " poison, " + scalar.typed() + ", i32 0");
-  return {out.assign("shufflevector " + type + " " + first + ", " + type + " poison, " +
-                     vector_of("i32", lanes) + " zeroinitializer"),
+  return {out.assign("shufflevector " + type + " " + first + ", " + type + " poison, " + vector_of("i32", lanes) +
+                     " zeroinitializer"),
           scalar.dtype, lanes, scalar.name};
 }
 
@@ -193,8 +188,8 @@ Operand combine_lanes(FunctionWriter& out, Op combiner, Operand vector) {
       Ints lanes = count_up(half);
       for (int64_t& lane : lanes) lane += first;
       halves.push_back(half == 1 ? lane_of(out, vector, first)
-                                 : out.assign("shufflevector " + vector.typed() + ", " + vector.type() +
-                                                  " poison, " + shuffle_mask(lanes),
+                                 : out.assign("shufflevector " + vector.typed() + ", " + vector.type() + " poison, " +
+                                                  shuffle_mask(lanes),
                                               vector.dtype, half));
     }
     vector = apply(out, combiner, halves, vector.dtype);
@@ -210,16 +205,14 @@ Operand for_each_lane(FunctionWriter& out, const std::string& function, const st
     FunctionWriter::Arguments arguments;
     for (const Operand& operand : operands) arguments.emplace_back(scalar, lane_of(out, operand, lane).name);
     const std::string value =
-        is_external ? out.call(scalar, function, arguments)
-                    : out.assign(str(
-                          "call ", scalar, " @", function, "(",
-                          join(arguments,
-                               [](const auto& argument) { return argument.first + " " + argument.second; }),
-                          ")"));
-    result.name =
-        result.lanes == 1
-            ? value
-            : out.assign(str("insertelement ", result.typed(), ", ", scalar, " ", value, ", i32 ", lane));
+        is_external
+            ? out.call(scalar, function, arguments)
+            : out.assign(str(
+                  "call ", scalar, " @", function, "(",
+                  join(arguments, [](const auto& argument) { return argument.first + " " + argument.second; }), ")"));
+    result.name = result.lanes == 1
+                      ? value
+                      : out.assign(str("insertelement ", result.typed(), ", ", scalar, " ", value, ", i32 ", lane));
   }
   return result;
 }

@@ -16,20 +16,14 @@ std::string alignment_of(DType dtype) { return std::to_string(std::min(size_of(d
 
 template <class Element>
 Operand vector_constant(DType dtype, int lanes, Element element) {
-  return {
-      "<" + join(count_up(lanes), [&](int64_t lane) { return constant(element(lane), dtype).typed(); }) + ">",
-      dtype, lanes};
+  return {"<" + join(count_up(lanes), [&](int64_t lane) { return constant(element(lane), dtype).typed(); }) + ">",
+          dtype, lanes};
 }
 
 class KernelEmitter {
  public:
-  KernelEmitter(FunctionWriter& out, const Kernel& kernel, const std::vector<std::string>& slots,
-                bool is_inlined)
-      : out_(out),
-        kernel_(kernel),
-        slots_(slots),
-        is_inlined_(is_inlined),
-        values_(kernel.instructions.size()) {}
+  KernelEmitter(FunctionWriter& out, const Kernel& kernel, const std::vector<std::string>& slots, bool is_inlined)
+      : out_(out), kernel_(kernel), slots_(slots), is_inlined_(is_inlined), values_(kernel.instructions.size()) {}
 
   void emit(const std::vector<Reg>& body) {
     for (const Reg reg : body) {
@@ -78,8 +72,7 @@ class KernelEmitter {
     out_.label(before);
     out_.branch(compare(out_, "slt", begin, end).name, body, after);
     out_.label(body);
-    values_[reg] = {
-        out_.assign(str("phi i64 [", begin.name, ", %", before, "], [", next, ", %", latch, "]"))};
+    values_[reg] = {out_.assign(str("phi i64 [", begin.name, ", %", before, "], [", next, ", %", latch, "]"))};
     emit(loop.body);
     out_.jump(latch);
     out_.label(latch);
@@ -121,9 +114,8 @@ class KernelEmitter {
   }
 
   Operand plain_load(const std::string& pointer, DType dtype, int lanes) {
-    return out_.assign(
-        "load " + type_name(dtype, lanes) + ", ptr " + pointer + ", align " + alignment_of(dtype), dtype,
-        lanes);
+    return out_.assign("load " + type_name(dtype, lanes) + ", ptr " + pointer + ", align " + alignment_of(dtype), dtype,
+                       lanes);
   }
 
   void plain_store(const std::string& pointer, const Operand& value) {
@@ -143,8 +135,7 @@ class KernelEmitter {
     if (!is_masked && contiguous && access.active == access.lanes)
       return plain_load(first_element(access, offset), dtype, access.lanes);
     if (!is_masked && contiguous && avoids_masks() && access.active > 1) {
-      return resized(plain_load(first_element(access, offset), dtype, access.active), access.active,
-                     access.lanes);
+      return resized(plain_load(first_element(access, offset), dtype, access.active), access.active, access.lanes);
     }
     Operand result{"zeroinitializer", dtype, access.lanes};
     if (!is_masked && (!contiguous || avoids_masks())) {
@@ -152,13 +143,11 @@ class KernelEmitter {
       for (int lane = 0; lane < access.active; ++lane) {
         const Operand element =
             plain_load(first_element(access, lane_of(out_, offset, lane), lane * access.stride), dtype, 1);
-        result.name =
-            out_.assign(str("insertelement ", result.typed(), ", ", element.typed(), ", i32 ", lane));
+        result.name = out_.assign(str("insertelement ", result.typed(), ", ", element.typed(), ", i32 ", lane));
       }
       return result;
     }
-    const Operand mask =
-        is_masked ? instruction(out_, "and", operands[1], active_lanes(access)) : active_lanes(access);
+    const Operand mask = is_masked ? instruction(out_, "and", operands[1], active_lanes(access)) : active_lanes(access);
     const std::string suffix = type_suffix(dtype, access.lanes);
     result.name = out_.call(result.type(),
                             contiguous ? "llvm.masked.load." + suffix + ".p0"
@@ -175,9 +164,8 @@ class KernelEmitter {
     if (contiguous && access.active == access.lanes) return plain_store(first_element(access, offset), value);
     if (contiguous && !avoids_masks()) {
       const Operand mask = active_lanes(access);
-      out_.call(
-          "void", "llvm.masked.store." + type_suffix(value.dtype, value.lanes) + ".p0",
-          {{value.type(), value.name}, {"ptr", first_element(access, offset)}, {mask.type(), mask.name}});
+      out_.call("void", "llvm.masked.store." + type_suffix(value.dtype, value.lanes) + ".p0",
+                {{value.type(), value.name}, {"ptr", first_element(access, offset)}, {mask.type(), mask.name}});
     } else if (contiguous && access.active > 1) {
       plain_store(first_element(access, offset), resized(value, access.active, access.active));
     } else {
@@ -197,8 +185,7 @@ class KernelEmitter {
 
 }  // namespace
 
-void emit_kernel(FunctionWriter& out, const Kernel& kernel, const std::vector<std::string>& slots,
-                 bool is_inlined) {
+void emit_kernel(FunctionWriter& out, const Kernel& kernel, const std::vector<std::string>& slots, bool is_inlined) {
   KernelEmitter(out, kernel, slots, is_inlined).emit(kernel.body);
 }
 

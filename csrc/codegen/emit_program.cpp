@@ -18,16 +18,14 @@ constexpr int64_t kCyclesBetweenPolls = 1 << 20;
 
 class ProgramEmitter {
  public:
-  ProgramEmitter(const Program& program, const Target& target)
-      : program_(program), module_(target), out_(module_) {}
+  ProgramEmitter(const Program& program, const Target& target) : program_(program), module_(target), out_(module_) {}
 
   std::string run() {
     pointers_.resize(program_.buffers.size());
     for (size_t id = 0; id < pointers_.size(); ++id) {
       const Buffer& buffer = program_.buffers[id];
       if (buffer.space == Space::Registers) {
-        pointers_[id] =
-            out_.allocate(str("[", buffer.type.bytes(), " x i8]"), buffer.type.bytes() > 16 ? 64 : 16);
+        pointers_[id] = out_.allocate(str("[", buffer.type.bytes(), " x i8]"), buffer.type.bytes() > 16 ? 64 : 16);
       }
     }
     poll_budget_ = out_.allocate("i64", 8);
@@ -52,8 +50,7 @@ class ProgramEmitter {
   }
 
   std::string load_pointer(const std::string& table, int64_t position) {
-    return out_.assign("load ptr, ptr " +
-                       out_.assign(str("getelementptr ptr, ptr ", table, ", i64 ", position)));
+    return out_.assign("load ptr, ptr " + out_.assign(str("getelementptr ptr, ptr ", table, ", i64 ", position)));
   }
 
   // Made anew at each use, since a function with thousands of live pointers is slow to compile.
@@ -73,8 +70,7 @@ class ProgramEmitter {
   void fill_table(const std::vector<std::string>& names) {
     table_size_ = std::max(table_size_, names.size());
     for (size_t k = 0; k < names.size(); ++k) {
-      out_.line("store ptr " + names[k] + ", ptr " +
-                out_.assign(str("getelementptr ptr, ptr %table, i64 ", k)));
+      out_.line("store ptr " + names[k] + ", ptr " + out_.assign(str("getelementptr ptr, ptr %table, i64 ", k)));
     }
   }
 
@@ -113,8 +109,8 @@ class ProgramEmitter {
     FunctionWriter function(module_);
     std::vector<std::string> slots;
     for (int slot = 0; slot < kernel.slots; ++slot) {
-      slots.push_back(function.assign("load ptr, ptr " +
-                                      function.assign(str("getelementptr ptr, ptr %table, i64 ", slot))));
+      slots.push_back(
+          function.assign("load ptr, ptr " + function.assign(str("getelementptr ptr, ptr %table, i64 ", slot))));
     }
     emit_kernel(function, kernel, slots, /*is_inlined=*/false);
     function.line("ret void");
@@ -157,8 +153,7 @@ class ProgramEmitter {
         out_.line("store ptr " + current[(k + 1) % current.size()] + ", ptr " + rings[r].variables[k]);
       }
     }
-    const std::string left =
-        out_.assign(str("sub i64 ", out_.assign("load i64, ptr " + poll_budget_), ", ", cycles));
+    const std::string left = out_.assign(str("sub i64 ", out_.assign("load i64, ptr " + poll_budget_), ", ", cycles));
     out_.line("store i64 " + left + ", ptr " + poll_budget_);
     out_.branch(out_.assign("icmp sgt i64 " + left + ", 0"), head, poll, /*false_is_rare=*/true);
 
@@ -208,8 +203,7 @@ class ProgramEmitter {
 
   int64_t emit(const HostCall& call) {
     fill_table(pointers(call.buffers));
-    call_service(offsetof(Services, call),
-                 str(", i64 ", call.handler, ", ptr %table, i64 ", call.buffers.size()));
+    call_service(offsetof(Services, call), str(", i64 ", call.handler, ", ptr %table, i64 ", call.buffers.size()));
     return kCyclesBetweenPolls;
   }
 
@@ -237,8 +231,6 @@ class ProgramEmitter {
 
 }  // namespace
 
-std::string emit_program(const Program& program, const Target& target) {
-  return ProgramEmitter(program, target).run();
-}
+std::string emit_program(const Program& program, const Target& target) { return ProgramEmitter(program, target).run(); }
 
 }  // namespace tx::codegen

@@ -36,8 +36,8 @@ Operand constant(Bits bits, DType dtype, int lanes) {
 }
 
 std::string shuffle_mask(const Ints& lanes) {
-  return str("<", lanes.size(), " x i32> <",
-             join(lanes, [](int64_t lane) { return "i32 " + std::to_string(lane); }), ">");
+  return str("<", lanes.size(), " x i32> <", join(lanes, [](int64_t lane) { return "i32 " + std::to_string(lane); }),
+             ">");
 }
 
 std::string ModuleWriter::finish() const {
@@ -63,18 +63,16 @@ std::string FunctionWriter::allocate(const std::string& type, int alignment, std
 
 void FunctionWriter::branch(const std::string& flag, const std::string& on_true, const std::string& on_false,
                             bool false_is_rare) {
-  line("br i1 " + flag + ", label %" + on_true + ", label %" + on_false +
-       (false_is_rare ? ", !prof !0" : ""));
+  line("br i1 " + flag + ", label %" + on_true + ", label %" + on_false + (false_is_rare ? ", !prof !0" : ""));
 }
 
 std::string FunctionWriter::call(const std::string& result_type, const std::string& function,
                                  const Arguments& arguments) {
   const std::string callee = result_type + " @" + function + "(";
-  module.declare("declare " + callee + join(arguments, [](const auto& argument) { return argument.first; }) +
-                 ")");
+  module.declare("declare " + callee + join(arguments, [](const auto& argument) { return argument.first; }) + ")");
   const std::string instruction =
-      "call " + callee +
-      join(arguments, [](const auto& argument) { return argument.first + " " + argument.second; }) + ")";
+      "call " + callee + join(arguments, [](const auto& argument) { return argument.first + " " + argument.second; }) +
+      ")";
   if (result_type != "void") return assign(instruction);
   line(instruction);
   return "";

@@ -54,9 +54,7 @@ class FunctionWriter {
   std::string fresh(const char* prefix = "%v") { return prefix + std::to_string(next_name_++); }
   void line(const std::string& text) { body_ += "  " + text + "\n"; }
   std::string assign(const std::string& instruction);
-  Operand assign(const std::string& instruction, DType dtype, int lanes) {
-    return {assign(instruction), dtype, lanes};
-  }
+  Operand assign(const std::string& instruction, DType dtype, int lanes) { return {assign(instruction), dtype, lanes}; }
   // Stack memory, reserved once on entry.
   std::string allocate(const std::string& type, int alignment, std::string name = "");
 

@@ -31,15 +31,13 @@ class Math {
     const Operand near_one = add(reduced.expm1, number(1));
     if (out_.module.target.has_avx512 && lanes_ * size_of(dtype_) == 64) {
       const std::string type = x.type();
-      return {
-          out_.call(type,
-                    is_single_ ? "llvm.x86.avx512.mask.scalef.ps.512" : "llvm.x86.avx512.mask.scalef.pd.512",
-                    {{type, near_one.name},
-                     {type, reduced.turns.as_float.name},
-                     {type, "zeroinitializer"},
-                     {is_single_ ? "i16" : "i8", "-1"},
-                     {"i32", "4"}}),
-          dtype_, lanes_};
+      return {out_.call(type, is_single_ ? "llvm.x86.avx512.mask.scalef.ps.512" : "llvm.x86.avx512.mask.scalef.pd.512",
+                        {{type, near_one.name},
+                         {type, reduced.turns.as_float.name},
+                         {type, "zeroinitializer"},
+                         {is_single_ ? "i16" : "i8", "-1"},
+                         {"i32", "4"}}),
+              dtype_, lanes_};
     }
     // In two steps, since the power itself may be beyond the dtype while the result is not.
     const Operand half = bits("ashr", reduced.turns.as_integer, 1);
@@ -63,15 +61,13 @@ class Math {
 
   Operand log(const Operand& x) {
     const Operand is_subnormal = compare(out_, "olt", x, number(std::ldexp(1.0, 1 - bias_)));
-    const Operand normal =
-        as_word(select(out_, is_subnormal, mul(x, number(std::ldexp(1.0, fraction_bits_))), x));
+    const Operand normal = as_word(select(out_, is_subnormal, mul(x, number(std::ldexp(1.0, fraction_bits_))), x));
     // x = m * 2^e, with m between sqrt(1/2) and sqrt(2).
     const auto root_half = static_cast<Bits>(stored_form(bits_of(std::sqrt(0.5), dtype_), dtype_));
     const Operand shift = bits("ashr", bits("sub", normal, root_half), fraction_bits_);
-    const Operand f =
-        sub(as_float(instruction(out_, "sub", normal, bits("shl", shift, fraction_bits_))), number(1));
-    const Operand e = sub(cast(out_, "sitofp", shift, dtype_),
-                          select(out_, is_subnormal, number(fraction_bits_), number(0)));
+    const Operand f = sub(as_float(instruction(out_, "sub", normal, bits("shl", shift, fraction_bits_))), number(1));
+    const Operand e =
+        sub(cast(out_, "sitofp", shift, dtype_), select(out_, is_subnormal, number(fraction_bits_), number(0)));
 
     const Operand s = div(f, add(f, number(2))), z = mul(s, s);
     const Operand correction = mul(s, mul_add(z, evaluate(kLog, z), negate(f)));
@@ -101,27 +97,25 @@ class Math {
     if (!out_.module.target.has_fma) return library(name, {x});
     const Rounded quadrant = round_product(x, 2 / std::numbers::pi);
     Operand r = x;
-    for (const double part :
-         is_single_ ? std::vector{0x1.921fb6p+0, -0x1.777a5cp-25, -0x1.ee59dap-50}
-                    : std::vector{0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110}) {
+    for (const double part : is_single_
+                                 ? std::vector{0x1.921fb6p+0, -0x1.777a5cp-25, -0x1.ee59dap-50}
+                                 : std::vector{0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110}) {
       r = mul_add(quadrant.as_float, number(-part), r);
     }
     const Operand z = mul(r, r), turns = bits("add", quadrant.as_integer, is_cosine);
-    const Operand size =
-        select(out_, compare(out_, "eq", bits("and", turns, 1), integer(0)),
-               mul_add(mul(r, z), evaluate(kSin, z), r), mul_add(z, evaluate(kCos, z), number(1)));
+    const Operand size = select(out_, compare(out_, "eq", bits("and", turns, 1), integer(0)),
+                                mul_add(mul(r, z), evaluate(kSin, z), r), mul_add(z, evaluate(kCos, z), number(1)));
     const Operand sign = bits("shl", bits("and", turns, 2), 8 * size_of(dtype_) - 2);
     Operand result = as_float(instruction(out_, "xor", as_word(size), sign));
     if (!is_cosine) result = where("oeq", x, 0, x, result);
 
     const Operand is_moderate = compare(out_, "ule", abs(x), number(pick(1e5, 1e9)));
-    const Operand all =
-        lanes_ == 1 ? is_moderate
-                    : Operand{out_.call("i1", "llvm.vector.reduce.and." + type_suffix(DType::Bool, lanes_),
-                                        {{is_moderate.type(), is_moderate.name}})};
+    const Operand all = lanes_ == 1
+                            ? is_moderate
+                            : Operand{out_.call("i1", "llvm.vector.reduce.and." + type_suffix(DType::Bool, lanes_),
+                                                {{is_moderate.type(), is_moderate.name}})};
     return choose(
-        all.name, true, [&] { return result; },
-        [&] { return select(out_, is_moderate, result, library(name, {x})); });
+        all.name, true, [&] { return result; }, [&] { return select(out_, is_moderate, result, library(name, {x})); });
   }
 
   // The exponent is usually one Python number, and usually a small one.
@@ -139,10 +133,9 @@ class Math {
         {-2, [&] { return div(number(1), squared()); }},
     };
     const std::function<Operand(size_t)> try_from = [&](size_t k) {
-      if (k == shortcuts.size() || (lanes_ > 1 && exponent.uniform.empty()))
-        return library("pow", {x, exponent});
-      const Operand matches = compare(out_, "oeq", lane_of(out_, exponent, 0),
-                                      constant(bits_of(shortcuts[k].first, dtype_), dtype_));
+      if (k == shortcuts.size() || (lanes_ > 1 && exponent.uniform.empty())) return library("pow", {x, exponent});
+      const Operand matches =
+          compare(out_, "oeq", lane_of(out_, exponent, 0), constant(bits_of(shortcuts[k].first, dtype_), dtype_));
       return choose(matches.name, false, shortcuts[k].second, [&] { return try_from(k + 1); });
     };
     return try_from(0);
@@ -156,9 +149,7 @@ class Math {
       FunctionWriter body(out_.module);
       std::vector<Operand> parameters;
       for (size_t k = 0; k < operands.size(); ++k) parameters.push_back({body.fresh(), dtype_, lanes_});
-      body.line(
-          "ret " +
-          for_each_lane(body, is_single_ ? name + "f" : name, parameters, /*is_external=*/true).typed());
+      body.line("ret " + for_each_lane(body, is_single_ ? name + "f" : name, parameters, /*is_external=*/true).typed());
       body.finish(str("internal ", type, " @", helper, "(", join(parameters, typed), ")"), "\"no-builtins\"");
     }
     return out_.assign(str("call ", type, " @", helper, "(", join(operands, typed), ")"), dtype_, lanes_);
@@ -227,14 +218,12 @@ class Math {
 
   Reduced reduce_by_ln2(const Operand& x) {
     const Rounded turns = round_product(x, std::numbers::log2e);
-    const Operand r =
-        mul_add(turns.as_float, number(-ln2_low()), mul_add(turns.as_float, number(-ln2_high()), x));
+    const Operand r = mul_add(turns.as_float, number(-ln2_low()), mul_add(turns.as_float, number(-ln2_high()), x));
     return {turns, mul_add(mul(r, r), evaluate(kExp, r), r)};
   }
 
   // Computes only one of the two.
-  Operand choose(const std::string& flag, bool second_is_rare, const Producer& first,
-                 const Producer& second) {
+  Operand choose(const std::string& flag, bool second_is_rare, const Producer& first, const Producer& second) {
     const std::string result = out_.allocate(type_name(dtype_, lanes_), 64);
     const std::string labels[] = {out_.fresh("first"), out_.fresh("second")}, done = out_.fresh("chosen");
     out_.branch(flag, labels[0], labels[1], second_is_rare);

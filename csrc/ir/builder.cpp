@@ -33,15 +33,12 @@ Value Builder::emit_at(int depth, Op op, Values operands, Attributes attributes)
   return {start(op, std::move(operands), std::move(attributes), depth)};
 }
 
-Value Builder::constant(Bits bits, DType dtype) {
-  return emit(Op::Constant, {}, {.dtype = dtype, .number = bits});
-}
+Value Builder::constant(Bits bits, DType dtype) { return emit(Op::Constant, {}, {.dtype = dtype, .number = bits}); }
 
 Value Builder::data(const Type& type, Origin origin, Bits bits, Ints strides, Payload payload) {
   if (strides.empty() || is_dense(type.shape, strides)) strides.clear();
   auto node =
-      start(Op::Data, {},
-            {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = bits}, 0);
+      start(Op::Data, {}, {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = bits}, 0);
   node->origin = origin;
   node->payload = std::move(payload);
   return {std::move(node)};
@@ -52,8 +49,7 @@ Value Builder::parameter(const Type& type, int64_t id, Ints strides) {
                  {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = id});
 }
 
-NodePtr Builder::effect(Op op, Values operands, std::vector<Type> types, Attributes attributes,
-                        Payload payload) {
+NodePtr Builder::effect(Op op, Values operands, std::vector<Type> types, Attributes attributes, Payload payload) {
   auto node = start(op, std::move(operands), std::move(attributes), depth());
   node->types = std::move(types);
   node->payload = std::move(payload);

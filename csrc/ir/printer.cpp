@@ -53,8 +53,7 @@ class Printer {
     const bool is_loop = node.op == Op::While;
     const std::span operands(node.operands);
     const size_t explicit_count = is_loop ? node.arguments.size() : 1;
-    text_ += str("(", use(operands.first(explicit_count)), ") captures(",
-                 use(operands.subspan(explicit_count)), ")");
+    text_ += str("(", use(operands.first(explicit_count)), ") captures(", use(operands.subspan(explicit_count)), ")");
     if (is_loop) text_ += str("\n", indent, "    carries(", define(node.arguments), ")");
     text_ += is_loop ? " cond {\n" : " then {\n";
     print_region(node.regions[0], indent + "  ", "yield");

@@ -16,10 +16,9 @@ struct DTypeInfo {
 };
 
 constexpr DTypeInfo kDTypes[kDTypeCount] = {
-    {"bool", 1},        {"uint8", 1},         {"int8", 1},        {"int16", 2},     {"int32", 4},
-    {"int64", 8},       {"float32", 4},       {"float64", 8},     {"float16", 2},   {"bfloat16", 2},
-    {"uint16", 2},      {"uint32", 4},        {"uint64", 8},      {"complex32", 4}, {"complex64", 8},
-    {"complex128", 16}, {"float8_e4m3fn", 1}, {"float8_e5m2", 1},
+    {"bool", 1},    {"uint8", 1},     {"int8", 1},      {"int16", 2},       {"int32", 4},         {"int64", 8},
+    {"float32", 4}, {"float64", 8},   {"float16", 2},   {"bfloat16", 2},    {"uint16", 2},        {"uint32", 4},
+    {"uint64", 8},  {"complex32", 4}, {"complex64", 8}, {"complex128", 16}, {"float8_e4m3fn", 1}, {"float8_e5m2", 1},
 };
 
 }  // namespace

@@ -66,8 +66,7 @@ struct Rules {
   }
 
   void box_fits(const Shape& outer, const Shape& box, const Ints& starts, const Ints& steps) const {
-    require(box.size() == outer.size() && starts.size() == outer.size() && steps.size() == outer.size(),
-            "equal ranks");
+    require(box.size() == outer.size() && starts.size() == outer.size() && steps.size() == outer.size(), "equal ranks");
     for (size_t dim = 0; dim < outer.size(); ++dim) {
       require(starts[dim] >= 0 && steps[dim] > 0 &&
                   (box[dim] == 0 || starts[dim] + (box[dim] - 1) * steps[dim] < outer[dim]),

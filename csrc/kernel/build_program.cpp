@@ -66,16 +66,14 @@ class RegionWriter {
     uint64_t& busy_until = busy_until_[buffer];
     for (const auto& [value, last_read] : last_reads_) {
       const auto place = places_.find(value);
-      if (place != places_.end() && place->second.buffer == buffer)
-        busy_until = std::max(busy_until, last_read);
+      if (place != places_.end() && place->second.buffer == buffer) busy_until = std::max(busy_until, last_read);
     }
   }
 
   // Asks that a result be computed straight into an owned buffer.
   void prefer(const Value& result, BufferId buffer) {
     reserved_.insert(buffer);
-    for (const Value* value = &result; value && value->node->depth >= region_.depth;
-         value = in_place_source(*value)) {
+    for (const Value* value = &result; value && value->node->depth >= region_.depth; value = in_place_source(*value)) {
       if (!preferred_.emplace(*value, buffer).second) break;
     }
   }
@@ -101,9 +99,8 @@ class RegionWriter {
     std::vector<Place> sources;
     for (const Move& move : moves) {
       const Place& source = places_.at(move.source);
-      sources.push_back(overwritten.contains(source.buffer)
-                            ? dense(copy_to_temporary(move.source), move.source.shape())
-                            : source);
+      sources.push_back(overwritten.contains(source.buffer) ? dense(copy_to_temporary(move.source), move.source.shape())
+                                                            : source);
     }
     for (size_t k = 0; k < moves.size(); ++k) {
       writer_.launch({moves[k].source, moves[k].destination}, {{moves[k].source, sources[k]}}, is_in_loop_);
@@ -158,12 +155,8 @@ class RegionWriter {
     return buffer;
   }
 
-  BufferId copy_to_temporary(const Value& value) {
-    return copy_to(new_buffer(value.type(), is_in_loop_), value);
-  }
-  BufferId dense_buffer_of(const Value& value) {
-    return is_dense(value) ? buffer_of(value) : copy_to_temporary(value);
-  }
+  BufferId copy_to_temporary(const Value& value) { return copy_to(new_buffer(value.type(), is_in_loop_), value); }
+  BufferId dense_buffer_of(const Value& value) { return is_dense(value) ? buffer_of(value) : copy_to_temporary(value); }
 
   // Records that `buffer` holds `value` from now on.
   void settle(const Value& value, BufferId buffer) {
@@ -203,9 +196,8 @@ class RegionWriter {
     if (preferred != preferred_.end() && can_overwrite(preferred->second)) return preferred->second;
     for (const Step::Read& read : step_->reads) {
       const BufferId buffer = buffer_of(read.value);
-      if (read.is_aligned && read.value.dtype() == value.dtype() &&
-          writer_.buffer(buffer).space == Space::Arena && !reserved_.contains(buffer) &&
-          can_overwrite(buffer)) {
+      if (read.is_aligned && read.value.dtype() == value.dtype() && writer_.buffer(buffer).space == Space::Arena &&
+          !reserved_.contains(buffer) && can_overwrite(buffer)) {
         return buffer;
       }
     }
@@ -232,8 +224,7 @@ class RegionWriter {
         nest.destination.strides.push_back(strides[dim] * step);
         nest.displacements.push_back({node.operands[2 + dim], shape[dim] - span, strides[dim]});
       } else if (const auto found = std::ranges::find(indexed, dim); found != indexed.end()) {
-        nest.displacements.push_back(
-            {node.operands[2 + (found - indexed.begin())], shape[dim] - 1, strides[dim]});
+        nest.displacements.push_back({node.operands[2 + (found - indexed.begin())], shape[dim] - 1, strides[dim]});
       } else {
         nest.destination.strides.push_back(strides[dim]);
       }
@@ -353,8 +344,7 @@ class RegionWriter {
         moves.push_back({result, dense(carries[k], result.shape())});
         continue;
       }
-      next[carries[k]] =
-          busy_until_.contains(source) && !taken.contains(source) ? source : copy_to_temporary(result);
+      next[carries[k]] = busy_until_.contains(source) && !taken.contains(source) ? source : copy_to_temporary(result);
       taken.insert(next[carries[k]]);
     }
     write_moves(std::move(moves));
@@ -407,9 +397,8 @@ Program build_program(const Computation& computation, const Target& target) {
   std::vector<Move> moves;
   for (size_t k = 0; k < results.size(); ++k) {
     moves.push_back(
-        {results[k],
-         k < outputs ? dense(shared.writer.caller_buffer(results[k].type(), position++), results[k].shape())
-                     : shared.places.at(computation.parameters[computation.written[k - outputs]])});
+        {results[k], k < outputs ? dense(shared.writer.caller_buffer(results[k].type(), position++), results[k].shape())
+                                 : shared.places.at(computation.parameters[computation.written[k - outputs]])});
   }
   // Written parameters come first, since an update in place must stay in their memory.
   for (auto move = moves.rbegin(); move != moves.rend(); ++move) {

@@ -38,8 +38,7 @@ Indices before_split(const Shape& from, const Shape& to, const Indices& indices)
   size_t next = 0;
   for (const int64_t extent : from) {
     Index index;
-    for (int64_t covered = 1; covered < extent; covered *= to[next++])
-      index = index * to[next] + indices[next];
+    for (int64_t covered = 1; covered < extent; covered *= to[next++]) index = index * to[next] + indices[next];
     merged.push_back(index);
   }
   return merged;
@@ -107,17 +106,15 @@ Indices Evaluator::source_indices(const Node& view, const Indices& indices) {
       return source;
     case Op::DynamicSlice:
       for (size_t dim = 0; dim < shape.size(); ++dim) {
-        source[dim] =
-            indices[dim] + evaluate_index(view.operands[1 + dim], {}, shape[dim] - attributes.shape[dim]);
+        source[dim] = indices[dim] + evaluate_index(view.operands[1 + dim], {}, shape[dim] - attributes.shape[dim]);
       }
       return source;
     case Op::Gather: {
       size_t next = view.operands[1].shape().size();
       for (size_t dim = 0; dim < shape.size(); ++dim) {
         const size_t k = std::ranges::find(attributes.dims, dim) - attributes.dims.begin();
-        source[dim] = k < attributes.dims.size()
-                          ? evaluate_index(view.operands[1 + k], indices, shape[dim] - 1)
-                          : indices[next++];
+        source[dim] = k < attributes.dims.size() ? evaluate_index(view.operands[1 + k], indices, shape[dim] - 1)
+                                                 : indices[next++];
       }
       return source;
     }
@@ -147,8 +144,7 @@ Reg Evaluator::pad(const Node& node, Indices indices) {
     if (range.lowest >= 0 && range.highest < shape[dim]) continue;
     const Reg position = builder_.value_of(index, lanes_.count);
     Reg holds = kNone;
-    if (range.lowest < 0)
-      narrow(holds, builder_.apply(Op::Le, {builder_.constant(0), position}, DType::Bool));
+    if (range.lowest < 0) narrow(holds, builder_.apply(Op::Le, {builder_.constant(0), position}, DType::Bool));
     if (range.highest >= shape[dim]) {
       narrow(holds, builder_.apply(Op::Lt, {position, builder_.constant(shape[dim])}, DType::Bool));
     }

@@ -39,8 +39,7 @@ Indices before_split(const Shape& from, const Shape& to, const Indices& indices)
 
 class Evaluator {
  public:
-  Evaluator(KernelContext& context, Lanes lanes)
-      : context_(context), builder_(context.builder), lanes_(lanes) {}
+  Evaluator(KernelContext& context, Lanes lanes) : context_(context), builder_(context.builder), lanes_(lanes) {}
 
   Reg evaluate(const Value& value, const Indices& indices);
   // An int64 value as an index in [0, highest]. It is read at as many leading indices as it has dimensions.

@@ -38,14 +38,13 @@ struct Deadline {
 
 bool can_be_fused(Op op) {
   const OpKind kind = kind_of(op);
-  return kind == OpKind::Generator || kind == OpKind::View || kind == OpKind::Cheap ||
-         kind == OpKind::Costly || kind == OpKind::Reduction;
+  return kind == OpKind::Generator || kind == OpKind::View || kind == OpKind::Cheap || kind == OpKind::Costly ||
+         kind == OpKind::Reduction;
 }
 
 bool keeps_indices(const Node& node) {
-  return is_elementwise(node.op) ||
-         (node.op == Op::Reshape &&
-          without_unit_dims(node.type().shape) == without_unit_dims(node.operands[0].shape()));
+  return is_elementwise(node.op) || (node.op == Op::Reshape && without_unit_dims(node.type().shape) ==
+                                                                   without_unit_dims(node.operands[0].shape()));
 }
 
 class Fuser {
@@ -112,8 +111,7 @@ class Fuser {
     if (node.op == Op::Reshape && !only_splits(node.operands[0].shape(), node.type().shape)) return false;
     const std::vector<Use>& uses = uses_[{pointer}];
     if (uses.empty()) return true;
-    if (std::ranges::any_of(uses, [&](const Use& use) { return would_delay_overwrite(node, use); }))
-      return false;
+    if (std::ranges::any_of(uses, [&](const Use& use) { return would_delay_overwrite(node, use); })) return false;
     const OpKind kind = kind_of(node.op);
     if (kind == OpKind::Generator) return true;
     if (std::ranges::any_of(uses, [](const Use& use) { return use.group->fused_nodes > kMaxFusedNodes; })) {
@@ -190,8 +188,7 @@ class Fuser {
   void pass_to_operands(const Node& node, Use use, size_t first) {
     use.group->is_costly |= kind_of(node.op) == OpKind::Costly;
     if (node.op == Op::Reduce) use.group->step->reduction = &node;
-    if (!keeps_indices(node))
-      use.path = paths_.emplace(std::pair{use.path, &node}, next_path_++).first->second;
+    if (!keeps_indices(node)) use.path = paths_.emplace(std::pair{use.path, &node}, next_path_++).first->second;
     for (size_t k = first; k < node.operands.size(); ++k) {
       Use operand_use = use;
       operand_use.is_repeated |= reads_repeatedly(node, k);
@@ -249,8 +246,6 @@ class Fuser {
 
 Fusion fuse(const Computation& computation) { return Fuser().run(computation); }
 
-const Value& beneath_transpose(const Value& value) {
-  return value.op() == Op::Transpose ? value.operand(0) : value;
-}
+const Value& beneath_transpose(const Value& value) { return value.op() == Op::Transpose ? value.operand(0) : value; }
 
 }  // namespace tx::kernel

@@ -56,8 +56,7 @@ Reg KernelBuilder::across(Op combiner, Reg vector) {
 
 Reg KernelBuilder::value_of(const Index& index, int lanes) {
   std::vector<Reg> parts;
-  if (index.constant != 0 || (index.terms.empty() && index.per_lane == 0))
-    parts.push_back(constant(index.constant));
+  if (index.constant != 0 || (index.terms.empty() && index.per_lane == 0)) parts.push_back(constant(index.constant));
   const auto add_scaled = [&](Reg reg, int64_t factor) {
     parts.push_back(factor == 1 ? reg : apply(Op::Mul, reg, constant(factor)));
   };
@@ -118,9 +117,7 @@ void KernelBuilder::store(int slot, const Index& address, Lanes lanes, Reg value
   ordered(std::move(instruction));
 }
 
-Reg KernelBuilder::variable(Reg first) {
-  return ordered({Code::Variable, at(first).dtype, at(first).lanes, {first}});
-}
+Reg KernelBuilder::variable(Reg first) { return ordered({Code::Variable, at(first).dtype, at(first).lanes, {first}}); }
 
 Reg KernelBuilder::read(Reg variable) {
   return ordered({Code::Read, at(variable).dtype, at(variable).lanes, {variable}});

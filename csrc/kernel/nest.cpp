@@ -52,12 +52,11 @@ class NestWriter {
     Survey survey{.extents = extents_};
     const std::function<void(Point)> descend = [&](Point point) {
       if (point.indices.size() < extents_.size()) {
-        return builder_.loop(builder_.constant(0), builder_.constant(1), extents_[counters.size()],
-                             [&](Reg counter) {
-                               counters.push_back(counter);
-                               point.indices.push_back(Index::of(counter));
-                               descend(point);
-                             });
+        return builder_.loop(builder_.constant(0), builder_.constant(1), extents_[counters.size()], [&](Reg counter) {
+          counters.push_back(counter);
+          point.indices.push_back(Index::of(counter));
+          descend(point);
+        });
       }
       const Reg reduced =
           nest_.reduction ? evaluator_at(point).evaluate(nest_.reduction->operands[0], point.indices) : kNone;
@@ -114,8 +113,7 @@ class NestWriter {
   void count_arithmetic(Survey& survey) const {
     for (Reg reg = 0; reg < builder_.size(); ++reg) {
       const Instruction& instruction = builder_.at(reg);
-      if (instruction.code != Code::Apply || builder_.level_of(reg) == 0 ||
-          is_address_arithmetic(instruction))
+      if (instruction.code != Code::Apply || builder_.level_of(reg) == 0 || is_address_arithmetic(instruction))
         continue;
       const Op op = instruction.op;
       if (kind_of(op) == OpKind::Cheap) {
@@ -141,9 +139,8 @@ class NestWriter {
 
   // Whole tiles [begin, end) of an axis.
   void sweep_tiles(const Axis& axis, const Tile& tile, Reg begin, Reg end, const TileVisitor& visit) {
-    builder_.loop(begin, end, axis.extent / axis.step(), [&](Reg counter) {
-      visit(spread(tile, axis, Index::of(counter) * axis.step(), axis.step()));
-    });
+    builder_.loop(begin, end, axis.extent / axis.step(),
+                  [&](Reg counter) { visit(spread(tile, axis, Index::of(counter) * axis.step(), axis.step())); });
   }
 
   void sweep_remainder(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
@@ -198,8 +195,7 @@ class NestWriter {
     }
     context_.sight({address, Purpose::Store, nest_.value.dtype()});
     if (nest_.combiner != Op::Copy && nest_.running_dim < 0) {
-      value = builder_.apply(nest_.combiner,
-                             builder_.load(0, nest_.value.dtype(), address, lanes, kNone, true), value);
+      value = builder_.apply(nest_.combiner, builder_.load(0, nest_.value.dtype(), address, lanes, kNone, true), value);
     }
     builder_.store(0, address, lanes, value);
   }
@@ -244,8 +240,7 @@ class NestWriter {
     }
     write_reduced_loops(0, blocked_level, tile, accumulators);
 
-    const bool sums_lanes =
-        std::ranges::any_of(schedule_.reduced, [](const Axis& axis) { return axis.lanes > 1; });
+    const bool sums_lanes = std::ranges::any_of(schedule_.reduced, [](const Axis& axis) { return axis.lanes > 1; });
     for (size_t k = 0; k < tile.size(); ++k) {
       Reg result = blocked_level >= 0 ? total_of(accumulators[k]) : join_partial_results(accumulators[k]);
       if (sums_lanes) result = builder_.across(combiner, result);
@@ -257,8 +252,7 @@ class NestWriter {
     std::vector<Reg> results;
     for (const Reg variable : accumulator.partial) results.push_back(builder_.read(variable));
     for (size_t next = 0; next + 1 < results.size(); next += 2) {
-      results.push_back(
-          builder_.apply(nest_.reduction->attributes.combiner, results[next], results[next + 1]));
+      results.push_back(builder_.apply(nest_.reduction->attributes.combiner, results[next], results[next + 1]));
     }
     return results.back();
   }
@@ -270,8 +264,7 @@ class NestWriter {
 
   int64_t terms_inside(int level) const {
     int64_t terms = 1;
-    for (size_t inner = level + 1; inner < schedule_.reduced.size(); ++inner)
-      terms *= schedule_.reduced[inner].tiles();
+    for (size_t inner = level + 1; inner < schedule_.reduced.size(); ++inner) terms *= schedule_.reduced[inner].tiles();
     return terms;
   }
 
@@ -291,8 +284,7 @@ class NestWriter {
     };
     if (level != blocked_level) return sweep(axis, tile, inner);
 
-    const int64_t whole = axis.extent / axis.step(),
-                  block = std::max<int64_t>(1, kTermsPerBlock / terms_inside(level));
+    const int64_t whole = axis.extent / axis.step(), block = std::max<int64_t>(1, kTermsPerBlock / terms_inside(level));
     const int64_t blocks = ceil_div(whole, block);
     builder_.loop(builder_.constant(0), builder_.constant(blocks), blocks, [&](Reg counter) {
       const Index begin = Index::of(counter) * block;
@@ -300,8 +292,7 @@ class NestWriter {
       sweep_tiles(axis, tile, builder_.value_of(begin, 1), end, inner);
       for (const Accumulator& accumulator : accumulators) {
         builder_.write(accumulator.total, total_of(accumulator));
-        for (const Reg variable : accumulator.partial)
-          builder_.write(variable, identity(Op::Add, DType::Float32));
+        for (const Reg variable : accumulator.partial) builder_.write(variable, identity(Op::Add, DType::Float32));
       }
     });
     sweep_remainder(axis, tile, inner);
@@ -319,8 +310,7 @@ class NestWriter {
   void accumulate(const Tile& tile, const std::vector<Accumulator>& accumulators) {
     const size_t terms_each = tile.size() / accumulators.size();
     const DType dtype = nest_.reduction->type().dtype;
-    const bool sums_lanes =
-        std::ranges::any_of(schedule_.reduced, [](const Axis& axis) { return axis.lanes > 1; });
+    const bool sums_lanes = std::ranges::any_of(schedule_.reduced, [](const Axis& axis) { return axis.lanes > 1; });
     for (size_t k = 0; k < tile.size(); ++k) {
       const Point& point = tile[k];
       Evaluator evaluator = evaluator_at(point);
@@ -330,8 +320,8 @@ class NestWriter {
       Reg after;
       if (const Node* product = fused_product()) {
         const Reg left = evaluator.evaluate(product->operands[0], point.indices);
-        after = builder_.apply(
-            Op::MulAdd, {left, evaluator.evaluate(product->operands[1], point.indices), before}, dtype);
+        after =
+            builder_.apply(Op::MulAdd, {left, evaluator.evaluate(product->operands[1], point.indices), before}, dtype);
       } else {
         const Reg term = evaluator.evaluate(nest_.reduction->operands[0], point.indices);
         after = builder_.apply(nest_.reduction->attributes.combiner, before, term);

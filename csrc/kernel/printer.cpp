@@ -31,8 +31,7 @@ std::string expression_text(const Kernel& kernel, const Instruction& instruction
     case Code::Variable: return "variable(" + operands + ")";
     case Code::Load:
       return address_text(kernel, instruction) +
-             (instruction.operands.size() > 1 ? " where " + operand_text(kernel, instruction.operands[1])
-                                              : "");
+             (instruction.operands.size() > 1 ? " where " + operand_text(kernel, instruction.operands[1]) : "");
     default: return "read(" + operands + ")";
   }
 }
@@ -70,16 +69,15 @@ void print_block(const Block& block, const std::string& indent, std::string& tex
     match(
         statement,
         [&](const Launch& launch) {
-          text += str(launch.is_inlined ? "inline" : "launch", " kernel", launch.kernel, "(",
-                      names(launch.buffers), ")\n");
+          text +=
+              str(launch.is_inlined ? "inline" : "launch", " kernel", launch.kernel, "(", names(launch.buffers), ")\n");
         },
         [&](const Loop& loop) {
           text += "loop:\n";
           print_block(loop.condition, inner, text);
           text += str(inner, "leave unless b", loop.flag, "\n");
           print_block(loop.body, inner, text);
-          for (const Rotation& rotation : loop.rotations)
-            text += str(inner, "rotate ", names(rotation.ring), "\n");
+          for (const Rotation& rotation : loop.rotations) text += str(inner, "rotate ", names(rotation.ring), "\n");
         },
         [&](const Branch& branch) {
           text += str("if b", branch.flag, ":\n");
@@ -90,8 +88,7 @@ void print_block(const Block& block, const std::string& indent, std::string& tex
         [&](const Check& check) { text += str("check b", check.flag, "\n"); },
         [&](const HostCall& call) { text += str("call ", call.name, "(", names(call.buffers), ")\n"); },
         [&](const MatrixProduct& product) {
-          text +=
-              str("aten_product(", names({product.result, product.left.buffer, product.right.buffer}), ")\n");
+          text += str("aten_product(", names({product.result, product.left.buffer, product.right.buffer}), ")\n");
         });
   }
 }
@@ -106,8 +103,7 @@ std::string print(const Kernel& kernel) {
 
 std::string print(const Program& program) {
   std::string text;
-  for (size_t id = 0; id < program.kernels.size(); ++id)
-    text += str("kernel", id, ":\n", print(program.kernels[id]));
+  for (size_t id = 0; id < program.kernels.size(); ++id) text += str("kernel", id, ":\n", print(program.kernels[id]));
   text += str("program, with an arena of ", program.arena_bytes, " bytes:\n");
   for (size_t id = 0; id < program.buffers.size(); ++id) {
     const Buffer& buffer = program.buffers[id];

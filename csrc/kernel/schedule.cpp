@@ -12,7 +12,8 @@ using Walk = Survey::Walk;
 
 // Costs count instructions, of which a core runs about two a cycle.
 constexpr int kLatency = 8;  // of a dependent add, in those units
-constexpr int64_t kStraightVectors = 64;
+constexpr int64_t kStraightVectors = 16;
+constexpr int64_t kStraightTerms = 64;  // of a reduction: enough for an 8 by 8 product
 constexpr int64_t kStraightOps = 400;
 
 class Scheduler {
@@ -26,10 +27,9 @@ class Scheduler {
       for (Axis& axis : *group) axes_.push_back(&axis);
     }
     choose_vector_axis();
-    const int64_t vectors = count_vectors();
+    const int64_t vectors = count_vectors(), most = schedule_.reduced.empty() ? kStraightVectors : kStraightTerms;
     schedule_.is_straight =
-        vectors == 1 || (vectors <= kStraightVectors &&
-                         vectors * (survey_.vector_ops + survey_.per_lane_ops) <= kStraightOps);
+        vectors == 1 || (vectors <= most && vectors * (survey_.vector_ops + survey_.per_lane_ops) <= kStraightOps);
     if (schedule_.is_straight) {
       for (Axis* axis : axes_) axis->unroll = axis->vectors();
     } else if (!schedule_.reduced.empty()) {
@@ -56,17 +56,15 @@ class Scheduler {
   }
 
   bool continues(const Axis& outer, const Axis& inner) const {
-    return !outer.is_ordered && !inner.is_ordered &&
-           std::ranges::all_of(survey_.walks, [&](const Walk& walk) {
-             return walk.strides[outer.dim] == walk.strides[inner.dim] * inner.extent;
-           });
+    return !outer.is_ordered && !inner.is_ordered && std::ranges::all_of(survey_.walks, [&](const Walk& walk) {
+      return walk.strides[outer.dim] == walk.strides[inner.dim] * inner.extent;
+    });
   }
 
   void follow_largest_operand(std::vector<Axis>& group) const {
     const Walk& largest = *std::ranges::max_element(survey_.walks, {}, [&](const Walk& walk) {
       int64_t elements = walk.use == Purpose::Load;
-      for (size_t dim = 0; dim < walk.strides.size(); ++dim)
-        elements *= walk.strides[dim] ? survey_.extents[dim] : 1;
+      for (size_t dim = 0; dim < walk.strides.size(); ++dim) elements *= walk.strides[dim] ? survey_.extents[dim] : 1;
       return elements;
     });
     std::ranges::stable_sort(group, std::greater<>(),
@@ -93,9 +91,8 @@ class Scheduler {
       const bool in_reduction =
           std::ranges::any_of(survey_.reduced, [&](int64_t dim) { return walk.strides[dim] != 0; });
       const bool varies = std::ranges::any_of(walk.strides, [](int64_t step) { return step != 0; });
-      const bool is_scattered = walk.use == Purpose::Gathered
-                                    ? stride != 0
-                                    : walk.use != Purpose::Counted && stride != 0 && stride != 1;
+      const bool is_scattered =
+          walk.use == Purpose::Gathered ? stride != 0 : walk.use != Purpose::Counted && stride != 0 && stride != 1;
       if (varies) cost += (in_reduction ? vectors : results) * (is_scattered ? 2 * lanes : 1);
     }
     if (along && is_reduced(*along)) cost += results * 3 * std::log2(lanes);
@@ -105,8 +102,7 @@ class Scheduler {
   void choose_vector_axis() {
     const int widest = target_.vector_bytes / survey_.element_bytes;
     // Packing a few cheap scalars into a vector takes longer than computing them.
-    const bool stays_scalar =
-        survey_.element_bytes > 8 || (product(survey_.extents) < 4 && survey_.vector_ops < 16);
+    const bool stays_scalar = survey_.element_bytes > 8 || (product(survey_.extents) < 4 && survey_.vector_ops < 16);
     double least = total_cost(nullptr);
     Axis* best = nullptr;
     for (Axis* axis : axes_) {
@@ -150,8 +146,7 @@ class Scheduler {
 
   void choose_register_tile() {
     if (schedule_.kept.empty()) return;
-    const auto vectorised =
-        std::ranges::find_if(schedule_.kept, [](const Axis& axis) { return axis.lanes > 1; });
+    const auto vectorised = std::ranges::find_if(schedule_.kept, [](const Axis& axis) { return axis.lanes > 1; });
     const bool sums_lanes = vectorised == schedule_.kept.end();
     Axis& across = sums_lanes ? schedule_.kept.front() : *vectorised;
     Axis* down = find_reuse(across);
@@ -161,13 +156,11 @@ class Scheduler {
 
     double least = std::numeric_limits<double>::infinity();
     for (int64_t rows = 1; rows <= std::min<int64_t>(height, 8); ++rows) {
-      for (int64_t columns = 1; columns <= std::min<int64_t>({width, sums_lanes ? 4 : 8, budget / rows});
-           ++columns) {
+      for (int64_t columns = 1; columns <= std::min<int64_t>({width, sums_lanes ? 4 : 8, budget / rows}); ++columns) {
         if (rows > 1 && rows * columns + columns + 1 > target_.vector_registers) continue;
         double cost = 0;
         for (const auto& [tall, times_down] : {std::pair{rows, height / rows}, {height % rows, 1}}) {
-          for (const auto& [wide, times_across] :
-               {std::pair{columns, width / columns}, {width % columns, 1}}) {
+          for (const auto& [wide, times_across] : {std::pair{columns, width / columns}, {width % columns, 1}}) {
             cost += times_down * times_across * tile_cost(down, tall, across, wide);
           }
         }
@@ -198,8 +191,6 @@ class Scheduler {
 
 }  // namespace
 
-Schedule choose_schedule(const Survey& survey, const Target& target) {
-  return Scheduler(survey, target).run();
-}
+Schedule choose_schedule(const Survey& survey, const Target& target) { return Scheduler(survey, target).run(); }
 
 }  // namespace tx::kernel

@@ -42,9 +42,8 @@ class Closer : public Rewriter {
  private:
   Value rewrite(const Node& node, Values operands) override {
     if (node.op != Op::Data) return Rewriter::rewrite(node, std::move(operands));
-    return builder_.emit(
-        Op::Constant, {},
-        {.dtype = node.type().dtype, .number = node.attributes.number, .name = "device_data=false"});
+    return builder_.emit(Op::Constant, {},
+                         {.dtype = node.type().dtype, .number = node.attributes.number, .name = "device_data=false"});
   }
 
   Values rewrite_effect(const Node& node, Values operands) override {
@@ -117,8 +116,7 @@ LoweringContext::Constants LoweringContext::constants() const {
 
 void LoweringContext::keep_constant_only(const Constants& earlier) {
   for (const auto& constant : constants()) {
-    if (leaves_[constant.first].node->origin == Origin::Literal &&
-        !std::ranges::binary_search(earlier, constant)) {
+    if (leaves_[constant.first].node->origin == Origin::Literal && !std::ranges::binary_search(earlier, constant)) {
       device_data_[constant.first] = true;
     }
   }
@@ -144,8 +142,7 @@ Computation LoweringContext::computation(const std::string& name) const {
   const Values leaves = parameters();
   Computation computation = Closer().close(body_, leaves);
   computation.name = name;
-  for (const Value& leaf : written_)
-    computation.written.push_back(std::ranges::find(leaves, leaf) - leaves.begin());
+  for (const Value& leaf : written_) computation.written.push_back(std::ranges::find(leaves, leaf) - leaves.begin());
   verify(computation);
   return computation;
 }

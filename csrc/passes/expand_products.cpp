@@ -43,10 +43,9 @@ class ProductExpander : public Rewriter {
       return Rewriter::rewrite(node, std::move(operands));
     }
     // Vectors run along the columns, so a matrix times a vector is turned around.
-    const Value product =
-        columns == 1 && rows > 1
-            ? expand(transposed(operands[1]), transposed(operands[0]), is_invariant(operands[0]))
-            : expand(operands[0], operands[1], is_invariant(operands[1]));
+    const Value product = columns == 1 && rows > 1
+                              ? expand(transposed(operands[1]), transposed(operands[0]), is_invariant(operands[0]))
+                              : expand(operands[0], operands[1], is_invariant(operands[1]));
     return builder_.emit(Op::Reshape, {product}, {.shape = shape});
   }
 

@@ -31,8 +31,7 @@ class Simplifier : public Rewriter {
 
   Values rewrite_effect(const Node& node, Values operands) override {
     // A check that has passed once in this scope passes again.
-    if (node.op == Op::Check &&
-        (equals(operands[0], 1) || !known_[key_of(Op::Check, {operands[0]}, {})].empty())) {
+    if (node.op == Op::Check && (equals(operands[0], 1) || !known_[key_of(Op::Check, {operands[0]}, {})].empty())) {
       return {};
     }
     if (node.op == Op::Check) remember(key_of(Op::Check, {operands[0]}, {}), operands[0]);
@@ -51,8 +50,7 @@ class Simplifier : public Rewriter {
       }
       kept.push_back(k);
       initial.push_back(results.back());
-      arguments.push_back(replacements_[node.arguments[k]] =
-                              builder_.argument(node.types[k], builder_.depth()));
+      arguments.push_back(replacements_[node.arguments[k]] = builder_.argument(node.types[k], builder_.depth()));
       kept_next.push_back(next[k]);
     }
     Region cond = rewrite_scope(node, node.regions[0], node.regions[0].results);
@@ -113,9 +111,7 @@ class Simplifier : public Rewriter {
     return value;
   }
 
-  Value splat(const Value& scalar, const Shape& shape) {
-    return make(Op::Broadcast, {scalar}, {.shape = shape});
-  }
+  Value splat(const Value& scalar, const Shape& shape) { return make(Op::Broadcast, {scalar}, {.shape = shape}); }
 
   Value filled(Bits bits, const Type& type) {
     return splat(make(Op::Constant, {}, {.dtype = type.dtype, .number = bits}), type.shape);
@@ -132,8 +128,7 @@ class Simplifier : public Rewriter {
       if (std::optional<Value> same = fold_identity(node)) return same;
       return compute_before_broadcast(node);
     }
-    if (kind_of(node.op) == OpKind::View && is_splat(source))
-      return splat(source.operand(0), node.type().shape);
+    if (kind_of(node.op) == OpKind::View && is_splat(source)) return splat(source.operand(0), node.type().shape);
     return fold_movement(node, source);
   }
 
@@ -184,8 +179,8 @@ class Simplifier : public Rewriter {
       for (const int64_t dim : operand.node->attributes.dims) {
         dims.push_back(std::ranges::find(varying, dim) - varying.begin());
       }
-      smaller.push_back(make(Op::Broadcast, {operand.operand(0)},
-                             {.shape = pick(node.type().shape, varying), .dims = dims}));
+      smaller.push_back(
+          make(Op::Broadcast, {operand.operand(0)}, {.shape = pick(node.type().shape, varying), .dims = dims}));
     }
     return make(Op::Broadcast, {make(node.op, smaller, node.attributes)},
                 {.shape = node.type().shape, .dims = varying});
@@ -200,8 +195,7 @@ class Simplifier : public Rewriter {
       case Op::Broadcast:
         if (same_shape) return source;
         if (source.op() != Op::Broadcast) break;
-        return make(Op::Broadcast, {source.operand(0)},
-                    {.shape = shape, .dims = pick(attributes.dims, inner.dims)});
+        return make(Op::Broadcast, {source.operand(0)}, {.shape = shape, .dims = pick(attributes.dims, inner.dims)});
       case Op::Reshape:
         if (same_shape) return source;
         if (source.op() != Op::Reshape) break;
@@ -227,8 +221,7 @@ class Simplifier : public Rewriter {
         }
         break;
       case Op::Reduce:
-        if (source.type().elements() == 0)
-          return filled(identity_of(attributes.combiner, source.dtype()), node.type());
+        if (source.type().elements() == 0) return filled(identity_of(attributes.combiner, source.dtype()), node.type());
         if (source.type().elements() != node.type().elements()) break;
         return make(Op::Reshape, {source}, {.shape = shape});
       case Op::Dot:

@@ -7,8 +7,7 @@ namespace tx::planner {
 namespace {
 
 // For each interval, the others that are live at some moment with it.
-std::vector<std::vector<int>> find_neighbours(const std::vector<Interval>& intervals,
-                                              std::vector<int> order) {
+std::vector<std::vector<int>> find_neighbours(const std::vector<Interval>& intervals, std::vector<int> order) {
   std::ranges::stable_sort(order, {}, [&](int k) { return intervals[k].lower; });
   std::vector<std::vector<int>> neighbours(intervals.size());
   std::vector<int> live;

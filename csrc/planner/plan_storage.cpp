@@ -31,9 +31,7 @@ class Lifetimes {
           statement, [&](const Launch& launch) { use(launch.buffers); },
           [&](const HostCall& call) { use(call.buffers); },
           [&](const Check& check) { use({check.flag, check.detail}); },
-          [&](const MatrixProduct& product) {
-            use({product.left.buffer, product.right.buffer, product.result});
-          },
+          [&](const MatrixProduct& product) { use({product.left.buffer, product.right.buffer, product.result}); },
           [&](const Branch& branch) {
             use({branch.flag});
             walk(branch.on_true);
@@ -62,8 +60,7 @@ class Lifetimes {
       Interval& interval = intervals[buffer];
       if (interval.lower < 0) interval.lower = now_;
       interval.upper = now_ + 1;
-      if (!loops_.empty() && interval.lower < loops_.back().start)
-        loops_.back().outer_buffers.push_back(buffer);
+      if (!loops_.empty() && interval.lower < loops_.back().start) loops_.back().outer_buffers.push_back(buffer);
     }
   }
 

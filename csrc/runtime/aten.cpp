@@ -25,17 +25,14 @@ struct {
 using Tensor = std::unique_ptr<void, int32_t (*)(void*)>;
 
 void require_success(int32_t status) {
-  if (status != 0)
-    throw std::runtime_error("ATen failed in a matrix product, most likely for lack of memory");
+  if (status != 0) throw std::runtime_error("ATen failed in a matrix product, most likely for lack of memory");
 }
 
-Tensor matrix(void* base, int64_t offset, DType dtype, int64_t rows, int64_t columns,
-              const int64_t* strides) {
+Tensor matrix(void* base, int64_t offset, DType dtype, int64_t rows, int64_t columns, const int64_t* strides) {
   const int64_t sizes[] = {rows, columns};
   void* tensor = nullptr;
   require_success(aten.from_blob(static_cast<char*>(base) + offset * size_of(dtype), 2, sizes, strides, 0,
-                                 dtype == DType::Float32 ? aten.float32() : aten.float64(), aten.cpu(), 0,
-                                 &tensor));
+                                 dtype == DType::Float32 ? aten.float32() : aten.float64(), aten.cpu(), 0, &tensor));
   return {tensor, aten.release};
 }
 
@@ -46,8 +43,7 @@ void connect_aten(const std::string& library_path) {
   if (!library) throw std::runtime_error(str("torch has not loaded ", library_path));
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(library, name));
-    if (!function)
-      throw std::runtime_error(str("this torch lacks ", name, "; torch_ext needs torch 2.11 or later"));
+    if (!function) throw std::runtime_error(str("this torch lacks ", name, "; torch_ext needs torch 2.11 or later"));
   };
   find(aten.from_blob, "aoti_torch_create_tensor_from_blob");
   find(aten.release, "aoti_torch_delete_tensor_object");
@@ -77,10 +73,9 @@ void aten_multiply(void* const* buffers, const int64_t* description) {
       left += rest % shape[dim] * left_strides[dim];
       right += rest % shape[dim] * right_strides[dim];
     }
-    require_success(
-        aten.mm_out(matrix(buffers[0], batch * rows * columns, dtype, rows, columns, result_strides).get(),
-                    matrix(buffers[1], left, dtype, rows, depth, left_strides + rank - 2).get(),
-                    matrix(buffers[2], right, dtype, depth, columns, right_strides + rank - 2).get()));
+    require_success(aten.mm_out(matrix(buffers[0], batch * rows * columns, dtype, rows, columns, result_strides).get(),
+                                matrix(buffers[1], left, dtype, rows, depth, left_strides + rank - 2).get(),
+                                matrix(buffers[2], right, dtype, depth, columns, right_strides + rank - 2).get()));
   }
 }
 

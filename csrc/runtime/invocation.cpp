@@ -7,9 +7,8 @@ namespace tx::runtime {
 Invocation::Invocation(Entry entry, int64_t arena_bytes, const Values& parameters)
     : entry_(entry), arena_bytes_(arena_bytes) {
   for (const Value& leaf : parameters) {
-    scalars_.push_back(leaf.node->payload
-                           ? std::nullopt
-                           : std::optional(stored_form(leaf.node->attributes.number, leaf.dtype())));
+    scalars_.push_back(leaf.node->payload ? std::nullopt
+                                          : std::optional(stored_form(leaf.node->attributes.number, leaf.dtype())));
   }
 }
 

@@ -10,15 +10,8 @@ from torch_ext import _C, _events
 from torch_ext._backend.cache import executable_for
 from torch_ext._errors import AliasError, ArgumentError
 from torch_ext._record.array import Array
+from torch_ext._record.overlaps import clashes
 from torch_ext._record.sources import Source, geometry_of
-from torch_ext._record.strides import Geometry, share_elements
-
-
-def _bytes_of(tensor: torch.Tensor) -> Geometry:
-    size = tensor.element_size()
-    return Geometry(
-        (*tensor.shape, size), (*(stride * size for stride in tensor.stride()), 1), tensor.data_ptr()
-    )
 
 
 def _resolved(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,9 +31,7 @@ class Runner:
         self._sources: list[Source] = [source for leaf in parameters if (source := leaf.source) is not None]
         self._written = [k for k, source in enumerate(self._sources) if source in written]
         self._handlers = context.handlers()
-        self._allocators = [
-            functools.partial(torch.empty, x.shape, dtype=x.dtype, device="cpu") for x in outputs
-        ]
+        self._allocators = [functools.partial(torch.empty, x.shape, dtype=x.dtype, device="cpu") for x in outputs]
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         inputs = [source.fetch(arguments) for source in self._sources]
@@ -63,19 +54,9 @@ class Runner:
         return outputs
 
     def _refuse_overlap(self, inputs: list[torch.Tensor]) -> None:
-        places = [_bytes_of(tensor) for tensor in inputs]
-        ranges = [(place.offset, place.offset + place.span) for place in places]
-        for written in self._written:
-            start, end = ranges[written]
-            for other, (other_start, other_end) in enumerate(ranges):
-                if (
-                    other != written
-                    and start < other_end
-                    and other_start < end
-                    and share_elements(places[written], places[other])
-                ):
-                    raise AliasError.at(
-                        f"Compiled code writes to {self._sources[written].name} that shares memory with "
-                        f"{self._sources[other].name}",
-                        "Use one tensor, and make its views inside the body. Or clone one of the two.",
-                    )
+        for written, other in clashes(inputs, self._written):
+            raise AliasError.at(
+                f"Compiled code writes to {self._sources[written].name} that shares memory with "
+                f"{self._sources[other].name}",
+                "Use one tensor, and make its views inside the body. Or clone one of the two.",
+            )

@@ -10,7 +10,7 @@ from torch_ext._control import branch, eager, leaves, loop_forms
 from torch_ext._errors import ArgumentError
 from torch_ext._options import current_options
 from torch_ext._record.recording import Recording, active
-from torch_ext._record.trace import Trace, new_recording
+from torch_ext._record.trace import make_trace
 
 _Carry = TypeVar("_Carry")
 
@@ -31,8 +31,7 @@ def _record_and_run(name: str, record: Callable[..., Any], *args: Any) -> Any:
         with active.recording.running(user_code=False):
             return record(active.recording, *args)
     _events.count("traces")
-    with new_recording(is_reused=False) as recording:
-        trace = Trace(recording, record(recording, *args))
+    trace, _ = make_trace(lambda recording: (record(recording, *args), ()), is_reused=False)
     return trace.run(name)
 
 
@@ -101,9 +100,7 @@ def scan(
     return result
 
 
-def cond(
-    pred: bool | torch.Tensor, on_true: Callable[..., Any], on_false: Callable[..., Any], *operands: Any
-) -> Any:
+def cond(pred: bool | torch.Tensor, on_true: Callable[..., Any], on_false: Callable[..., Any], *operands: Any) -> Any:
     """Chooses when the program runs::
 
         return on_true(*operands) if pred else on_false(*operands)

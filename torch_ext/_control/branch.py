@@ -31,9 +31,7 @@ class _CondRecorder:
     """Both branches must yield the same types, then the outer tensors that either writes. Those are known once
     both have been recorded, so a branch that turns out to lack one is recorded again."""
 
-    def __init__(
-        self, recording: Recording, functions: Sequence[Callable[..., Any]], operands: Sequence[Any]
-    ) -> None:
+    def __init__(self, recording: Recording, functions: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> None:
         self.recording = recording
         self.functions = functions
         self.operands = operands
@@ -53,14 +51,11 @@ class _CondRecorder:
             self.written += dict.fromkeys(
                 cell for b in branches for cell in b.scope.outer_writes() if cell not in declared
             )
-            if self.written == declared and (
-                self.kinds is not None or branches[0].kinds == branches[1].kinds
-            ):
+            if self.written == declared and (self.kinds is not None or branches[0].kinds == branches[1].kinds):
                 return self._finish(predicate, branches, kinds)
             self.kinds = kinds
         raise StateError.at(
-            "A branch of cond writes to other tensors each time that it runs",
-            "Make those tensors before the cond.",
+            "A branch of cond writes to other tensors each time that it runs", "Make those tensors before the cond."
         )
 
     def _record_watched(self, function: Callable[..., Any]) -> _Branch:
@@ -75,19 +70,13 @@ class _CondRecorder:
             self.first_result = self.first_result or [result]
             flat = leaves.leaves_like(private.tree_flatten(self.first_result[0])[1], result)
             if flat is None:
-                shapes = f"result: on_true gives {leaves.describe(self.first_result[0])}, on_false gives {leaves.describe(result)}"
-                raise leaves.mismatch(
-                    _CAUSE, [shapes], "Return the same containers, lengths and keys from both."
-                )
-            kinds = [
-                leaves.type_of(self.recording, leaf, path)
-                for leaf, path in zip(flat, self._paths(), strict=True)
-            ]
+                first, second = leaves.describe(self.first_result[0]), leaves.describe(result)
+                shapes = f"result: on_true gives {first}, on_false gives {second}"
+                raise leaves.mismatch(_CAUSE, [shapes], "Return the same containers, lengths and keys from both.")
+            kinds = [leaves.type_of(self.recording, leaf, path) for leaf, path in zip(flat, self._paths(), strict=True)]
             parts.extend((scope, result, flat, kinds))
             pairs = zip(flat, self.kinds or kinds, strict=True)
-            results = [
-                leaves.array_of(self.recording, leaf, kind) for leaf, kind in pairs if kind is not None
-            ]
+            results = [leaves.array_of(self.recording, leaf, kind) for leaf, kind in pairs if kind is not None]
             return results + [cell.value for cell in self.written]
 
         return _Branch(self.recording.record_region(fill), *parts)
@@ -104,24 +93,18 @@ class _CondRecorder:
             if kinds[-1] is None and (a_kind or b_kind or a != b):
                 differences.append(f"{path}: on_true gives {a_kind or a!s}, on_false gives {b_kind or b!s}")
         if differences:
-            raise leaves.mismatch(
-                _CAUSE, differences, "Convert or reshape the result inside one of the branches."
-            )
+            raise leaves.mismatch(_CAUSE, differences, "Convert or reshape the result inside one of the branches.")
         return kinds
 
     def _finish(self, predicate: Array, branches: list[_Branch], kinds: list[LeafType | None]) -> Any:
         recording, scope = self.recording, self.recording.scope
-        results = iter(
-            map(Array.of, recording.builder.cond(predicate.value, *(branch.region for branch in branches)))
-        )
+        results = iter(map(Array.of, recording.builder.cond(predicate.value, *(branch.region for branch in branches))))
         flat = []
         for kind, *either in zip(kinds, *(branch.leaves for branch in branches), strict=True):
             if kind is None:
                 flat.append(either[0])
             else:
-                leaf = leaves.leaf_holding(
-                    recording, next(results), kind, any(map(leaves.needs_grad, either))
-                )
+                leaf = leaves.leaf_holding(recording, next(results), kind, any(map(leaves.needs_grad, either)))
                 flat.append(leaves.own(recording, leaf))
         for cell in self.written:
             scope.write(cell, next(results))

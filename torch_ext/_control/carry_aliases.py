@@ -34,13 +34,9 @@ def _aliased_pairs(carries: Sequence[CarriedTensor]) -> set[frozenset[Cell]]:
     pairs = set()
     for origins in (starts, sources):
         pairs |= {
-            frozenset((cell, origin))
-            for cell, origin in origins.items()
-            if origin not in own and origin.scope.is_open
+            frozenset((cell, origin)) for cell, origin in origins.items() if origin not in own and origin.scope.is_open
         }
-        pairs |= {
-            frozenset((a, b)) for a, b in itertools.combinations(origins, 2) if origins[a] is origins[b]
-        }
+        pairs |= {frozenset((a, b)) for a, b in itertools.combinations(origins, 2) if origins[a] is origins[b]}
 
     def heirs(cell: Cell) -> list[Cell]:
         return [heir for heir, source in sources.items() if source is cell] + ([] if cell in own else [cell])
@@ -81,8 +77,7 @@ def written_lineages(carries: Sequence[CarriedTensor], body: Scope) -> list[tupl
     if not any(carry.cell in body.first_writes for carry in carries):
         return []
     heirs = [
-        [k for k, heir in enumerate(carries) if heir.returned and heir.returned.cell is carry.cell]
-        for carry in carries
+        [k for k, heir in enumerate(carries) if heir.returned and heir.returned.cell is carry.cell] for carry in carries
     ]
     lineages = []
     for first, carry in enumerate(carries):

@@ -44,9 +44,7 @@ def scan(step: Function, carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
     rows = range(scan_length(xs))
     ys = []
     for row in reversed(rows) if reverse else rows:
-        carry, y = scan_pair(
-            step(carry, private.tree_map(lambda x, row=row: None if x is None else x[row], xs))
-        )
+        carry, y = scan_pair(step(carry, private.tree_map(lambda x, row=row: None if x is None else x[row], xs)))
         ys.append(_as_result(y))
 
     def stack(*column: Any) -> Any:

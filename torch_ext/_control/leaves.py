@@ -33,11 +33,7 @@ class LeafType(NamedTuple):
         return not self.is_number and (self.dtype.is_floating_point or self.dtype.is_complex)
 
     def __str__(self) -> str:
-        return (
-            f"a Python {python_type(self.dtype).__name__}"
-            if self.is_number
-            else type_text(self.dtype, self.shape)
-        )
+        return f"a Python {python_type(self.dtype).__name__}" if self.is_number else type_text(self.dtype, self.shape)
 
 
 def type_of(recording: Recording, leaf: Any, path: str) -> LeafType | None:
@@ -101,9 +97,7 @@ def as_recorded_number(leaf: Any) -> Any:
     """A Python number as a recorded one, and anything else as it is."""
     number = as_python_number(leaf)
     return (
-        leaf
-        if number is None
-        else Number.holding(literal(number, NUMBER_DTYPES[type(number)], _C.Origin.DEVICE_DATA))
+        leaf if number is None else Number.holding(literal(number, NUMBER_DTYPES[type(number)], _C.Origin.DEVICE_DATA))
     )
 
 
@@ -142,9 +136,7 @@ def mismatch(cause: str, differences: Sequence[str], remedy: str) -> Exception:
 
 def truth_of(recording: Recording, predicate: Any, what: str) -> Array:
     kind = type_of(recording, predicate, what) if predicate is not None else None
-    if kind is None or not (
-        kind.is_number or (kind.dtype is torch.bool and torch.Size(kind.shape).numel() == 1)
-    ):
+    if kind is None or not (kind.is_number or (kind.dtype is torch.bool and torch.Size(kind.shape).numel() == 1)):
         raise ArgumentError.at(
             f"{what} must be one bool, but is {kind or repr(predicate)}",
             "Compare it with something, and reduce many with any() or all().",

@@ -131,9 +131,7 @@ class _LoopRecorder:
         """Binds the arguments in a new region. Returns the counters and the carry's leaves."""
         arguments = iter(self.arguments)
         counters = [next(arguments) for _ in self.spec.counters]
-        given = [
-            slot.initial if slot.kind is None else self._leaf(slot, next(arguments)) for slot in self.slots
-        ]
+        given = [slot.initial if slot.kind is None else self._leaf(slot, next(arguments)) for slot in self.slots]
         for cell in self.written:
             scope.bind(cell, next(arguments))
         return counters, given
@@ -141,9 +139,7 @@ class _LoopRecorder:
     def _leaf(self, slot: _Slot, value: Array) -> torch.Tensor:
         assert slot.kind is not None
         like = [self.recording.view_of(slot.initial).geometry] if _is_tensor(slot.initial) else []
-        return leaves.leaf_holding(
-            self.recording, value, slot.kind, slot.needs_grad, strides_after(value.shape, like)
-        )
+        return leaves.leaf_holding(self.recording, value, slot.kind, slot.needs_grad, strides_after(value.shape, like))
 
     def _record_cond(self) -> tuple[_C.Region, Scope]:
         scopes = []
@@ -165,18 +161,12 @@ class _LoopRecorder:
 
         def fill(scope: Scope) -> list[Array]:
             counters, given = self._enter(scope)
-            counters, carry = self.spec.body(
-                counters, private.tree_unflatten(given, self.structure), appender
-            )
+            counters, carry = self.spec.body(counters, private.tree_unflatten(given, self.structure), appender)
             self.recording.builder.set_line(self.line)
             returned = self._flatten(carry)
             kinds = self._kinds_after(given, returned)
-            is_final = set(scope.outer_writes()) <= set(self.written) and kinds == [
-                slot.kind for slot in self.slots
-            ]
-            is_final = (
-                is_final and not self._gains_grad(returned) and not self._unchanged(scope, given, returned)
-            )
+            is_final = set(scope.outer_writes()) <= set(self.written) and kinds == [slot.kind for slot in self.slots]
+            is_final = is_final and not self._gains_grad(returned) and not self._unchanged(scope, given, returned)
             results = [
                 leaves.array_of(self.recording, leaf, kind)
                 for leaf, kind in zip(returned, kinds, strict=True)
@@ -205,19 +195,13 @@ class _LoopRecorder:
             kind = None
             if slot.kind is not None and after_kind is not None:
                 kind = leaves.joined(slot.kind, slot.initial, after_kind, after)
-                agrees = kind is not None and (
-                    slot.kind.is_number or not after_kind.is_number or not kind.shape
-                )
+                agrees = kind is not None and (slot.kind.is_number or not after_kind.is_number or not kind.shape)
             else:
                 agrees = slot.kind is None and (
-                    self._is_same_view(before, after)
-                    if _is_tensor(before)
-                    else after_kind is None and before == after
+                    self._is_same_view(before, after) if _is_tensor(before) else after_kind is None and before == after
                 )
             if not agrees:
-                differences.append(
-                    f"{slot.path}: given {slot.kind or before!s}, returned {after_kind or after!s}"
-                )
+                differences.append(f"{slot.path}: given {slot.kind or before!s}, returned {after_kind or after!s}")
             kinds.append(kind)
         # While a number's type is still settling, another leaf may differ only for that reason.
         is_settling = any(kind not in (None, slot.kind) for kind, slot in zip(kinds, self.slots, strict=True))
@@ -236,17 +220,12 @@ class _LoopRecorder:
 
     def _gains_grad(self, returned: Sequence[Any]) -> list[_Slot]:
         """The carries that need a gradient from step 1 on, if that could be news for another carry."""
-        pairs = [
-            (slot, leaves.needs_grad(leaf))
-            for slot, leaf in zip(self.slots, returned, strict=True)
-            if slot.kind
-        ]
+        pairs = [(slot, leaves.needs_grad(leaf)) for slot, leaf in zip(self.slots, returned, strict=True) if slot.kind]
         could_spread = (
             self.spec.has_outputs
             or self.written
             or any(
-                slot.kind and slot.kind.is_differentiable and not (slot.needs_grad or needs)
-                for slot, needs in pairs
+                slot.kind and slot.kind.is_differentiable and not (slot.needs_grad or needs) for slot, needs in pairs
             )
         )
         return [slot for slot, needs in pairs if needs and not slot.needs_grad] if could_spread else []
@@ -271,9 +250,7 @@ class _LoopRecorder:
         for slot in self._unchanged(step.scope, step.given, step.returned):
             slot.kind = None
             cell = self.recording.view_of(slot.initial).cell
-            was_written = (
-                self.recording.view_of(step.given[self.slots.index(slot)]).cell in step.scope.first_writes
-            )
+            was_written = self.recording.view_of(step.given[self.slots.index(slot)]).cell in step.scope.first_writes
             if was_written and cell not in self.written:
                 self.written.append(cell)
 
@@ -303,31 +280,26 @@ class _LoopRecorder:
         if not lineages:
             return []
         appender.add(constant(0, torch.int64).type, lambda: literal(0, torch.int64), lambda steps: steps + 1)
-        steps, builder = appender.arguments[-1], self.recording.builder
+        steps = appender.arguments[-1]
         for family, is_cycle in lineages:
-            if is_cycle:
-                continue
-            dropped = carries[family[-1]].cell.value
-
-            def keep(kept: Array, dropped: Array = dropped, last_step: int = len(family) - 1) -> Array:
-                branches = [
-                    self.recording.record_region(lambda _, value=value: [value]) for value in (kept, dropped)
-                ]  # type: ignore[misc]
-                return Array.of(builder.cond(steps.ne(last_step).value, *branches)[0])
-
-            appender.add(dropped.type, lambda like=dropped: zeros(like.shape, like.dtype), keep)  # type: ignore[misc]
+            if not is_cycle:
+                self._keep_after_step(carries[family[-1]].cell.value, steps.eq(len(family) - 1), appender)
         return lineages
+
+    def _keep_after_step(self, value: Array, is_the_step: Array, appender: Appender) -> None:
+        # A cond rather than a select, so that the other steps copy nothing.
+        def update(kept: Array) -> Array:
+            branches = self.recording.record_region(lambda _: [kept]), self.recording.record_region(lambda _: [value])
+            return Array.of(self.recording.builder.cond((~is_the_step).value, *branches)[0])
+
+        appender.add(value.type, lambda: zeros(value.shape, value.dtype), update)
 
     def _finish(self, step: _Step, cond: _C.Region, cond_scope: Scope) -> tuple[list[Array], Any]:
         recording, scope, appender = self.recording, self.recording.scope, step.appender
         recording.builder.set_line(self.line)
         initial = [
             *self.spec.counters,
-            *(
-                leaves.array_of(recording, slot.initial, slot.kind)
-                for slot in self.slots
-                if slot.kind is not None
-            ),
+            *(leaves.array_of(recording, slot.initial, slot.kind) for slot in self.slots if slot.kind is not None),
             *(scope.read(cell) for cell in self.written),
             *(make() for make in appender.initial),
         ]
@@ -347,10 +319,7 @@ class _LoopRecorder:
         for slot, final, returned in zip(self.slots, finals, step.returned, strict=True):
             slot.needs_grad = slot.needs_grad or leaves.needs_grad(returned)
             if slot.kind is None and _is_tensor(slot.initial):
-                slot.kind, final = (
-                    leaves.type_of(recording, slot.initial, slot.path),
-                    recording.read(slot.initial),
-                )
+                slot.kind, final = (leaves.type_of(recording, slot.initial, slot.path), recording.read(slot.initial))
             carry.append(slot.initial if final is None else leaves.own(recording, self._leaf(slot, final)))
         return appended, private.tree_unflatten(carry, self.structure)
 

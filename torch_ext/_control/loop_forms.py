@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 
 
 def _bound(recording: Recording, value: Any, name: str) -> Array:
-    if is_scalar_index(value):
+    if is_scalar_index(value) or (isinstance(value, torch.Tensor) and (value.dtype, value.ndim) == (torch.uint8, 0)):
         return recording.read(value).to(torch.int64)
     number = as_python_number(value)
     if type(number) is not int:
@@ -47,9 +47,7 @@ def record_fori_loop(recording: Recording, lower: Any, upper: Any, body: Functio
         return [index + 1, bound], carry
 
     counters = [_bound(recording, lower, "lower"), _bound(recording, upper, "upper")]
-    return record_loop(
-        recording, LoopSpec("fori_loop", [("body", body)], counters, _is_below_bound, step), init
-    )[1]
+    return record_loop(recording, LoopSpec("fori_loop", [("body", body)], counters, _is_below_bound, step), init)[1]
 
 
 def record_while_loop(recording: Recording, cond: Function, body: Function, init: Any) -> Any:
@@ -85,9 +83,7 @@ def scan_length(xs: Any) -> int:
             kind = "0-dim tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
             raise ArgumentError.at(f"scan's xs{path} must be a tensor with rows, but is a {kind}")
     lengths = {
-        f"xs{path}": len(leaf)
-        for leaf, path in zip(flat, private.leaf_paths(xs), strict=True)
-        if leaf is not None
+        f"xs{path}": len(leaf) for leaf, path in zip(flat, private.leaf_paths(xs), strict=True) if leaf is not None
     }
     if len(set(lengths.values())) != 1:
         found = ", ".join(f"{path} has {length}" for path, length in lengths.items()) or "there is no tensor"
@@ -104,9 +100,7 @@ def scan_pair(result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def _written_later(
-    recording: Recording, given: list[Any], structure: private.TreeSpec, carry: Any
-) -> set[Cell]:
+def _written_later(recording: Recording, given: list[Any], structure: private.TreeSpec, carry: Any) -> set[Cell]:
     """The memory that a step knows and that the steps after it write: outer tensors, and what it hands to a
     carry that is written or handed on to one."""
     scope = recording.scope
@@ -131,18 +125,14 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         if kind is None:
             return
         if isinstance(y, torch.Tensor) and recording.view_of(y).cell in overwritten:
-            raise AliasError.at(
-                f"scan's {path} is a tensor that later steps write in place", "Return a clone of it."
-            )
+            raise AliasError.at(f"scan's {path} is a tensor that later steps write in place", "Return a clone of it.")
         shape = (length, *kind.shape)
         value = leaves.array_of(recording, y, kind).reshape((1, *kind.shape))
         starts = [row, *[constant(0, torch.int64)] * len(kind.shape)]
         appender.add(
             (kind.code[0], shape),
             lambda: zeros(shape, kind.dtype),
-            lambda rows: (
-                emit("update_slice", [rows, value, *starts], steps=[1] * len(shape)) if length else rows
-            ),
+            lambda rows: emit("update_slice", [rows, value, *starts], steps=[1] * len(shape)) if length else rows,
         )
 
     def body(counters: list[Array], carry: Any, appender: Appender) -> tuple[list[Array], Any]:
@@ -168,9 +158,7 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         rows = stacked.pop(0)
         return leaves.own(
             recording,
-            leaves.leaf_holding(
-                recording, rows, leaves.LeafType(rows.dtype, rows.shape), leaves.needs_grad(leaf)
-            ),
+            leaves.leaf_holding(recording, rows, leaves.LeafType(rows.dtype, rows.shape), leaves.needs_grad(leaf)),
         )
 
     return carry, private.tree_map(stack, outputs[0])

@@ -141,7 +141,7 @@ class Reach:
 
     def bindings_toward(self, targets: Iterable[object]) -> list[tuple[Callable[[Any], Any], Any, Any]]:
         """(get, key, value) for each binding on the way to the targets."""
-        bindings = []
+        bindings: list[tuple[Callable[[Any], Any], Any, Any]] = []
         pending = [id(target) for target in targets]
         seen = set(pending)
         while pending:
@@ -154,11 +154,7 @@ class Reach:
         return bindings
 
     def _is_users(self, module_name: str | None) -> bool:
-        return (
-            not module_name
-            or module_name.partition(".")[0] in self._own_packages
-            or not _is_installed(module_name)
-        )
+        return not module_name or module_name.partition(".")[0] in self._own_packages or not _is_installed(module_name)
 
     def _follow(
         self, owner: Any, name: str, value: Any, steps: int, place: Place | None = None, key: Any = None
@@ -231,9 +227,7 @@ class Reach:
         if is_module:
             self.modules.append(value)
             skipped = [
-                key
-                for key, item in vars(value).items()
-                if key in _MODULE_TABLES or ("hook" in key and not item)
+                key for key, item in vars(value).items() if key in _MODULE_TABLES or ("hook" in key and not item)
             ]
             for table in _MODULE_TABLES:
                 if isinstance(vars(value).get(table), dict):

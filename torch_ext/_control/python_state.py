@@ -22,9 +22,7 @@ class _Change(NamedTuple):
 
 
 def _is_same(before: Any, after: Any) -> bool:
-    return before is after or (
-        type(before) is type(after) and type(before) in (int, float, str) and before == after
-    )
+    return before is after or (type(before) is type(after) and type(before) in (int, float, str) and before == after)
 
 
 def _are_alike(first: Fingerprint, second: Fingerprint) -> bool:
@@ -57,9 +55,7 @@ class StateWatch:
             self._undo(self._changes())
         if not is_steady:
             names = ", ".join(change.place.name_of(change.key) for change in changes[:4])
-            raise StateError.at(
-                f"{self._what} changes {names}, and would compute something else next time", _ADVICE
-            )
+            raise StateError.at(f"{self._what} changes {names}, and would compute something else next time", _ADVICE)
         return result
 
     def _watch(self, record_once: Callable[[], _T]) -> tuple[_T, list[_Change]]:
@@ -76,16 +72,12 @@ class StateWatch:
             )
             raise
         if torch.initial_seed() != seed:
-            raise StateError.at(
-                f"{self._what} seeds the random generator", "Call torch.manual_seed before it."
-            )
+            raise StateError.at(f"{self._what} seeds the random generator", "Call torch.manual_seed before it.")
         changes = self._changes()
         if forbidden := [change for change in changes if self._is_forbidden(change)]:
             self._undo(changes)
             names = ", ".join(dict.fromkeys(change.place.name_of(change.key) for change in forbidden))
-            raise StateError.at(
-                f"{self._what} rebinds {names}, which would happen only while it is recorded", _ADVICE
-            )
+            raise StateError.at(f"{self._what} rebinds {names}, which would happen only while it is recorded", _ADVICE)
         return result, changes
 
     def _is_forbidden(self, change: _Change) -> bool:
@@ -99,9 +91,7 @@ class StateWatch:
         changes = []
         for place, before in self.reach.places:
             after = place.contents()
-            if len(before) == len(after) and all(
-                after.get(key, MISSING) is value for key, value in before.items()
-            ):
+            if len(before) == len(after) and all(after.get(key, MISSING) is value for key, value in before.items()):
                 continue
             for key in {**before, **after}:
                 change = _Change(place, key, before.get(key, MISSING), after.get(key, MISSING))

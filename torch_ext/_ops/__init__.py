@@ -1,16 +1,6 @@
 """ATen ops as short functions over the primitives. Importing a module registers its lowerings."""
 
-from torch_ext._ops import (
-    creation,
-    elementwise,
-    indexing,
-    movement,
-    nn,
-    products,
-    random,
-    reductions,
-    special,
-)
+from torch_ext._ops import creation, elementwise, indexing, movement, nn, products, random, reductions, special
 from torch_ext._ops.registry import Lowering, lowering_for
 
 __all__ = [

@@ -95,18 +95,16 @@ def arange(*bounds: Operand, dtype: torch.dtype | None = None) -> Array:
     return (values if len(bounds) == 1 else values + cast(start, wide)).to(dtype)
 
 
-@lowers("linspace.", "linspace.out")
+@lowers("linspace")
 def linspace(start: Operand, end: Operand, steps: int, *, dtype: torch.dtype | None = None) -> Array:
     dtype = dtype or torch.get_default_dtype()
     if not dtype.is_floating_point or steps < 2:
         raise NotLoweredError
-    first, last, position = cast(start, dtype), cast(end, dtype), iota([steps], 0)
+    first, last, position = cast(start, dtype).reshape(()), cast(end, dtype).reshape(()), iota([steps], 0)
     step = (last - first) / (steps - 1)
     # From the nearer end, so that both are exact.
     return where(
-        position < steps // 2,
-        first + step * position.to(dtype),
-        last - step * (steps - 1 - position).to(dtype),
+        position < steps // 2, first + step * position.to(dtype), last - step * (steps - 1 - position).to(dtype)
     )
 
 

@@ -126,11 +126,7 @@ def power(base: Operand, exponent: Operand) -> Array:
         return x * x if exponent == 2 else x * x * x
     y = cast(exponent, dtype)
     if is_number and not dtype.is_floating_point:
-        check(
-            cast(exponent, torch.int64) >= 0,
-            OperandError,
-            "Integers to negative integer powers are not allowed",
-        )
+        check(cast(exponent, torch.int64) >= 0, OperandError, "Integers to negative integer powers are not allowed")
     result = apply("pow", x, y)
     if is_number and dtype.is_floating_point:
         # torch takes a square root for these, which differs from pow at minus infinity.
@@ -141,11 +137,7 @@ def power(base: Operand, exponent: Operand) -> Array:
 def _keeping_dtype(name: str) -> None:
     @elementwise(name)
     def lowering(x: Array) -> Array:
-        return (
-            apply(name, x)
-            if x.dtype.is_floating_point or name in ("neg", "abs") or x.dtype is torch.bool
-            else x
-        )
+        return apply(name, x) if x.dtype.is_floating_point or name in ("neg", "abs") or x.dtype is torch.bool else x
 
 
 for _name in ("neg", "abs", "floor", "ceil"):
@@ -157,7 +149,7 @@ def round_(x: Array, decimals: int | None = None) -> Array:
     if x.dtype.is_floating_point and decimals:
         scale = 10.0 ** abs(decimals)
         return apply("round", x * scale) / scale if decimals > 0 else apply("round", x / scale) * scale
-    if decimals is not None and not x.dtype.is_floating_point or x.dtype is torch.bool:
+    if (decimals is not None and not x.dtype.is_floating_point) or x.dtype is torch.bool:
         raise NotLoweredError
     return apply("round", x) if x.dtype.is_floating_point else x
 
@@ -245,9 +237,7 @@ def masked_fill(x: Array, mask: Array, value: Operand) -> Array:
 
 
 @elementwise("nan_to_num")
-def nan_to_num(
-    x: Array, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
-) -> Array:
+def nan_to_num(x: Array, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Array:
     if not x.dtype.is_floating_point:
         return x
     largest = torch.finfo(x.dtype).max

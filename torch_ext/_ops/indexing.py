@@ -21,9 +21,8 @@ from torch_ext._record.array import (
     where,
     zeros,
 )
+from torch_ext._record.dtypes import MASK_DTYPES
 from torch_ext._record.views import inverse
-
-_MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 def checked_index(index: Array, size: int, dim: int, *, wraps: bool) -> Array:
@@ -63,9 +62,7 @@ def gather(x: Array, dims: Sequence[int], indices: Sequence[Array]) -> Array:
     return emit("dynamic_slice", [x, *starts], shape=box).reshape(shape)
 
 
-def scatter(
-    x: Array, dims: Sequence[int], indices: Sequence[Array], updates: Array, combiner: str = "copy"
-) -> Array:
+def scatter(x: Array, dims: Sequence[int], indices: Sequence[Array], updates: Array, combiner: str = "copy") -> Array:
     if x.size == 0:
         return x
     if x.dtype is torch.bool:
@@ -137,15 +134,13 @@ def take(x: Array, index: Array) -> Array:
 def _advanced(x: Array, indices: Sequence[Array | None]) -> tuple[list[int], list[Array], list[int]]:
     """The indexed dimensions, their indices, and the transpose from `gather`'s order to torch's."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if not given or any(index.dtype in _MASK_DTYPES for index in given.values()):
+    if not given or any(index.dtype in MASK_DTYPES for index in given.values()):
         raise NotLoweredError
     if len(indices) > x.ndim:
         raise IndexRangeError.at(f"Too many indices for a tensor of rank {x.ndim}")
     dims = list(given)
     shape = broadcast_shape([index.shape for index in given.values()])
-    checked = [
-        checked_index(index, x.shape[dim], dim, wraps=True).expand(shape) for dim, index in given.items()
-    ]
+    checked = [checked_index(index, x.shape[dim], dim, wraps=True).expand(shape) for dim, index in given.items()]
     # Indices that are next to each other stay in their place. Others go to the front.
     before = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
     others = range(len(shape), len(shape) + x.ndim - len(dims))
@@ -158,21 +153,21 @@ def index(x: Array, indices: Sequence[Array | None]) -> Array:
     return gather(x, dims, checked).transpose(order)
 
 
+def require_mask_fits(mask: Shape, shape: Shape, first_dim: int) -> None:
+    if mask != shape[first_dim : first_dim + len(mask)]:
+        raise IndexRangeError.at(f"A mask of shape {list(mask)} does not fit a tensor of shape {list(shape)}")
+
+
 def _put_by_mask(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
     """One mask, and values that are the same for each element or row that it selects."""
     first, mask = next((dim, index) for dim, index in enumerate(indices) if index is not None)
     trailing = x.ndim - first - mask.ndim
-    if mask.shape != x.shape[first : first + mask.ndim]:
-        raise IndexRangeError.at(
-            f"A mask of shape {list(mask.shape)} does not fit a tensor of shape {list(x.shape)}"
-        )
+    require_mask_fits(mask.shape, x.shape, first)
     row = values.shape[max(values.ndim - trailing, 0) :]
     if values.size != torch.Size(row).numel() or (accumulate and x.dtype is torch.bool):
         raise NotLoweredError
     values = values.reshape(row).expand(x.shape)
-    return where(
-        mask.to(torch.bool).reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x
-    )
+    return where(mask.to(torch.bool).reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x)
 
 
 @lowers("index_put", "_index_put_impl", "_unsafe_index_put", keeps_strides=True)
@@ -183,7 +178,7 @@ def index_put(
         values = cast_exactly(values, x.dtype)
     require_same_dtype("index_put", x, values)
     given = [index for index in indices if index is not None]
-    if len(given) == 1 and given[0].dtype in _MASK_DTYPES:
+    if len(given) == 1 and given[0].dtype in MASK_DTYPES:
         return _put_by_mask(x, indices, values, accumulate)
     dims, checked, order = _advanced(x, indices)
     part = _part_shape(x, dims, checked[0].shape)
@@ -231,9 +226,7 @@ def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
 
 
 @lowers("scatter_reduce")
-def scatter_reduce(
-    x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True
-) -> Array:
+def scatter_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True) -> Array:
     combiners = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
     if reduce not in combiners or not include_self:
         raise NotLoweredError

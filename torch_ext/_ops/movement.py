@@ -33,9 +33,7 @@ def stack(tensors: Sequence[Array], dim: int = 0) -> Array:
     tensors = _in_common_dtype("stack", tensors)
     shape = tensors[0].shape
     if any(x.shape != shape for x in tensors):
-        raise OperandError.at(
-            f"stack needs tensors of one shape, but received {[list(x.shape) for x in tensors]}"
-        )
+        raise OperandError.at(f"stack needs tensors of one shape, but received {[list(x.shape) for x in tensors]}")
     dim = wrap_dim(dim, len(shape) + 1)
     return concat([x.reshape((*shape[:dim], 1, *shape[dim:])) for x in tensors], dim)
 

@@ -8,11 +8,7 @@ from torch_ext._record.array import Array, emit, where
 
 def _require_shapes(name: str, a: Array, b: Array, ranks: tuple[int, int]) -> None:
     require_same_dtype(name, a, b)
-    if (
-        (a.ndim, b.ndim) != ranks
-        or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]
-        or a.shape[:-2] != b.shape[:-2]
-    ):
+    if (a.ndim, b.ndim) != ranks or a.shape[-1] != b.shape[max(b.ndim - 2, 0)] or a.shape[:-2] != b.shape[:-2]:
         raise OperandError.at(f"{name} cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
 
 

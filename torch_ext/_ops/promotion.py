@@ -50,11 +50,7 @@ def cast(operand: Operand, dtype: torch.dtype) -> Array:
 
 def cast_exactly(value: Operand, dtype: torch.dtype) -> Array:
     """As a value to fill with, where a number that does not fit is an error."""
-    if (
-        dtype is torch.bool
-        or (isinstance(value, Array) and not isinstance(value, Weak))
-        or isinstance(value, complex)
-    ):
+    if dtype is torch.bool or (isinstance(value, Array) and not isinstance(value, Weak)) or isinstance(value, complex):
         return cast(value, dtype)
     cause = f"A number cannot be converted to {dtype} without overflow"
     if dtype.is_floating_point:

@@ -93,14 +93,10 @@ def normal_in_place(x: Array, mean: float = 0.0, std: float = 1.0) -> Array:
 
 
 @lowers("normal")
-def normal(
-    mean: Operand, std: Operand = 1.0, size: Sequence[int] = (), *, dtype: torch.dtype | None = None
-) -> Array:
+def normal(mean: Operand, std: Operand = 1.0, size: Sequence[int] = (), *, dtype: torch.dtype | None = None) -> Array:
     tensors = [x for x in (mean, std) if isinstance(x, Array)]
     shape = broadcast_shape([tuple(size), *(x.shape for x in tensors)])
-    return _shifted_normal(
-        shape, dtype or (tensors[0].dtype if tensors else torch.get_default_dtype()), mean, std
-    )
+    return _shifted_normal(shape, dtype or (tensors[0].dtype if tensors else torch.get_default_dtype()), mean, std)
 
 
 @lowers("exponential", keeps_strides=True)

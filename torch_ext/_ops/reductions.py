@@ -53,9 +53,7 @@ def position_of_extreme(combiner: str, x: Array, dim: int | None, keepdim: bool)
     """The first one. A NaN counts as the extreme."""
     if dim is None or not x.shape:
         wrap_dim(dim or 0, x.ndim)
-        return position_of_extreme(combiner, x.reshape([x.size]), 0, False).reshape(
-            [1] * x.ndim if keepdim else []
-        )
+        return position_of_extreme(combiner, x.reshape([x.size]), 0, False).reshape([1] * x.ndim if keepdim else [])
     dim = wrap_dim(dim, x.ndim)
     matches = x.eq(_extreme(combiner, x, dim, True))
     if x.dtype.is_floating_point:
@@ -71,9 +69,7 @@ def _register_extreme(combiner: str) -> None:
     @lowers(f"arg{combiner}")
     def positions(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
         if x.dtype is torch.bool:
-            raise OperandError.at(
-                f"arg{combiner} does not take a bool tensor", "Convert it to an integer dtype."
-            )
+            raise OperandError.at(f"arg{combiner} does not take a bool tensor", "Convert it to an integer dtype.")
         return position_of_extreme(combiner, x, dim, keepdim)
 
     @lowers(f"{combiner}.dim", f"{combiner}.dim_{combiner}")
@@ -94,9 +90,7 @@ def _register_truth(name: str, combiner: str) -> None:
     @lowers(name)
     def truth(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
         # Here an empty list means no dimension.
-        result = x.to(torch.bool).reduce(
-            combiner, [] if dim == [] else wrap_dims(dim, x.ndim), keepdim=keepdim
-        )
+        result = x.to(torch.bool).reduce(combiner, [] if dim == [] else wrap_dims(dim, x.ndim), keepdim=keepdim)
         return result.to(torch.uint8) if x.dtype is torch.uint8 else result
 
 

@@ -72,9 +72,7 @@ def lowering_for(op: private.OpOverload) -> Lowering | None:
     schema = private.schema_of(op)
     names = [schema.name]
     if schema.written == ("self",):
-        names.append(
-            "__" + schema.name[3:] if schema.name.startswith("__i") else schema.name.removesuffix("_")
-        )
+        names.append("__" + schema.name[3:] if schema.name.startswith("__i") else schema.name.removesuffix("_"))
     elif schema.written != schema.outs:
         return None
     if "names" in schema.parameters:

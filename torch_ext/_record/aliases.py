@@ -28,11 +28,7 @@ def _frozen(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=16384)
 def _geometry_after(
-    op: private.OpOverload,
-    dtype: torch.dtype,
-    geometry: Geometry,
-    args: tuple[Any, ...],
-    kwargs: tuple[Any, ...],
+    op: private.OpOverload, dtype: torch.dtype, geometry: Geometry, args: tuple[Any, ...], kwargs: tuple[Any, ...]
 ) -> Any:
     """The geometry and dtype of the result, or a list of them."""
     with private.plain_torch():
@@ -43,9 +39,7 @@ def _geometry_after(
         return [(geometry_of(part), part.dtype) for part in result]
 
 
-def _recast_functions(
-    name: str, before: torch.dtype, after: torch.dtype
-) -> tuple[Callable[[Array], Array], ...]:
+def _recast_functions(name: str, before: torch.dtype, after: torch.dtype) -> tuple[Callable[[Array], Array], ...]:
     def through_aten(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Array], Array]:
         return lambda value: call_aten(f"aten.{name}", function, value)
 
@@ -61,9 +55,7 @@ def _recast_functions(
     return tuple(map(through_aten, pairs[name]))
 
 
-def _view_after(
-    recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _view_after(recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     schema = private.schema_of(op)
     source = recording.view_of(args[0])
     source.cell.require_live()
@@ -73,17 +65,13 @@ def _view_after(
     if isinstance(result, list):
         return [source._replace(geometry=geometry) for geometry, _ in result]
     geometry, dtype = result
-    if f"{schema.name}.{schema.overload}" in _RECASTS and not (
-        schema.name == "view" and dtype is source.dtype
-    ):
+    if f"{schema.name}.{schema.overload}" in _RECASTS and not (schema.name == "view" and dtype is source.dtype):
         recast = Recast(source, geometry, *_recast_functions(schema.name, source.dtype, dtype))
         return View(source.cell, geometry, dtype, (), recast)
     return source._replace(geometry=geometry)
 
 
-def record_view(
-    recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def record_view(recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     views = _view_after(recording, op, args, kwargs)
     # A view of a normal tensor is a normal tensor, in inference mode too, and the other way round.
     if torch.is_inference_mode_enabled() != args[0].is_inference():
@@ -131,11 +119,6 @@ def record_view_in_place(
     resized = Geometry.dense(sizes)._replace(offset=view.geometry.offset)
     if view.geometry.span == 0:
         return rebind(recording, tensor, recording.new_view(zeros(sizes, view.dtype)), name)
-    if resized.span > view.geometry.span or kwargs.get("memory_format") not in (
-        None,
-        torch.contiguous_format,
-    ):
-        raise UnsupportedError.at(
-            "Compiled code cannot grow a tensor with resize_", "Make a new tensor instead."
-        )
+    if resized.span > view.geometry.span or kwargs.get("memory_format") not in (None, torch.contiguous_format):
+        raise UnsupportedError.at("Compiled code cannot grow a tensor with resize_", "Make a new tensor instead.")
     return rebind(recording, tensor, view._replace(geometry=resized), name)

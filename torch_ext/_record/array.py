@@ -114,9 +114,7 @@ class Array:
         kept = [added + k for k, n in enumerate(self.shape) if n == shape[added + k]]
         return self.reshape([shape[k] for k in kept]).broadcast(shape, kept)
 
-    def slice(
-        self, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int] | None = None
-    ) -> "Array":
+    def slice(self, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int] | None = None) -> "Array":
         if tuple(shape) == self.shape:
             return self
         return emit("slice", [self], shape=shape, starts=starts, steps=steps or [1] * self.ndim)
@@ -127,9 +125,7 @@ class Array:
     def reduce(self, combiner: str, dims: Sequence[int] | None = None, *, keepdim: bool = False) -> "Array":
         dims = range(self.ndim) if dims is None else sorted(dims)
         result = emit("reduce", [self], dims=dims, combiner=combiner) if dims else self
-        return (
-            result.reshape([1 if k in dims else n for k, n in enumerate(self.shape)]) if keepdim else result
-        )
+        return result.reshape([1 if k in dims else n for k, n in enumerate(self.shape)]) if keepdim else result
 
 
 class Weak(Array):
@@ -154,9 +150,7 @@ def emit(
     combiner: str = "copy",
 ) -> Array:
     values = [operand.value for operand in operands]
-    return Array.of(
-        graph.builder.emit(_OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner])
-    )
+    return Array.of(graph.builder.emit(_OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner]))
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
@@ -165,9 +159,7 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
         if shape == result or not shape:
             continue
         rank = max(len(shape), len(result))
-        pairs = list(
-            zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True)
-        )
+        pairs = list(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True))
         if any(a != b and 1 not in (a, b) for a, b in pairs):
             raise OperandError.at(f"Shapes {list(result)} and {list(shape)} cannot be broadcast together")
         result = tuple(b if a == 1 else a for a, b in pairs)
@@ -205,9 +197,7 @@ def constant(number: float, dtype: torch.dtype) -> Array:
 
 def literal(number: float, dtype: torch.dtype, origin: _C.Origin = _C.Origin.LITERAL) -> Array:
     """A number from the user's code. The special-scalar policy decides whether it is a parameter."""
-    return Array(
-        graph.builder.data((code_of(dtype), ()), origin, _fitted(number, dtype), (), None), dtype, ()
-    )
+    return Array(graph.builder.data((code_of(dtype), ()), origin, _fitted(number, dtype), (), None), dtype, ())
 
 
 def zeros(shape: Shape, dtype: torch.dtype) -> Array:

@@ -1,5 +1,7 @@
 """Records any ATen op, whatever it takes, returns and writes, as one call from the program."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch_ext import _torch_private as private
 from torch_ext._errors import UnsupportedError
 from torch_ext._record import aliases
 from torch_ext._record.array import Array
-from torch_ext._record.dtypes import NUMBER_DTYPES
+from torch_ext._record.dtypes import MASK_DTYPES, NUMBER_DTYPES
 from torch_ext._record.fallback import record_call
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
@@ -24,9 +26,7 @@ def _needs_values(op: private.OpOverload, named: dict[str, Any]) -> bool:
     """Whether the shape of the result, or a Python value that it returns, depends on the data."""
     schema = private.schema_of(op)
     if schema.name == "index":
-        return any(
-            index is not None and index.dtype in (torch.bool, torch.uint8) for index in named["indices"]
-        )
+        return False
     if named.get("output_size") is not None:
         return False
     if schema.name == "arange":
@@ -35,6 +35,20 @@ def _needs_values(op: private.OpOverload, named: dict[str, Any]) -> bool:
         torch.Tag.dynamic_output_shape,
         torch.Tag.data_dependent_output,
     }.isdisjoint(op.tags)
+
+
+def with_known_masks(recording: Recording, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """The indices with each mask replaced by the positions that it selects, which must be known now."""
+    resolved: list[torch.Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype not in MASK_DTYPES:
+            resolved.append(index)
+            continue
+        mask = evaluate(recording, recording.read(index), "Indexing with a mask", _SHAPE_ADVICE)
+        with private.plain_torch():
+            positions = mask.nonzero(as_tuple=True)
+        resolved += map(recording.lift, positions)
+    return resolved
 
 
 def _run_now(recording: Recording, op: private.OpOverload, named: dict[str, Any]) -> Any:
@@ -47,9 +61,7 @@ def _run_now(recording: Recording, op: private.OpOverload, named: dict[str, Any]
 
     arguments = private.tree_map(known, named)
     if private.schema_of(op).written:
-        raise UnsupportedError.at(
-            f"{op} cannot write to out= in compiled code", "Use the result that it returns."
-        )
+        raise UnsupportedError.at(f"{op} cannot write to out= in compiled code", "Use the result that it returns.")
     with private.plain_torch():
         result = op(**arguments)
     return private.tree_map(lambda x: recording.lift(x) if isinstance(x, torch.Tensor) else x, result)
@@ -71,13 +83,17 @@ def record_aten_call(
     numbering = {id(operand): number for number, operand in enumerate(operands)}
     wiring = [(k, numbering[id(leaves[k])]) for k in positions]
     template = [None if k in positions else leaf for k, leaf in enumerate(leaves)]
-    given_as_tensors = {id(x) for x in private.tree_leaves(named) if isinstance(x, torch.Tensor)}
+    # Elsewhere a recorded number acts as the Python number that the op's Scalar overload would get.
+    stay_tensors = {
+        id(x)
+        for name, value in named.items()
+        for x in private.tree_leaves(value)
+        if name.startswith("ind") or type(value) is list
+    }
     shape_of_result: list[Any] = []
 
     def written_in(arguments: dict[str, Any]) -> list[torch.Tensor]:
-        return [
-            x for x in private.tree_leaves([arguments.get(name) for name in schema.written]) if x is not None
-        ]
+        return [x for x in private.tree_leaves([arguments.get(name) for name in schema.written]) if x is not None]
 
     def function(*real: Any) -> list[torch.Tensor]:
         filled = list(template)
@@ -93,14 +109,16 @@ def record_aten_call(
 
     def operand(tensor: torch.Tensor) -> tuple[Array, Geometry]:
         geometry = recording.view_of(tensor).geometry
-        if isinstance(tensor, Number) and (
-            id(tensor) not in given_as_tensors or torch.Tag.pointwise in op.tags
-        ):
+        if isinstance(tensor, Number) and id(tensor) not in stay_tensors:
             return tensor.array(), geometry
         return recording.read(tensor), geometry
 
-    is_pure = op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
-    results = record_call(str(op), function, [operand(tensor) for tensor in operands], is_pure=is_pure)
+    is_pure = op.namespace == "aten"
+    draws = torch.Tag.nondeterministic_seeded in op.tags
+    with (
+        _keeping_random_state(named.get("generator") or torch.default_generator) if draws else contextlib.nullcontext()
+    ):
+        results = record_call(str(op), function, [operand(tensor) for tensor in operands], is_pure=is_pure)
 
     targets = written_in(named)
     for target, (value, strides) in zip(targets, results, strict=False):
@@ -117,6 +135,18 @@ def record_aten_call(
     return private.tree_unflatten(
         [recording.new_tensor(*next(fresh)) if kind else None for kind in kinds], result_structure
     )
+
+
+@contextlib.contextmanager
+def _keeping_random_state(generator: torch.Generator) -> Iterator[None]:
+    """An op is tried once to learn the types of its results. That must not use up random numbers."""
+    with private.plain_torch():
+        state = generator.get_state()
+    try:
+        yield
+    finally:
+        with private.plain_torch():
+            generator.set_state(state)
 
 
 def _call(op: private.OpOverload, arguments: dict[str, Any]) -> Any:

@@ -11,8 +11,8 @@ from torch_ext import _torch_private as private
 from torch_ext._errors import AliasError, OperandError, UnsupportedError, user_line
 from torch_ext._record import aliases
 from torch_ext._record.array import Array, NotLoweredError, Shape
-from torch_ext._record.aten_call import record_aten_call
-from torch_ext._record.dtypes import NATIVE, python_type
+from torch_ext._record.aten_call import record_aten_call, with_known_masks
+from torch_ext._record.dtypes import MASK_DTYPES, NATIVE, python_type
 from torch_ext._record.gradients import gradient_error
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
@@ -94,11 +94,7 @@ class Dispatcher(private.DispatchMode):
         schema = private.schema_of(op)
         geometries: list[Geometry] = []
         operands = [self._operand(value, geometries) for value in args]
-        keywords = {
-            name: self._operand(value, geometries)
-            for name, value in kwargs.items()
-            if name not in schema.outs
-        }
+        keywords = {name: self._operand(value, geometries) for name, value in kwargs.items() if name not in schema.outs}
         memory_format = keywords.pop("memory_format", None)
         result = lowering(operands, keywords)
         results = result if isinstance(result, tuple) else (result,)
@@ -107,16 +103,12 @@ class Dispatcher(private.DispatchMode):
             targets = [kwargs[name] for name in schema.outs] or [args[0]]
             if lowering.is_elementwise:
                 self._refuse_partial_overlap(targets[0], [*args, *kwargs.values()])
-            converted = [
-                self._fit(value, target, op, lowering) for value, target in zip(results, targets, strict=True)
-            ]
+            converted = [self._fit(value, target, op, lowering) for value, target in zip(results, targets, strict=True)]
             for value, target in zip(converted, targets, strict=True):
                 self._store(value, target, op)
             return tuple(targets) if isinstance(result, tuple) else targets[0]
         followed = geometries if lowering.is_elementwise else geometries[:1] if lowering.keeps_strides else []
-        tensors = [
-            self.recording.new_tensor(x, _strides_for(x.shape, followed, memory_format)) for x in results
-        ]
+        tensors = [self.recording.new_tensor(x, _strides_for(x.shape, followed, memory_format)) for x in results]
         return tuple(tensors) if isinstance(result, tuple) else tensors[0]
 
     def _refuse_partial_overlap(self, target: torch.Tensor, operands: list[Any]) -> None:
@@ -161,8 +153,7 @@ class Dispatcher(private.DispatchMode):
             raise NotLoweredError
         leaves = private.tree_leaves((args, kwargs))
         if not is_required and any(
-            isinstance(x, torch.Generator) or (isinstance(x, torch.Tensor) and x.dtype not in NATIVE)
-            for x in leaves
+            isinstance(x, torch.Generator) or (isinstance(x, torch.Tensor) and x.dtype not in NATIVE) for x in leaves
         ):
             raise NotLoweredError
         before, self._may_call_aten = self._may_call_aten, is_required and self._may_call_aten
@@ -183,11 +174,20 @@ class Dispatcher(private.DispatchMode):
         """A decomposition may return a view of an operand where the op returns new memory."""
         cells = {self.recording.view_of(x).cell for x in operands if isinstance(x, torch.Tensor)}
         return private.tree_map(
-            lambda x: (
-                x.clone() if isinstance(x, torch.Tensor) and self.recording.view_of(x).cell in cells else x
-            ),
+            lambda x: x.clone() if isinstance(x, torch.Tensor) and self.recording.view_of(x).cell in cells else x,
             result,
         )
+
+    def _index(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """How many elements a mask selects sets a shape, so the mask's value is needed now."""
+        tensor, indices = args
+        dim = 0
+        for index in indices:
+            is_mask = index is not None and index.dtype in MASK_DTYPES
+            if is_mask:
+                _ops.indexing.require_mask_fits(tuple(index.shape), tuple(tensor.shape), dim)
+            dim += index.ndim if is_mask else 1
+        return self._compute(op, (tensor, with_known_masks(self.recording, indices)), kwargs)
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if private.is_composite(op):  # as reshape, which may copy
@@ -257,6 +257,8 @@ def _handler_for(op: Op) -> Handler:
         return Dispatcher._lift
     if schema.name == "_local_scalar_dense":
         return Dispatcher._item
+    if op is torch.ops.aten.index.Tensor:
+        return Dispatcher._index
     if schema.name.startswith("profiler::"):
         return Dispatcher._profiler
     if schema.name in ("is_same_size", "is_pinned", "_has_compatible_shallow_copy_type"):

@@ -11,6 +11,7 @@ DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _C.DTYPE_NAMES]
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 # Generated code computes on these. It only moves the others.
 NATIVE = frozenset(DTYPES[: _CODES[torch.float64] + 1])
+MASK_DTYPES = (torch.bool, torch.uint8)  # as an index
 # The dtypes in which Python's numbers compute.
 NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 

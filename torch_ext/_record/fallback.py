@@ -44,11 +44,7 @@ class _HostCall:
     """What the program calls, with the addresses of the operands and then of the results."""
 
     def __init__(
-        self,
-        name: str,
-        function: Callable[..., Sequence[torch.Tensor]],
-        operands: list[_Slot],
-        results: list[_Slot],
+        self, name: str, function: Callable[..., Sequence[torch.Tensor]], operands: list[_Slot], results: list[_Slot]
     ) -> None:
         self.name = name
         self.function = function
@@ -90,15 +86,9 @@ def _result_slots(
             failures.append(error)
             continue
         if any(result.layout is not torch.strided or result.is_nested for result in results):
-            raise UnsupportedError.at(
-                f"{name} returns a tensor that is not dense, which compiled code cannot hold"
-            )
-        return [
-            _slot_like(result.dtype, Geometry(tuple(result.shape), result.stride())) for result in results
-        ]
-    raise OperandError.at(f"{name} refuses its operands", str(failures[0]).partition("\n")[0]) from failures[
-        0
-    ]
+            raise UnsupportedError.at(f"{name} returns a tensor that is not dense, which compiled code cannot hold")
+        return [_slot_like(result.dtype, Geometry(tuple(result.shape), result.stride())) for result in results]
+    raise OperandError.at(f"{name} refuses its operands", str(failures[0]).partition("\n")[0]) from failures[0]
 
 
 def _slot_like(dtype: torch.dtype, geometry: Geometry, *, is_number: bool = False) -> _Slot:
@@ -113,9 +103,7 @@ def record_call(
     is_pure: bool = True,
 ) -> list[tuple[Array, Shape]]:
     """Records a call of `function` on real tensors. Returns each result with its strides."""
-    slots = [
-        _slot_like(value.dtype, geometry, is_number=isinstance(value, Weak)) for value, geometry in operands
-    ]
+    slots = [_slot_like(value.dtype, geometry, is_number=isinstance(value, Weak)) for value, geometry in operands]
     results = _result_slots(name, function, slots, is_pure)
     types = [(code_of(slot.dtype), slot.shape) for slot in results]
     handler = _HostCall(name, function, slots, results)
@@ -126,6 +114,4 @@ def record_call(
 def call_aten(name: str, function: Callable[[torch.Tensor], torch.Tensor], operand: Array) -> Array:
     """`record_call` for a function from one tensor to one tensor."""
     plain = Array(operand.value, operand.dtype, operand.shape)
-    return record_call(name, lambda tensor: [function(tensor)], [(plain, Geometry.dense(operand.shape))])[0][
-        0
-    ]
+    return record_call(name, lambda tensor: [function(tensor)], [(plain, Geometry.dense(operand.shape))])[0][0]

@@ -10,7 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch_ext import _torch_private as private
 from torch_ext._errors import DataDependenceError, OperandError, user_line
 from torch_ext._ops import promotion
+from torch_ext._ops.indexing import checked_index
 from torch_ext._record import aliases, indexing
+from torch_ext._record.array import iota
 from torch_ext._record.dtypes import NATIVE
 from torch_ext._record.gradients import gradient_error
 from torch_ext._record.inspection import evaluate
@@ -66,11 +68,7 @@ def _set_item(recording: Recording, func: Function, tensor: Tensor, index: Any, 
 
 @_handles(Tensor.select, torch.select)
 def _select(recording: Recording, func: Function, input: Tensor, dim: int, index: Any) -> Any:
-    return (
-        indexing.select(recording, input, dim, index)
-        if indexing.is_scalar_index(index)
-        else func(input, dim, index)
-    )
+    return indexing.select(recording, input, dim, index) if indexing.is_scalar_index(index) else func(input, dim, index)
 
 
 @_handles(Tensor.narrow, torch.narrow)
@@ -138,9 +136,7 @@ def _construct(recording: Recording, func: Function, *args: Any, **kwargs: Any) 
 
 @_handles(Tensor.new_tensor)
 def _new_tensor(recording: Recording, func: Function, tensor: Tensor, data: Any, **kwargs: Any) -> Any:
-    return _construct(
-        recording, torch.tensor, data, **{**kwargs, "dtype": kwargs.get("dtype") or tensor.dtype}
-    )
+    return _construct(recording, torch.tensor, data, **{**kwargs, "dtype": kwargs.get("dtype") or tensor.dtype})
 
 
 @_handles(torch.where)
@@ -149,13 +145,10 @@ def _where(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> A
     if len(args) != 3 or not any(isinstance(x, Number) for x in args):
         return func(*args, **kwargs)
     kinds = [
-        x.array() if isinstance(x, Number) else recording.read(x) if isinstance(x, Tensor) else x
-        for x in args[1:]
+        x.array() if isinstance(x, Number) else recording.read(x) if isinstance(x, Tensor) else x for x in args[1:]
     ]
     dtype = promotion.result_type(*kinds)
-    choices = [
-        x.to(dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype) for x in args[1:]
-    ]
+    choices = [x.to(dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype) for x in args[1:]]
     plain = [x.clone() if isinstance(x, Number) else x for x in choices]
     return func(torch.tensor(args[0]) if type(args[0]) is bool else args[0], *plain, **kwargs)
 
@@ -180,6 +173,22 @@ def _get_grad(recording: Recording, func: Function, tensor: Tensor) -> Any:
 @_handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.grad.__set__)  # type: ignore[union-attr]
 def _differentiate(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
     raise gradient_error("Computing or setting a gradient in compiled code")
+
+
+@_handles(torch.nn.functional.one_hot)
+def _one_hot(recording: Recording, func: Function, input: Tensor, num_classes: int = -1) -> Tensor:
+    """For a tensor without memory torch skips its check of the classes, and for another it reads them."""
+    if num_classes < 1 or input.dtype is not torch.int64:
+        return func(input, num_classes)  # type: ignore[no-any-return]
+    classes = checked_index(recording.read(input), num_classes, input.ndim, wraps=False)
+    return recording.new_tensor(classes.reshape((*classes.shape, 1)).eq(iota([num_classes], 0)).to(torch.int64))
+
+
+@_handles(torch.tensor_split, Tensor.tensor_split)
+def _tensor_split(recording: Recording, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch reads a tensor of sections straight from its memory."""
+    known = private.tree_map(lambda x: _inspect(recording, Tensor.tolist, x) if isinstance(x, Tensor) else x, args)
+    return func(input, *known, **kwargs)
 
 
 @_handles(torch.lstm)

@@ -7,20 +7,19 @@ import torch
 from torch_ext._errors import IndexRangeError, OperandError, UnsupportedError
 from torch_ext._ops.indexing import checked_index
 from torch_ext._record.array import Array
+from torch_ext._record.dtypes import MASK_DTYPES
 from torch_ext._record.inspection import evaluate, is_knowable
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._record.views import Pick
 
-_MASK_DTYPES = (torch.bool, torch.uint8)
-
 
 def is_scalar_index(index: object) -> bool:
     return (
         isinstance(index, torch.Tensor)
         and index.ndim == 0
-        and index.dtype not in _MASK_DTYPES
+        and index.dtype not in MASK_DTYPES
         and not (index.dtype.is_floating_point or index.dtype.is_complex)
     )
 
@@ -65,7 +64,7 @@ def _dims_taken(index: Any) -> int:
     if isinstance(index, int | slice) or is_scalar_index(index):
         return 1
     as_tensor = index if isinstance(index, torch.Tensor) else torch.as_tensor(index)
-    return as_tensor.ndim if as_tensor.dtype in _MASK_DTYPES else 1
+    return as_tensor.ndim if as_tensor.dtype in MASK_DTYPES else 1
 
 
 def holds_tensor(index: Any) -> bool:

@@ -107,7 +107,7 @@ class Number(RecordedTensor):
         return Weak(cell.value.value, cell.value.dtype, ())
 
     def python_value(self) -> Any:
-        value = evaluate(current(), self.array(), "Using a recorded number as a Python value")
+        value = evaluate(current(), self.array(), "Python's use of a recorded number")
         with current().running(user_code=False):
             return value.item()
 
@@ -166,7 +166,7 @@ class FloatOfCall(Number):
         # So that isinstance(x, float) says what it says without compiling.
         return python_type(self.recorded_view.dtype)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(self.python_value()) if self.recorded_view.cell.scope.is_open else super().__repr__()
 
     def __format__(self, format_spec: str) -> str:

@@ -12,10 +12,7 @@ from torch_ext._record import arithmetic
 from torch_ext._record.array import Array, apply, check
 
 _INT64_LIMIT = 2.0**63
-_OVERFLOW = (
-    "An integer outgrew int64, in which compiled code counts",
-    "Use a float, or reduce it modulo something.",
-)
+_OVERFLOW = ("An integer outgrew int64, in which compiled code counts", "Use a float, or reduce it modulo something.")
 
 
 class Span(NamedTuple):
@@ -89,9 +86,7 @@ def _true_divide(a: Quantity, b: Quantity) -> Quantity:
 def _floor_divide(a: Quantity, b: Quantity) -> Quantity:
     _require_divisor(b)
     is_negative = a.span.lowest < 0 or b.span.lowest < 0
-    return Quantity(
-        arithmetic.floor_divide(*_common(a, b)), _ANY if is_negative else a.span._replace(lowest=0)
-    )
+    return Quantity(arithmetic.floor_divide(*_common(a, b)), _ANY if is_negative else a.span._replace(lowest=0))
 
 
 def _modulo(a: Quantity, b: Quantity) -> Quantity:
@@ -106,21 +101,11 @@ def _power(a: Quantity, b: Quantity) -> Quantity:
     a, b = widen(a), widen(b)
     estimate = apply("pow", a.as_float, b.as_float)
     if a.is_float or b.is_float or b.span.lowest < 0:
-        check(
-            a.array.ne(0) | (b.array >= 0) | b.array.ne(b.array),
-            DivisionByZeroError,
-            "Zero to a negative power",
-        )
+        check(a.array.ne(0) | (b.array >= 0) | b.array.ne(b.array), DivisionByZeroError, "Zero to a negative power")
         is_real = estimate.eq(estimate) | a.array.ne(a.array) | b.array.ne(b.array)
         check(is_real, OperandError, "A negative number to a fractional power is complex")
         return Quantity(estimate)
-    check(
-        b.array >= 0,
-        OperandError,
-        "An int to the power {} is a float",
-        "Make the base a float.",
-        detail=b.array,
-    )
+    check(b.array >= 0, OperandError, "An int to the power {} is a float", "Make the base a float.", detail=b.array)
     result = apply("pow", a.array, b.array)
     _require_exact(result, estimate)
     return Quantity(result, _ANY if a.span.lowest < 0 else COUNT)
@@ -175,11 +160,7 @@ def to_integer(rounding: str) -> Callable[[Quantity], Quantity]:
     def rule(x: Quantity) -> Quantity:
         if not x.is_float:
             return widen(x)
-        check(
-            abs(x.array) < _INT64_LIMIT,
-            NumberRangeError,
-            "A float that is NaN or beyond int64 is made an integer",
-        )
+        check(abs(x.array) < _INT64_LIMIT, NumberRangeError, "A float that is NaN or beyond int64 is made an integer")
         return Quantity((x.array if rounding == "trunc" else apply(rounding, x.array)).to(torch.int64))
 
     return rule

@@ -10,6 +10,7 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._errors import ArgumentError, UnsupportedError
+from torch_ext._record import overlaps
 from torch_ext._record.array import Array, graph, literal
 from torch_ext._record.dtypes import NATIVE, code_of
 from torch_ext._record.memory import Cell, Scope, View, escaped_error
@@ -26,8 +27,15 @@ class Input(NamedTuple):
     cell: Cell
     leaf: Array
     source: Source
-    tensor: torch.Tensor | None  # the one that the recorded code holds
-    grad_fn: object  # that tensor's, before the recorded code could change it
+
+
+class Handle(NamedTuple):
+    """A tensor through which the recorded code reaches an input."""
+
+    tensor: torch.Tensor
+    view: View
+    source: Source  # the same tensor, when the program runs
+    grad_fn: object  # the tensor's, before the recorded code could change it
 
 
 class _Active(threading.local):
@@ -45,24 +53,29 @@ def current() -> "Recording":
 
 def require_plain(tensor: torch.Tensor) -> None:
     if tensor.device.type != "cpu":
-        raise ArgumentError.at(
-            f"Compiled code cannot read a tensor on {tensor.device}", "Move it to the CPU."
-        )
+        raise ArgumentError.at(f"Compiled code cannot read a tensor on {tensor.device}", "Move it to the CPU.")
     if tensor.layout is not torch.strided or tensor.is_nested or private.has_own_dispatch(tensor):
         kind = (
-            "nested"
-            if tensor.is_nested
-            else type(tensor).__name__
-            if tensor.layout is torch.strided
-            else tensor.layout
+            "nested" if tensor.is_nested else type(tensor).__name__ if tensor.layout is torch.strided else tensor.layout
         )
-        raise UnsupportedError.at(
-            f"Compiled code cannot read a {kind} tensor", "Make it a dense tensor first."
-        )
+        raise UnsupportedError.at(f"Compiled code cannot read a {kind} tensor", "Make it a dense tensor first.")
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """Autocast keeps its casts of weights. A recording must neither capture a real one nor leave its own."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 class Recording:
-    def __init__(self, *, is_reused: bool) -> None:
+    def __init__(self, *, is_reused: bool, covers: Sequence[torch.Tensor] = ()) -> None:
         # A recording that runs again must not rely on what captured tensors hold now.
         self.is_reused = is_reused
         self.builder = _C.Builder()
@@ -76,7 +89,9 @@ class Recording:
         # What a reused recording must verify before each run.
         self.assumptions: list[Callable[[], bool]] = []
         self.uses_storage_offsets = False
-        self.captured: dict[int, tuple[torch.Tensor, View]] = {}
+        self.handles: dict[int, Handle] = {}  # by the tensor's id
+        # A captured tensor that lies inside one of these is a view of it, rather than an input of its own.
+        self._covers = covers
         self._by_memory: dict[object, View] = {}
         self._random_state: Cell | None = None
 
@@ -104,7 +119,7 @@ class Recording:
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the user's code, recording its ops."""
-        with self.running(user_code=True):
+        with self.running(user_code=True), _without_autocast_cache():
             return function(*args, **kwargs)
 
     def record_region(self, fill: Callable[[Scope], Sequence[Array]]) -> _C.Region:
@@ -120,53 +135,45 @@ class Recording:
             region = self.builder.close_region([result.value for result in results])
         return region
 
-    def add_input(
-        self, source: Source, like: torch.Tensor, geometry: Geometry, tensor: torch.Tensor | None
-    ) -> View:
+    def add_input(self, source: Source, like: torch.Tensor, geometry: Geometry) -> View:
         """A view of memory outside the program, which is arranged as `geometry` says."""
         # Where elements overlap, as after unfold, the whole stretch of memory is read.
         stored = geometry if geometry.is_nested else Geometry((geometry.span,), (1,), geometry.offset)
-        is_known = (
-            not stored.sizes and like.dtype in NATIVE and isinstance(source, Captured) and not self.is_reused
-        )
+        is_known = not stored.sizes and like.dtype in NATIVE and isinstance(source, Captured) and not self.is_reused
         with private.plain_torch():
             number = like.item() if is_known else 0
-            grad_fn = None if tensor is None else tensor.grad_fn
         origin = _C.Origin.SCALAR_TENSOR if is_known else _C.Origin.TENSOR
         value = self.builder.data((code_of(like.dtype), stored.sizes), origin, number, stored.strides, source)
         leaf = Array(value, like.dtype, stored.sizes)
         cell = Cell(leaf, stored, self.scopes[0])
         if stored.repeats or like.is_conj() or like.is_neg():
-            cell.why_read_only = (
-                "An expanded or lazily conjugated input is written in place",
-                "Clone it first.",
-            )
-        self.inputs.append(Input(cell, leaf, source, tensor, grad_fn))
+            cell.why_read_only = ("An expanded or lazily conjugated input is written in place", "Clone it first.")
+        self.inputs.append(Input(cell, leaf, source))
         return View(cell, geometry, like.dtype)
 
     def view_of(self, tensor: torch.Tensor) -> View:
         if isinstance(tensor, RecordedTensor):
             return tensor.recorded_view
-        known = self.captured.get(id(tensor))
-        if known is None:
+        handle = self.handles.get(id(tensor))
+        if handle is None:
             with private.plain_torch():
-                known = self.captured[id(tensor)] = tensor, self._capture(tensor)
-        return known[1]
+                require_plain(tensor)
+                handle = self.handles[id(tensor)] = Handle(
+                    tensor, self._capture(tensor), Captured(tensor), tensor.grad_fn
+                )
+        return handle.view
 
     def _capture(self, tensor: torch.Tensor) -> View:
-        require_plain(tensor)
         geometry = geometry_of(tensor)
+        whole = next((cover for cover in self._covers if overlaps.lies_inside(tensor, cover)), tensor)
         # `p` and `p.data` are one input.
-        memory = (tensor.data_ptr() or id(tensor), tensor.dtype, geometry, tensor.is_conj(), tensor.is_neg())
+        memory = (whole.data_ptr() or id(whole), whole.dtype, geometry_of(whole), whole.is_conj(), whole.is_neg())
         if memory not in self._by_memory:
-            self._by_memory[memory] = self.add_input(Captured(tensor), tensor, geometry, tensor)
-        return self._by_memory[memory]
+            self._by_memory[memory] = self.add_input(Captured(whole), whole, geometry_of(whole))
+        return self._by_memory[memory]._replace(geometry=geometry)
 
-    def twins(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """The pairs of captured tensors that were taken for one input."""
-        firsts = {x.cell: x.tensor for x in self.inputs}
-        pairs = [(firsts[view.cell], tensor) for tensor, view in self.captured.values()]
-        return [(first, tensor) for first, tensor in pairs if first is not None and first is not tensor]
+    def captured_tensors(self) -> list[torch.Tensor]:
+        return [handle.tensor for handle in self.handles.values() if isinstance(handle.source, Captured)]
 
     def read(self, tensor: torch.Tensor) -> Array:
         return self.view_of(tensor).read(self.scope)
@@ -192,7 +199,7 @@ class Recording:
         if self._random_state is None:
             with private.plain_torch():
                 like = torch.empty((), dtype=torch.int64, device=CPU)
-            self._random_state = self.add_input(RandomState(), like, Geometry((), ()), None).cell
+            self._random_state = self.add_input(RandomState(), like, Geometry((), ())).cell
         state = self.scope.read(self._random_state)
         self.scope.write(self._random_state, state + 1)
         return state

@@ -80,12 +80,6 @@ class RandomState(Source):
 
 def have_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     def raw(tensor: torch.Tensor) -> torch.Tensor:
-        return (
-            tensor.detach()
-            .resolve_conj()
-            .flatten()
-            .clone(memory_format=torch.contiguous_format)
-            .view(torch.uint8)
-        )
+        return tensor.detach().resolve_conj().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
     return first.shape == second.shape and (first.numel() == 0 or torch.equal(raw(first), raw(second)))

@@ -44,9 +44,7 @@ class Geometry(NamedTuple):
     @property
     def repeats(self) -> bool:
         """Whether it was expanded, so that one address has several indices."""
-        return 0 not in self.sizes and any(
-            n > 1 and not s for n, s in zip(self.sizes, self.strides, strict=True)
-        )
+        return 0 not in self.sizes and any(n > 1 and not s for n, s in zip(self.sizes, self.strides, strict=True))
 
     @property
     def is_nested(self) -> bool:
@@ -68,9 +66,7 @@ def share_elements(first: Geometry, second: Geometry) -> bool:
     marks = np.zeros(max(ends) - start, np.bool_)
 
     def marks_of(geometry: Geometry) -> np.ndarray:
-        return np.lib.stride_tricks.as_strided(
-            marks[geometry.offset - start :], geometry.sizes, geometry.strides
-        )
+        return np.lib.stride_tricks.as_strided(marks[geometry.offset - start :], geometry.sizes, geometry.strides)
 
     marks_of(first)[...] = True
     return bool(marks_of(second).any())
@@ -133,9 +129,9 @@ class Box(NamedTuple):
 
 
 class _Stretch(NamedTuple):
-    """Dimensions that together are `count` elements, `stride` apart."""
+    """Dimensions that together are `length` elements, `stride` apart."""
 
-    count: int
+    length: int
     stride: int
     dims: Shape
 
@@ -146,10 +142,10 @@ def _merged(stretches: Sequence[_Stretch], apart: range = range(0)) -> list[_Str
         outer = merged[-1] if merged else None
         if (
             outer
-            and outer.stride == inner.count * inner.stride
+            and outer.stride == inner.length * inner.stride
             and not any(d in apart for d in outer.dims + inner.dims)
         ):
-            merged[-1] = _Stretch(outer.count * inner.count, inner.stride, outer.dims + inner.dims)
+            merged[-1] = _Stretch(outer.length * inner.length, inner.stride, outer.dims + inner.dims)
         else:
             merged.append(inner)
     return merged
@@ -158,7 +154,7 @@ def _merged(stretches: Sequence[_Stretch], apart: range = range(0)) -> list[_Str
 class _Axis(NamedTuple):
     extent: int
     start: int
-    count: int
+    length: int
     step: int
     dims: Shape
 
@@ -166,15 +162,15 @@ class _Axis(NamedTuple):
 def _split_run(run: _Stretch, start: int, parts: Sequence[_Stretch]) -> list[_Axis] | None:
     """Divides a run of the base into one axis for each part of the view that lies along it."""
     if not parts:
-        return [_Axis(run.count, start, 1, 1, ())]
-    axes, length = [], run.count
+        return [_Axis(run.length, start, 1, 1, ())]
+    axes, length = [], run.length
     for part in parts:
         step, misfit = divmod(part.stride, run.stride)
         unit = 1 if part is parts[-1] else step
         first, start = divmod(start, unit)
-        if misfit or length % unit or first + (part.count - 1) * (step // unit) >= length // unit:
+        if misfit or length % unit or first + (part.length - 1) * (step // unit) >= length // unit:
             return None
-        axes.append(_Axis(length // unit, first, part.count, step // unit, part.dims))
+        axes.append(_Axis(length // unit, first, part.length, step // unit, part.dims))
         length = unit
     return axes
 
@@ -188,7 +184,7 @@ def _axes_by_run(
         parts = _merged(list(itertools.takewhile(lambda part: part.stride >= run.stride, remaining)), picks)  # noqa: B023
         remaining = remaining[sum(len(part.dims) for part in parts) :]
         start, offset = divmod(offset, run.stride)
-        axes = _split_run(run, start, parts) if 0 <= start < run.count else None
+        axes = _split_run(run, start, parts) if 0 <= start < run.length else None
         if axes is None:
             return None
         divided.append(axes)
@@ -209,21 +205,17 @@ def find_box(base: Geometry, view: Geometry, pick_count: int) -> Box | None:
         groups = list(zip((run.dims for run in runs), divided, strict=True))
         # What is left has one element, or repeats it.
         moving = base.moving_dims()
-        groups += [
-            ((dim,), [_Axis(size, 0, 1, 1, ())]) for dim, size in enumerate(base.sizes) if dim not in moving
-        ]
+        groups += [((dim,), [_Axis(size, 0, 1, 1, ())]) for dim, size in enumerate(base.sizes) if dim not in moving]
         groups.sort(key=lambda group: group[0])
         axes = [axis for _, group in groups for axis in group]
         order = tuple(dim for dims, _ in groups for dim in dims)
-        if [dim for dim in order if base.sizes[dim] > 1] == [
-            dim for dim, n in enumerate(base.sizes) if n > 1
-        ]:
+        if [dim for dim in order if base.sizes[dim] > 1] == [dim for dim, n in enumerate(base.sizes) if n > 1]:
             order = tuple(range(len(order)))
         return Box(
             order,
             tuple(axis.extent for axis in axes),
             tuple(axis.start for axis in axes),
-            tuple(1 if axis.dims and axis.dims[0] in picks else axis.count for axis in axes),
+            tuple(1 if axis.dims and axis.dims[0] in picks else axis.length for axis in axes),
             tuple(axis.step for axis in axes),
             tuple(dim for axis in axes for dim in axis.dims if dim not in picks),
             tuple(next(k for k, axis in enumerate(axes) if dim in axis.dims) for dim in picks),

@@ -31,7 +31,7 @@ class RecordedTensor(torch.Tensor):
     # While its recording is open, that recording's mode gets every op first.
     __torch_dispatch__: Any = classmethod(_escaped)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<recorded {type_text(self.recorded_view.dtype, self.recorded_view.geometry.sizes)}>"
 
     def __format__(self, format_spec: str) -> str:

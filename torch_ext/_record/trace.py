@@ -1,7 +1,6 @@
 """Opens a recording, and closes it into a program."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,20 +11,12 @@ from torch_ext import _torch_private as private
 from torch_ext._backend.runner import Runner
 from torch_ext._errors import user_line
 from torch_ext._options import current_options
-from torch_ext._record import gradients
+from torch_ext._record import gradients, overlaps
 from torch_ext._record.array import Array
 from torch_ext._record.dispatch import Dispatcher
 from torch_ext._record.functions import FunctionInterceptor
 from torch_ext._record.recording import Recording
-from torch_ext._record.sources import Captured, RandomState, Source, TensorArgument
-
-
-@contextlib.contextmanager
-def new_recording(*, is_reused: bool) -> Iterator[Recording]:
-    recording = Recording(is_reused=is_reused)
-    with recording.activated(), FunctionInterceptor(recording), Dispatcher(recording):
-        recording.builder.set_line(user_line())
-        yield recording
+from torch_ext._record.sources import Captured, RandomState, Source
 
 
 class Trace:
@@ -50,22 +41,20 @@ class Trace:
             [(x.leaf.value, x.cell.value.value) for x in written],
             [x.leaf.value for x in inputs if isinstance(x.source, RandomState)],
         )
+        handles = recording.handles.values()
         self._written_with_grad = [
-            x.source for x in written if x.tensor is not None and x.tensor.grad_fn is not x.grad_fn
+            x.source
+            for x in handles
+            if x.view.cell in recording.scope.first_writes and x.tensor.grad_fn is not x.grad_fn
         ]
-        self._differentiable: list[Source] = [
-            *(Captured(tensor) for tensor, _ in recording.captured.values()),
-            *(x.source for x in inputs if isinstance(x.source, TensorArgument)),
-        ]
+        self._differentiable = [handle.source for handle in handles]
         self._marks_gradients = any(self._needs_grad) or bool(self._written_with_grad)
         self._runner: Runner | None = None
 
     def fingerprint(self) -> tuple[object, list[Source]]:
         leaves = self.context.leaves()
         numbers = [repr(leaf.number) for leaf in leaves]
-        return (self.context.structure(), numbers), [
-            leaf.source for leaf in leaves if leaf.source is not None
-        ]
+        return (self.context.structure(), numbers), [leaf.source for leaf in leaves if leaf.source is not None]
 
     def run(self, what: str, arguments: Sequence[Any] = ()) -> Any:
         if self._runner is None:
@@ -83,13 +72,34 @@ class Trace:
         return private.tree_unflatten(leaves, self._structure)
 
     def _mark_gradients(self, outputs: list[torch.Tensor], arguments: Sequence[Any]) -> list[torch.Tensor]:
-        inputs = [
-            tensor for source in self._differentiable if (tensor := source.fetch(arguments)).requires_grad
-        ]
+        inputs = [tensor for source in self._differentiable if (tensor := source.fetch(arguments)).requires_grad]
         for source in self._written_with_grad:
             written = source.fetch(arguments)
             gradients.mark_written(written, [tensor for tensor in inputs if tensor is not written])
         pairs = zip(outputs, self._needs_grad, strict=True)
-        return [
-            gradients.mark_result(output, inputs) if needs_grad else output for output, needs_grad in pairs
-        ]
+        return [gradients.mark_result(output, inputs) if needs_grad else output for output, needs_grad in pairs]
+
+
+def _missing_covers(recording: Recording) -> list[torch.Tensor]:
+    """For each written captured tensor that is also captured as another view, one tensor that holds both."""
+    captured = [(x.cell, x.source.tensor) for x in recording.inputs if isinstance(x.source, Captured)]
+    tensors = [tensor for _, tensor in captured]
+    written = [k for k, (cell, _) in enumerate(captured) if cell in recording.scope.first_writes]
+    with private.plain_torch():
+        return (
+            [overlaps.cover_of(tensors[k], tensors) for k, _ in overlaps.clashes(tensors, written)] if written else []
+        )
+
+
+def make_trace(
+    record: Callable[[Recording], tuple[Any, Sequence[Array]]], *, is_reused: bool
+) -> tuple[Trace, Recording]:
+    """`record` gives the result, and the leaves that are declared as inputs."""
+    covers: list[torch.Tensor] = []
+    while True:
+        recording = Recording(is_reused=is_reused, covers=covers)
+        with recording.activated(), FunctionInterceptor(recording), Dispatcher(recording):
+            recording.builder.set_line(user_line())
+            made = record(recording)
+            if covers or not (covers := _missing_covers(recording)):
+                return Trace(recording, *made), recording

@@ -11,9 +11,9 @@ from torch_ext._record.strides import Box, Geometry, find_box
 
 
 class Pick(NamedTuple):
-    """A dimension that was indexed by a recorded value: the view moves by `index * stride`."""
+    """A dimension that was indexed by a recorded value: the view moves by `position * stride`."""
 
-    index: Array
+    position: Array
     size: int
     stride: int
 
@@ -30,7 +30,7 @@ def inverse(permutation: Sequence[int]) -> list[int]:
 def _starts(box: Box, picks: Sequence[Pick]) -> list[Array]:
     starts = [constant(start, torch.int64) for start in box.starts]
     for pick, axis in zip(picks, box.picked_axes, strict=True):
-        moved = pick.index if box.steps[axis] == 1 else pick.index * box.steps[axis]
+        moved = pick.position if box.steps[axis] == 1 else pick.position * box.steps[axis]
         starts[axis] = moved + starts[axis] if box.starts[axis] else moved
     return starts
 
@@ -45,19 +45,15 @@ def _element_indices(base: Geometry, view: Geometry, picks: Sequence[Pick]) -> l
     for dim in view.moving_dims():
         address = address + iota(view.sizes, dim) * view.strides[dim]
     for pick in picks:
-        address = address + pick.index * pick.stride
+        address = address + pick.position * pick.stride
     indices = [zeros(view.sizes, torch.int64)] * len(base.sizes)
     inside = None
     for dim in base.moving_dims():
         indices[dim], address = address / base.strides[dim], address.rem(base.strides[dim])
-        inside = (
-            indices[dim] < base.sizes[dim] if inside is None else inside & (indices[dim] < base.sizes[dim])
-        )
+        inside = indices[dim] < base.sizes[dim] if inside is None else inside & (indices[dim] < base.sizes[dim])
     if inside is not None and not is_gapless:
         check(
-            inside & address.eq(0),
-            UnsupportedError,
-            "A strided view reaches outside the tensor that it was made from",
+            inside & address.eq(0), UnsupportedError, "A strided view reaches outside the tensor that it was made from"
         )
     return indices
 

@@ -1,0 +1,28 @@
+"""Measures torch_ext beside its peers, in one process. Run it with nothing else running."""
+
+import argparse
+import os
+import tempfile
+
+import torch
+
+from benchmarks import loop_suite
+from benchmarks.loops import WORKLOADS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
+    parser.add_argument("--skip", nargs="+", choices=["jax", "inductor"], default=[], help="Inductor takes minutes")
+    parser.add_argument("--rounds", type=int, default=5, help="the median of this many runs is reported")
+    arguments = parser.parse_args()
+
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {os.cpu_count()} cores")
+    with tempfile.TemporaryDirectory() as cache:
+        # So that Inductor's first call is a first call.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

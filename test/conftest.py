@@ -1,0 +1,28 @@
+import functools
+
+import pytest
+import torch
+from oracle import assert_agrees
+from ways import WAYS
+
+import torch_ext as tx
+from torch_ext._backend import cache
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    cache.clear()
+    tx.metrics.reset()
+
+
+@pytest.fixture(params=WAYS)
+def run(request):
+    return WAYS[request.param]
+
+
+@pytest.fixture
+def agrees(run):
+    """Checks a program against the Python loop, with no fallback."""
+    yield functools.partial(assert_agrees, run)
+    assert tx.metrics.counter("fallbacks") == 0, tx.metrics.report()

@@ -1,0 +1,95 @@
+"""Ops and dtypes without generated code run as counted calls into ATen."""
+
+import pytest
+import torch
+from oracle import assert_agrees, assert_same
+from ways import compiled, directly
+
+import torch_ext as tx
+
+
+def test_each_call_is_counted_and_reported():
+    def program(cf, a, x):
+        return cf.fori_loop(0, 5, lambda i, c: torch.lgamma(c * c + i + 1) @ a, x)
+
+    assert_agrees(directly, program, torch.rand(3, 3), torch.rand(3))
+    assert tx.metrics.counter("fallbacks") == 5
+    assert "5 x aten.lgamma.default at test_fallbacks.py" in tx.metrics.report()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda i, c: torch.linalg.solve(c @ c.T + torch.eye(3), c),
+        lambda i, c: torch.linalg.cholesky(c @ c.T + torch.eye(3)),
+        lambda i, c: torch.linalg.qr(c + i)[0].T,
+        lambda i, c: c.sort(0).values + c.topk(2).indices[:, :1],
+        lambda i, c: torch.nn.functional.conv1d(c[None], c[:, :, None])[0].tanh(),
+        lambda i, c: torch.fft.ifft(torch.fft.fft(c).conj() * 1j * i).real,
+        lambda i, c: c.clone().digamma_().nan_to_num_().clamp(-2, 2),
+        lambda i, c: torch.cummax(c, 0, out=(c.new_empty(0), torch.empty(0, dtype=torch.long)))[0] - c,
+        lambda i, c: c.view(torch.uint8).flip(0).view(torch.float32) + c.view(torch.int32).sign(),
+    ],
+)
+@pytest.mark.parametrize("run", [directly, compiled])
+def test_ops(run, step):
+    assert_agrees(run, lambda cf, x: cf.fori_loop(0, 3, step, x), torch.randn(3, 3), tolerance=1e-4)
+    assert tx.metrics.counter("fallbacks") > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.complex64, torch.complex128])
+def test_other_dtypes(dtype):
+    def program(cf, xs, out):
+        def body(i, c):
+            x, t = c
+            out[i] = x * t + xs[i] + i
+            return torch.cat([out[i, 1:], x[:1]]) / 2, t + 0.25
+
+        return cf.fori_loop(0, 4, body, (xs[0], 0.5)), cf.fori_loop(0, 4, lambda i, c: c + xs[i], 0.0)
+
+    assert_agrees(directly, program, torch.randn(4, 40, dtype=dtype), torch.zeros(4, 40, dtype=dtype), tolerance=0)
+
+
+def test_writes_through_a_real_part():
+    def program(cf, z):
+        return cf.fori_loop(0, 2, lambda i, c: (z.real.add_(1), c + z.conj())[1], z * 0)
+
+    assert_agrees(directly, program, torch.randn(3, dtype=torch.complex64))
+
+
+def test_autocast():
+    linear, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
+    function = tx.compile(linear)
+    assert function(x).dtype == torch.float32
+    for _ in range(2):
+        linear.weight.data.mul_(2)
+        with torch.autocast("cpu"):
+            expected = linear(x)
+            assert_same(function(x), expected)
+
+
+def test_custom_op_runs_once_a_step():
+    seen = []
+
+    @torch.library.custom_op("torch_ext_test::note", mutates_args=("x",))
+    def note(x: torch.Tensor, n: int) -> None:
+        seen.append(x.item())
+        x += n
+
+    x = torch.zeros(())
+    tx.fori_loop(0, 3, lambda i, c: note(x, 2), None)
+    assert (seen, x.item()) == ([0, 2, 4], 6)
+
+
+def test_float_arguments_do_not_recompile():
+    x = torch.randn(5)
+    for p in (1.5, 2.5):
+        assert_same(
+            tx.fori_loop(0, 1, lambda i, c: c.renorm(p, 0, 0.5).lgamma(), x[None]), x[None].renorm(p, 0, 0.5).lgamma()
+        )
+    assert tx.metrics.counter("compiles") == 1
+
+
+def test_atens_error_arrives_as_itself():
+    with pytest.raises(torch.linalg.LinAlgError):
+        tx.fori_loop(0, 3, lambda i, c: torch.linalg.cholesky(c - i * torch.eye(2)), torch.eye(2))

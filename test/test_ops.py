@@ -1,0 +1,38 @@
+"""Each op that has a lowering, on samples from torch's own database of ops."""
+
+import random
+import re
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+import torch_ext as tx
+from torch_ext._ops import registry
+
+RANDOM = {"bernoulli", "exponential", "multinomial", "normal", "uniform"}
+LOWERED = {name.partition(".")[0].strip("_") for name in registry._LOWERINGS} - RANDOM
+LOWERED |= {"nn.functional.pad", "nn.functional.layer_norm", "linalg.vector_norm", "matmul", "einsum"}
+OPS = [
+    op
+    for op in op_db
+    if {op.name, op.name.removeprefix("nn.functional.")} & LOWERED and not re.search("empty|rand|complex", op.full_name)
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_matches_eager(op, dtype):
+    if dtype not in op.supported_dtypes("cpu"):
+        dtype = next(other for other in (torch.float64, torch.int64) if other in op.supported_dtypes("cpu"))
+    samples = list(op.sample_inputs("cpu", dtype))
+    for sample in random.Random(0).sample(samples, min(len(samples), 4)):
+        leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+
+        def call(*given):
+            args, kwargs = tree_unflatten(list(given), structure)
+            return op(*args, **kwargs)
+
+        torch.testing.assert_close(tx.compile(call)(*leaves), call(*leaves), rtol=1e-4, atol=1e-4, equal_nan=True)

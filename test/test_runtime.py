@@ -1,0 +1,107 @@
+"""A running loop: no Python, no GIL, no allocation, and it can be interrupted."""
+
+import concurrent.futures
+import subprocess
+import sys
+import textwrap
+import threading
+import tracemalloc
+
+import pytest
+import torch
+
+import torch_ext as tx
+
+
+def run_script(source):
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_python_work_and_memory_do_not_grow_with_the_steps():
+    function, xs = (
+        tx.compile(lambda n, x: tx.fori_loop(0, n, lambda i, c: (c @ xs[i % 4]).softmax(0), x)),
+        torch.randn(4, 99, 99),
+    )
+
+    def measure(steps):
+        arguments, calls = (torch.tensor(steps), xs[0, 0]), []
+        tracemalloc.start()
+        sys.setprofile(lambda *event: calls.append(None))
+        function(*arguments)
+        sys.setprofile(None)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return len(calls), peak
+
+    measure(1)
+    few, many = measure(1), measure(20000)
+    assert many[0] == few[0]
+    assert many[1] < few[1] + 10000
+
+
+@pytest.mark.parametrize("carry", ["torch.zeros(())", "torch.zeros(300000)"])
+def test_ctrl_c_stops_an_endless_loop(carry):
+    output = run_script(f"""
+        import os, signal, threading, time, torch, torch_ext as tx
+
+        def interrupt():
+            # This thread gets to run only if the loop has released the GIL.
+            while tx.metrics.counter("executions") == 0:
+                time.sleep(0.01)
+            time.sleep(0.1)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt).start()
+        try:
+            tx.fori_loop(0, 2, lambda i, x: tx.while_loop(lambda c: c.sum() > -1, torch.cos, x), {carry})
+        except KeyboardInterrupt:
+            print("interrupted")
+        print(tx.fori_loop(0, 4, lambda i, c: c + i, 0).item())
+    """)
+    assert output == ["interrupted", "6"]
+
+
+def test_threads_record_and_run_at_once():
+    start = threading.Barrier(4)
+
+    def work(size):
+        start.wait()
+        x = torch.randn(size, 300)
+        for _ in range(5):
+            torch.testing.assert_close(tx.fori_loop(0, 3, lambda i, c: c.sin() + i, x), ((x.sin().sin() + 1).sin() + 2))
+        return size
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, [100, 100, 200, 7])) == [100, 100, 200, 7]
+
+
+def test_forked_child_runs_parallel_kernels():
+    output = run_script("""
+        import os, torch, torch_ext as tx
+
+        x = torch.zeros(20000)
+        function = tx.compile(lambda x: tx.fori_loop(0, 50, lambda i, c: c.sin().tanh().cos() * 0 + 1, x)[-1])
+        function(x)
+        if os.fork() == 0:
+            os._exit(int(function(x)))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """)
+    assert output == ["1"]
+
+
+def test_import_changes_nothing_in_torch_and_loads_no_compiler():
+    output = run_script("""
+        import sys, torch
+
+        before = set(dir(torch)), dict(vars(torch.Tensor)), torch.get_rng_state().tolist()
+        import torch_ext
+
+        print(before == (set(dir(torch)), dict(vars(torch.Tensor)), torch.get_rng_state().tolist()))
+        print(torch._C._get_privateuse1_backend_name(), "llvmlite" in sys.modules)
+        torch_ext.fori_loop(0, 2, lambda i, c: c + 1, torch.zeros(2))
+        print("torch._dynamo" in sys.modules)
+    """)
+    assert output == ["True", "privateuseone", "False", "False"]

@@ -1,0 +1,49 @@
+"""Real tensors that share memory."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from torch_ext._record.sources import geometry_of
+from torch_ext._record.strides import Geometry, share_elements
+
+
+def _bytes_of(tensor: torch.Tensor) -> Geometry:
+    size = tensor.element_size()
+    return Geometry((*tensor.shape, size), (*(stride * size for stride in tensor.stride()), 1), tensor.data_ptr())
+
+
+def clashes(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The positions of each written tensor and of another that shares a byte with it."""
+    storages = [(start := (storage := x.untyped_storage()).data_ptr(), start + storage.nbytes()) for x in tensors]
+    for first in written:
+        start, end = storages[first]
+        for second, (other_start, other_end) in enumerate(storages):
+            is_near = second != first and start < other_end and other_start < end
+            if is_near and share_elements(_bytes_of(tensors[first]), _bytes_of(tensors[second])):
+                yield first, second
+
+
+def _read_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether an offset in their storages names the same element."""
+    plain = not any(tensor.is_conj() or tensor.is_neg() for tensor in (first, second))
+    return (
+        plain
+        and first.dtype is second.dtype
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    )
+
+
+def lies_inside(tensor: torch.Tensor, cover: torch.Tensor) -> bool:
+    """`cover` has no gaps."""
+    inner, outer = geometry_of(tensor), geometry_of(cover)
+    return _read_alike(tensor, cover) and outer.offset <= inner.offset <= outer.offset + outer.span - inner.span
+
+
+def cover_of(member: torch.Tensor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A tensor without gaps that holds all those of `tensors` which are views of the same storage as `member`."""
+    family = [member, *(tensor for tensor in tensors if _read_alike(tensor, member))]
+    geometries = [geometry_of(tensor) for tensor in family]
+    start, end = min(g.offset for g in geometries), max(g.offset + g.span for g in geometries)
+    whole = next((x for x in family if x.is_contiguous() and x.numel() == end - start), None)
+    return member.detach().as_strided((end - start,), (1,), start) if whole is None else whole.detach()
