@@ -6,22 +6,34 @@ import tempfile
 
 import torch
 
-from benchmarks import loop_suite
+from benchmarks import loop_suite, op_suite
 from benchmarks.loops import WORKLOADS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="loops, recording or top-k; all by default")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
     parser.add_argument("--skip", nargs="+", choices=["jax", "inductor"], default=[], help="Inductor takes minutes")
     parser.add_argument("--rounds", type=int, default=5, help="the median of this many runs is reported")
     arguments = parser.parse_args()
 
+    suites = {
+        "loops": lambda: loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds),
+        "top-k": lambda: op_suite.top_k(arguments.rounds),
+        # Last, so that the other suites run in a process that has no device.
+        "recording": lambda: op_suite.recording(arguments.rounds),
+    }
+    if unknown := set(arguments.suites) - set(suites):
+        parser.error(f"there is no suite {unknown.pop()!r}; choose from {', '.join(suites)}")
+
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as cache:
         # So that Inductor's first call is a first call.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds)
+        for name, run in suites.items():
+            if name in (arguments.suites or suites):
+                run()
 
 
 if __name__ == "__main__":

@@ -22,6 +22,16 @@ def ours(workload: Workload) -> Run:
     return lambda: function(*arguments)
 
 
+def ours_on_xla(workload: Workload) -> Run:
+    natively = ours(workload)
+
+    def run() -> object:
+        with tx.options(backend="xla"):
+            return natively()
+
+    return run
+
+
 def ours_plain(workload: Workload) -> Run:
     """Records the body again at every call."""
     arguments = _tensors(workload)

@@ -12,6 +12,7 @@ from benchmarks.timing import Run, geometric_mean, median_seconds, print_table, 
 CONTENDERS: dict[str, Callable[[Workload], Run]] = {
     "ours": contenders.ours,
     "plain": contenders.ours_plain,
+    "xla": contenders.ours_on_xla,
     "eager": contenders.eager,
     "jax": contenders.jax_jit,
     "inductor": contenders.inductor,
@@ -55,7 +56,7 @@ def _print_with_means(title: str, header: list[str], rows: list[list], first_rat
 
 
 def run(names: Sequence[str], skipped: Sequence[str], rounds: int) -> None:
-    systems = [system for system in CONTENDERS if system not in skipped]
+    systems = [system for system in CONTENDERS if system not in skipped and (system != "xla" or "jax" not in skipped)]
     # Each system's one-off start-up is kept out of the first workload's time.
     warm_up = Workload(2, lambda xp, i, carry, data: (xp.sin(carry[0]),), (zeros(3),), ())
     for system in systems:
@@ -78,3 +79,10 @@ def run(names: Sequence[str], skipped: Sequence[str], rounds: int) -> None:
         [[name, 1e3 * t["ours"], _ratio(t, "jax"), _ratio(t, "inductor")] for name, (_, t) in results.items()],
         first_ratio=2,
     )
+    if "xla" in systems:
+        _print_with_means(
+            "Our StableHLO on the XLA back end. The ratio is our time over JAX's, so below 1 we are faster.",
+            ["workload", "ours on XLA, µs", "time over JAX's"],
+            [[name, 1e6 * t["xla"], _ratio(t, "xla", "jax")] for name, (t, _) in results.items()],
+            first_ratio=2,
+        )

@@ -1,7 +1,7 @@
-"""Writes csrc/codegen/polynomials.h, the coefficients behind the vectorised math functions.
+"""Writes csrc/ir/polynomials.h, the coefficients behind the vectorised math functions.
 
 Each polynomial interpolates its function at Chebyshev nodes, which comes within a small factor of the best
-possible error. Usage: python scripts/fit_polynomials.py > csrc/codegen/polynomials.h, then scripts/format.
+possible error. Usage: python scripts/fit_polynomials.py > csrc/ir/polynomials.h, then scripts/format.
 """
 
 from collections.abc import Callable
@@ -60,7 +60,7 @@ def literals(function: Function, interval: tuple[mp.mpf, mp.mpf], count: int, di
 
 def main() -> None:
     print("// Written by scripts/fit_polynomials.py. The highest power comes first.")
-    print("#pragma once\n\n#include <vector>\n\nnamespace tx::codegen {\n")
+    print("#pragma once\n\n#include <vector>\n\nnamespace tx {\n")
     print("struct Polynomial {\n  std::vector<double> float32, float64;\n};\n")
     for name, meaning, function, interval, (short, long) in FITS:
         both = f"{literals(function, interval, short, 10)}, {literals(function, interval, long, 18)}"
@@ -71,7 +71,7 @@ def main() -> None:
 
     print("// erfc(x) = exp(P(x - 2)), from x = 1 to where erf(x) rounds to 1: 4 for float32, 6 for float64")
     print(f"inline const Polynomial kErfTail{{{literals(tail, (-1, 2), 10, 10)}, {literals(tail, (-1, 4), 27, 18)}}};")
-    print("\n}  // namespace tx::codegen")
+    print("\n}  // namespace tx")
 
 
 if __name__ == "__main__":

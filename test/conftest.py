@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import pytest
 import torch
@@ -14,6 +15,10 @@ def _fresh_state():
     torch.manual_seed(0)
     cache.clear()
     tx.metrics.reset()
+    yield
+    # What a test leaves pending on the device must not reach the next.
+    gc.collect(0)
+    tx.sync()
 
 
 @pytest.fixture(params=WAYS)

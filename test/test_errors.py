@@ -148,7 +148,14 @@ def test_index_out_of_range(read):
 def test_run_time_error_points_to_the_line_of_its_own_call():
     xs = torch.ones(2)
     lines = set()
-    for body in (lambda i, c: c + xs[i], lambda i, c: c + xs[i]):
+
+    def first(i, c):
+        return c + xs[i]
+
+    def second(i, c):
+        return c + xs[i]
+
+    for body in (first, second):
         with pytest.raises(IndexError) as caught:
             tx.fori_loop(0, 3, body, 0.0)
         lines.add(str(caught.value))

@@ -23,7 +23,7 @@ def test_each_call_is_counted_and_reported():
         lambda i, c: torch.linalg.solve(c @ c.T + torch.eye(3), c),
         lambda i, c: torch.linalg.cholesky(c @ c.T + torch.eye(3)),
         lambda i, c: torch.linalg.qr(c + i)[0].T,
-        lambda i, c: c.sort(0).values + c.topk(2).indices[:, :1],
+        lambda i, c: c.median(0).values + c.kthvalue(2).indices[:, None],
         lambda i, c: torch.nn.functional.conv1d(c[None], c[:, :, None])[0].tanh(),
         lambda i, c: torch.fft.ifft(torch.fft.fft(c).conj() * 1j * i).real,
         lambda i, c: c.clone().digamma_().nan_to_num_().clamp(-2, 2),

@@ -27,7 +27,7 @@ def test_ir_of_special_scalars():
     assert_expected_inline(
         tx.lower(lambda x: x * 1 + 0.5, torch.ones(2)).ir_text(),
         """\
-computation main {
+computation "main" {
   %0: float32[2] = parameter 0
   %1: float32[] = parameter 1 device_data=true
   %2: float32[] = constant 1 device_data=false
@@ -48,18 +48,18 @@ def test_ir_of_a_while_loop():
     assert_expected_inline(
         tx.lower(halve, torch.tensor(1), torch.ones(2), torch.ones(2)).ir_text(),
         """\
-computation main {
+computation "main" {
   %0: int64[] = parameter 0 device_data=true
   %1: float32[2] = parameter 1
   %2: float32[2] = parameter 2
-  %3: int64[] = constant 1 device_data=false
-  %4: int64[] = constant 0 device_data=false
-  %5: int64[], %6: float32[2] = while(%0, %1) captures(%4, %3, %2)
+  %3: int64[] = constant 0 device_data=false
+  %4: int64[] = constant 1 device_data=false
+  %5: int64[], %6: float32[2] = while(%0, %1) captures(%3, %4, %2)
       carries(%7: int64[], %8: float32[2]) cond {
-    %9: bool[] = lt(%4, %7)
+    %9: bool[] = lt(%3, %7)
     yield %9
   } body {
-    %10: int64[] = sub(%7, %3)
+    %10: int64[] = sub(%7, %4)
     %11: float32[2] = mul(%8, %2)
     yield %10, %11
   }
@@ -76,7 +76,7 @@ def test_ir_of_a_write_in_a_branch():
     assert_expected_inline(
         tx.lower(clear, torch.tensor(True), torch.ones(3)).ir_text(),
         """\
-computation main {
+computation "main" {
   %0: bool[] = parameter 0 device_data=true
   %1: float32[3] = parameter 1
   %2: float32[], %3: float32[3] = cond(%0) captures(%1) then {

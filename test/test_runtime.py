@@ -1,22 +1,15 @@
 """A running loop: no Python, no GIL, no allocation, and it can be interrupted."""
 
 import concurrent.futures
-import subprocess
 import sys
-import textwrap
 import threading
 import tracemalloc
 
 import pytest
 import torch
+from processes import run_script
 
 import torch_ext as tx
-
-
-def run_script(source):
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
 
 
 def test_python_work_and_memory_do_not_grow_with_the_steps():

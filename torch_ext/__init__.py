@@ -1,8 +1,11 @@
 """Compile PyTorch loops to one native program."""
 
-from torch_ext import metrics
+from torch_ext import debug, metrics, sharding
 from torch_ext._compile import compile
+from torch_ext._composites.api import composite
+from torch_ext._composites.registry import register_lowering
 from torch_ext._control.api import cond, fori_loop, scan, while_loop
+from torch_ext._device.api import device, scalar, sync
 from torch_ext._errors import Error
 from torch_ext._lowering_context import LoweringContext, lower
 from torch_ext._options import options
@@ -11,11 +14,18 @@ __all__ = [
     "Error",
     "LoweringContext",
     "compile",
+    "composite",
     "cond",
+    "debug",
+    "device",
     "fori_loop",
     "lower",
     "metrics",
     "options",
+    "register_lowering",
+    "scalar",
     "scan",
+    "sharding",
+    "sync",
     "while_loop",
 ]

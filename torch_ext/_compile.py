@@ -9,13 +9,16 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import torch
 
+from torch_ext import _events
 from torch_ext import _torch_private as private
+from torch_ext._composites.registry import registry
 from torch_ext._control.places import Reach
-from torch_ext._errors import ArgumentError, UnsupportedError
+from torch_ext._device.storage import is_on_device
+from torch_ext._errors import ArgumentError, UnsupportedError, line_text, user_line
 from torch_ext._function import RecordedFunction, record_function
 from torch_ext._options import current_options
 from torch_ext._record.recording import active
-from torch_ext._record.sources import Captured
+from torch_ext._record.sources import Captured, shardings
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -27,7 +30,14 @@ _VALUE_TYPES = frozenset((type(None), bool, int, str, bytes, torch.dtype, torch.
 
 
 def _layout_of(tensor: torch.Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_cpu
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.requires_grad,
+        tensor.is_cpu,
+        shardings.get(tensor) if shardings.data else None,
+    )
 
 
 class _Identity:
@@ -71,6 +81,7 @@ class _Variant:
 
     def __init__(self, recorded: RecordedFunction, arguments: Sequence[Any]) -> None:
         self.trace = recorded.trace
+        self.touches_device = recorded.recording.touches_device
         self.uses_storage_offsets = recorded.recording.uses_storage_offsets
         reach = recorded.watch.reach
         tensors = recorded.recording.captured_tensors()
@@ -114,12 +125,22 @@ class _Recordings:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments, structure = private.flatten_call(args, kwargs)
-        signature = (structure, current_options(), private.mode_signature(), *_signature_of(arguments))
+        if private.custom_device_name() and any(isinstance(x, torch.Tensor) and is_on_device(x) for x in arguments):
+            return self._call_on_device(args, kwargs)
+        signature = (
+            structure,
+            current_options(),
+            private.mode_signature(),
+            registry.offer_count,
+            *_signature_of(arguments),
+        )
         variant = next(
             (v for v in self._by_signature.get(signature, ()) if v.serves(arguments) and v.is_current()), None
         )
         if variant is None:
             variant = self._record(signature, arguments, private.tree_flatten((args, kwargs))[1])
+        if variant.touches_device:
+            return self._call_on_device(args, kwargs)
         if variant.uses_storage_offsets and any(isinstance(x, torch.Tensor) and x.storage_offset() for x in arguments):
             raise UnsupportedError.at(
                 f"{self._name} uses as_strided, so its arguments must begin where their storage does",
@@ -127,7 +148,23 @@ class _Recordings:
             )
         return variant.trace.run(self._name, arguments)
 
+    def _call_on_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The device records and caches everything by itself."""
+        return private.tree_map(
+            lambda x: x.clone() if isinstance(x, torch.Tensor) else x, self._function(*args, **kwargs)
+        )
+
     def _record(self, signature: Hashable, arguments: Sequence[Any], structure: private.TreeSpec) -> _Variant:
+        why = (
+            "its first call"
+            if not self._by_signature
+            else "a changed mode, float or captured tensor"
+            if signature in self._by_signature
+            else "a new signature"
+        )
+        reason = f"{self._name} at {line_text(user_line())}: {why}"
+        _events.count("traces", reason)
+        _events.debug(f"recording {reason}")
         variant = _Variant(record_function(self._function, arguments, structure, is_reused=True), arguments)
         with self._lock:
             earlier = [other for other in self._by_signature.pop(signature, ()) if other.is_current()]

@@ -1,31 +1,17 @@
 """The errors that name a user's mistake, and the user's line that they point to."""
 
-import functools
+import contextlib
 import os
-import sys
-from types import FrameType
 
 import torch
 
 from torch_ext import _C
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
-
-
-@functools.lru_cache(maxsize=4096)
-def _source_line(file: str, line: int) -> _C.SourceLine:
-    return _C.SourceLine(file.encode(errors="replace").decode(), line)
-
-
-def user_line() -> _C.SourceLine:
-    """The innermost line on the stack that is in neither torch nor torch_ext."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARY_FOLDERS) and not file.endswith(os.sep + "contextlib.py"):
-            return _source_line(file, frame.f_lineno or 0)
-        frame = frame.f_back
-    return _source_line("<unknown>", 0)
+_C.set_library_paths(
+    [*(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__)), contextlib.__file__, "<eval_with_key>"]
+)
+# The innermost line on the stack that is in neither torch nor torch_ext.
+user_line = _C.user_line
 
 
 def line_text(line: _C.SourceLine) -> str:
@@ -80,6 +66,18 @@ class AliasError(Error):
 
 class UnsupportedError(Error, NotImplementedError):
     """Valid torch code that torch_ext cannot compile."""
+
+
+class CompositeError(Error, ValueError):
+    """A composite or a lowering of one is defined or called wrongly."""
+
+
+class MissingExtraError(Error, ImportError):
+    pass
+
+
+class LostValueError(Error):
+    """A tensor on the device has no value, because the work that was to compute it failed."""
 
 
 class IndexRangeError(Error, IndexError):

@@ -6,6 +6,7 @@ import sys
 import threading
 
 COUNTERS = ("traces", "compiles", "executions", "fallbacks")
+REPORTED = (*COUNTERS, "composites")
 # Reasons name source lines, which a program that generates code has without end.
 _MAX_REASONS = 1000
 

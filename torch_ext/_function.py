@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_ext import _C, _events
+from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._control.python_state import StateWatch
 from torch_ext._record import gradients
@@ -33,7 +33,7 @@ def _stand_in(recording: Recording, position: int, tensor: torch.Tensor) -> torc
         require_plain(tensor)
         geometry, requires_grad = geometry_of(tensor)._replace(offset=0), tensor.requires_grad
     view = recording.add_input(TensorArgument(position), tensor, geometry)
-    stand_in: torch.Tensor = RecordedTensor.over(view, recording.device)
+    stand_in: torch.Tensor = RecordedTensor.over(view)
     if requires_grad:
         stand_in = gradients.mark_result(stand_in)
     recording.handles[id(stand_in)] = Handle(stand_in, view, recording.inputs[-1].source, stand_in.grad_fn)
@@ -84,5 +84,4 @@ def record_function(
         except FloatsInspected as inspected:
             fixed_floats |= inspected.positions
         else:
-            _events.count("traces")
             return RecordedFunction(*made, watch, fixed_floats)

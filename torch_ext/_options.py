@@ -15,7 +15,7 @@ class Options(NamedTuple):
 
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "backend": ("native",),
+    "backend": ("native", "xla"),
     "special_scalars": ("unless_parameter", "inline", "device_data"),
     "eager": (False, True),
 }
@@ -37,7 +37,7 @@ def options(
     """Changes the given settings inside a `with` block. The others stay as they are.
 
     Args:
-        backend: "native", machine code for this CPU.
+        backend: "native", machine code for this CPU, or "xla", whatever platform jaxlib has.
         special_scalars: what becomes of a scalar that is 0, 1 or -1. "unless_parameter" makes a literal a
             constant and a 0-dim tensor a parameter, "inline" makes both constants, and "device_data" makes
             both parameters.

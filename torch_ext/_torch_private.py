@@ -19,6 +19,7 @@ is_leaf = _pytree.tree_is_leaf
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 _T = TypeVar("_T", bound=torch.Tensor)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def leaf_paths(tree: Any) -> list[str]:
@@ -27,6 +28,16 @@ def leaf_paths(tree: Any) -> list[str]:
         return [_pytree.keystr(path).replace("'", '"') for path, _ in _pytree.tree_flatten_with_path(tree)[0]]
     except ValueError:  # a container that was registered without names for its children
         return [f"<leaf {k}>" for k in range(len(tree_leaves(tree)))]
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Dynamo watches all Python that runs inside torch.compile and torch.cond, kernels and modes too.
+
+    Unlike `torch.compiler.disable`, this does not import it.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return function
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -52,13 +63,15 @@ def hollow_tensor(
     )
 
 
+def dtype_settings() -> Hashable:
+    """torch's own settings that change the dtypes of results."""
+    is_autocasting = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu")
+    return torch.get_default_dtype(), is_autocasting and torch.get_autocast_dtype("cpu")
+
+
 def mode_signature() -> Hashable:
-    """torch's own settings that change which ops some code dispatches, or their dtypes."""
-    autocast = torch._C._is_any_autocast_enabled() and (
-        torch.is_autocast_enabled("cpu"),
-        torch.get_autocast_dtype("cpu"),
-    )
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast
+    """Those, and the settings that change which ops some code dispatches."""
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), dtype_settings()
 
 
 def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
@@ -92,6 +105,11 @@ class Schema(NamedTuple):
     returned: tuple[str | None, ...]  # for each result, the written parameter that it is
     returns_python_values: bool
     is_view: bool
+
+    def results_among(self, named: dict[str, Any]) -> Any:
+        """What an op that returns the arguments which it writes returns."""
+        results = tuple(named[name] for name in self.returned if name)
+        return results if len(results) > 1 else results[0]
 
 
 @functools.cache
@@ -214,3 +232,138 @@ def without_onednn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_mkldnn_enabled(before)
+
+
+# What the lazy device needs.
+
+_kept_alive: list[object] = []
+_DEVICE_KEY = torch._C.DispatchKey.PrivateUse1
+_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def with_lazy_flags_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    torch._C._set_conj(tensor, model.is_conj())
+    torch._C._set_neg(tensor, model.is_neg())
+    return tensor
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """For a kernel's own ops, which autograd and autocast must not see."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        yield
+
+
+def on_cpu_kernel(op: OpOverload) -> Callable[..., Any]:
+    return functools.partial(op.redispatch, _CPU_KEYS)
+
+
+def ops_with_default_kernels() -> list[OpOverload]:
+    """The ATen ops, views aside, that have a kernel for every device that registers none."""
+    keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    names = {name for key in keys for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)}
+    ops = []
+    for name in sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::")):
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        if not (op.is_view or torch.Tag.inplace_view in op.tags or is_composite(op)):
+            ops.append(op)
+    return ops
+
+
+def is_primitive_on_cpu(op: OpOverload) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU")
+
+
+def custom_device_name() -> str | None:
+    name = torch._C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+class _Engine:
+    """Autograd's engine, for a process with the device."""
+
+    def __init__(self, engine: Any, errors: list[BaseException]) -> None:
+        self._engine = engine
+        self._errors = errors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        # The engine started its threads before the device existed, so it has none for it.
+        with torch.autograd.set_multithreading_enabled(
+            torch.cuda.is_available() and torch.autograd.is_multithreading_enabled()
+        ):
+            try:
+                return self._engine.run_backward(*args, **kwargs)
+            except SystemError:
+                if not self._errors:
+                    raise
+        # An exception from a hook, which the guard had to put aside.
+        error = self._errors.pop()
+        self._errors.clear()
+        raise error
+
+
+def register_device(
+    name: str, module: object, answer_despite_error: Callable[[object, list[BaseException]], Any]
+) -> None:
+    # Otherwise the first backward would start a thread for the device, and a process with that cannot fork.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).sum().backward()
+
+    errors: list[BaseException] = []
+
+    class Guard(torch._C._acc.DeviceGuard):  # type: ignore[misc, name-defined]
+        # pybind11 takes a bare C function for "not overridden". A partial runs no Python code either.
+        type_ = staticmethod(functools.partial(answer_despite_error(torch._C._autograd.DeviceType.PrivateUse1, errors)))
+
+    # torch keeps only the C++ halves of these alive.
+    _kept_alive.extend((torch.utils.backend_registration._DummyPrivateUse1Hook(), Guard()))
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module, *_kept_alive)
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = _Engine(variable._execution_engine, errors)
+
+
+def intercept_new_storage(name: str, make: Callable[[int, torch.device], Any]) -> None:
+    """A device that is written in Python has no allocator, so torch would crash in making a storage on it."""
+    allocate = torch.UntypedStorage.__new__
+
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if device is None or isinstance(device, int) or torch.device(device).type != name:
+            return allocate(cls, *args, **kwargs)
+        if args and not isinstance(args[0], int):
+            return make(len(args[0]), torch.device(device)).copy_(allocate(cls, *args))
+        return make(args[0] if args else 0, torch.device(device))
+
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
+
+
+def print_from_cpu(applies: Callable[[torch.Tensor], bool]) -> None:
+    """torch formats a tensor with a dozen ops, each of which the device would compile."""
+    module: Any = torch._tensor_str
+    format_values = module._tensor_str
+    module._tensor_str = lambda tensor, indent: format_values(tensor.cpu() if applies(tensor) else tensor, indent)
+
+
+def control_flow_name(function: object) -> str | None:
+    """The name of one of torch's higher-order operators, such as "while_loop"."""
+    return function.name() if isinstance(function, torch._ops.HigherOrderOperator) else None
+
+
+def register_control_flow(forms: dict[str, Callable[..., Any]]) -> None:
+    """At autograd's key too, so that a gradient through one is ours to give or to refuse."""
+    for name, form in forms.items():
+        _register_form(getattr(torch.ops.higher_order, name), form)
+
+
+def _register_form(operator: Any, form: Callable[..., Any]) -> None:
+    @hidden_from_dynamo
+    def at_autograd(*args: Any, **kwargs: Any) -> Any:
+        is_tracing = any(isinstance(x, torch.Tensor) and has_own_dispatch(x) for x in tree_leaves(args))
+        return (operator.py_kernels[torch._C.DispatchKey.Autograd] if is_tracing else form)(*args, **kwargs)
+
+    operator.py_impl(_DEVICE_KEY)(hidden_from_dynamo(form))
+    operator.py_impl(torch._C.DispatchKey.AutogradPrivateUse1)(at_autograd)

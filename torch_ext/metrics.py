@@ -19,10 +19,13 @@ def counter(name: str) -> int:
 
 
 def report() -> str:
-    """The counters, each with its causes and the lines of your code that they come from."""
+    """The counters, each with its causes and the lines of your code that they come from.
+
+    It ends with the implementation that each composite was given.
+    """
     lines = []
     with _events.lock:
-        for name in _events.COUNTERS:
+        for name in _events.REPORTED:
             lines.append(f"{name}: {_events.totals[name]}")
             lines += [f"  {count} x {reason}" for reason, count in _events.reasons[name].most_common()]
     return "\n".join(lines)

@@ -11,9 +11,14 @@ namespace tx::bindings {
 namespace py = pybind11;
 using namespace py::literals;
 
+void bind_source_lines(py::module_& module);
+void bind_device(py::module_& module);
 void bind_ir(py::module_& module);
 void bind_lowering(py::module_& module);
 void bind_runtime(py::module_& module);
+
+// The innermost line on Python's stack that is in none of the library paths.
+std::shared_ptr<SourceLine> user_line();
 
 // None is the empty payload. The last owner may be a thread that does not hold the GIL.
 inline Payload to_payload(py::handle object) {

@@ -1,6 +1,7 @@
 #include "bindings/bindings.h"
 #include "ir/builder.h"
 #include "ir/structure.h"
+#include "lowering/composites.h"
 
 namespace tx::bindings {
 namespace {
@@ -76,6 +77,19 @@ void bind_builder(py::module_& module) {
           "argument",
           [](Builder& builder, const TypePair& type, int depth) { return builder.argument(to_type(type), depth); },
           "type"_a, "depth"_a)
+      .def(
+          "composite",
+          [](Builder& builder, Values operands, std::string name, int64_t version, std::vector<std::string> texts,
+             const std::vector<Computation>& bodies) {
+            return apply_composite(builder, operands, {.number = version, .name = name, .texts = texts}, bodies);
+          },
+          "operands"_a, "name"_a, "version"_a, "texts"_a, "bodies"_a)
+      .def(
+          "shard",
+          [](Builder& builder, Value value, std::string mesh, std::string dimensions) {
+            return builder.emit(Op::Shard, {value}, {.texts = {mesh, dimensions}});
+          },
+          "value"_a, "mesh"_a, "dimensions"_a)
       .def("open_region", &Builder::open_region)
       .def("close_region", &Builder::close_region, "results"_a)
       .def(
@@ -114,11 +128,10 @@ void bind_ir(py::module_& module) {
       .value("INLINED", Origin::Inlined)
       .finalize();
 
-  py::class_<SourceLine, std::shared_ptr<SourceLine>>(module, "SourceLine")
-      .def(py::init<std::string, int>(), "file"_a, "line"_a)
-      .def_readonly("file", &SourceLine::file)
-      .def_readonly("line", &SourceLine::line);
-  py::class_<Effect>(module, "Effect");
+  py::class_<Effect>(module, "Effect")
+      .def(py::init([](const Value& value) { return Effect{value.node}; }), "dependency"_a)
+      .def("has_side_effect", [](const Effect& effect) { return has_side_effect(*effect.node); })
+      .def("as_dependency", [](const Effect& effect) { return Value{effect.node}; });
 
   py::class_<Value>(module, "Value")
       .def_property_readonly("shape", &Value::shape)
@@ -126,6 +139,9 @@ void bind_ir(py::module_& module) {
       .def_property_readonly("is_leaf", [](const Value& value) { return value.op() == Op::Data; })
       .def_property_readonly("source", [](const Value& value) { return from_payload(value.node->payload); })
       .def_property_readonly("number", &number_in)
+      .def_property_readonly("is_constant", [](const Value& value) { return value.op() == Op::Constant; })
+      .def_property_readonly("origin", [](const Value& value) { return value.node->origin; })
+      .def_property_readonly("stamp", [](const Value& value) { return std::pair{value.node->stamp, value.index}; })
       .def("is_same", &Value::operator==, "other"_a)
       .def("leaves", &leaves_behind);
 

@@ -2,10 +2,14 @@
 
 #include "bindings/bindings.h"
 #include "codegen/emit_program.h"
+#include "ir/graphviz.h"
 #include "ir/printer.h"
 #include "kernel/printer.h"
+#include "lowering/cut.h"
 #include "lowering/lowering_context.h"
 #include "passes/pipeline.h"
+#include "stablehlo/export.h"
+#include "stablehlo/syntax.h"
 
 namespace tx::bindings {
 namespace {
@@ -25,7 +29,11 @@ void bind_lowering(py::module_& module) {
       .value("unless_parameter", SpecialScalars::UnlessParameter)
       .value("inline", SpecialScalars::Inline)
       .value("device_data", SpecialScalars::DeviceData)
+      .value("frozen", SpecialScalars::Frozen)
       .finalize();
+
+  module.def("substitute", &substitute, "values"_a, "substitutions"_a);
+  module.def("depend_on", &depend_on, "values"_a, "sources"_a);
 
   py::class_<Target>(module, "Target")
       .def(py::init<int, int, bool, bool>(), "vector_bytes"_a, "vector_registers"_a, "has_fma"_a, "has_avx512"_a);
@@ -35,8 +43,25 @@ void bind_lowering(py::module_& module) {
       .def("text", [](const kernel::Program& program) { return kernel::print(program); })
       .def("llvm_ir", &codegen::emit_program, "target"_a, py::call_guard<py::gil_scoped_release>());
 
+  using stablehlo::BackendModule;
+  py::class_<BackendModule>(module, "XlaModule")
+      .def_readonly("text", &BackendModule::text)
+      .def_readonly("has_status", &BackendModule::has_status)
+      .def_readonly("call_handlers", &BackendModule::call_handlers)
+      .def_readonly("mesh", &BackendModule::mesh)
+      .def_readonly("parameter_shardings", &BackendModule::parameter_shardings);
+  module.def("string_literal", [](const py::bytes& text) { return stablehlo::string_literal(text); }, "text"_a);
+  module.def(
+      "number_literal",
+      [](double number) { return stablehlo::number_literal(bits_of(number, DType::Float64), DType::Float64); },
+      "number"_a);
+
   py::class_<Computation>(module, "Computation")
       .def("text", [](const Computation& computation) { return print(computation); })
+      .def("dot", &to_dot)
+      .def("outline", &outline)
+      .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, py::call_guard<py::gil_scoped_release>())
+      .def("stablehlo", &stablehlo::export_text, "inline_composites"_a, py::call_guard<py::gil_scoped_release>())
       .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true), py::call_guard<py::gil_scoped_release>());
 
   py::class_<LoweringContext>(module, "LoweringContext")

@@ -6,7 +6,9 @@ PYBIND11_MODULE(_C, module) {
   module.doc() = "The compiler and runtime of torch_ext.";
   py::register_exception<tx::RuleError>(module, "RuleError");
   py::register_exception<tx::InternalError>(module, "InternalError");
+  bind_source_lines(module);
   bind_ir(module);
+  bind_device(module);
   bind_lowering(module);
   bind_runtime(module);
 }

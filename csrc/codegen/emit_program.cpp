@@ -207,6 +207,17 @@ class ProgramEmitter {
     return kCyclesBetweenPolls;
   }
 
+  int64_t emit(const Ordering& ordering) {
+    const Type& type = ordering.keys_type;
+    const int64_t length = type.shape.back();
+    const Ints numbers = {static_cast<int64_t>(type.dtype), type.elements() / length, length, ordering.count,
+                          ordering.is_falling};
+    const std::string buffers = ", ptr " + pointer(ordering.keys) + ", ptr " + pointer(ordering.positions);
+    call_service(offsetof(Services, order),
+                 buffers + ", " + join(numbers, [](int64_t number) { return str("i64 ", number); }));
+    return 10 * type.elements();
+  }
+
   int64_t emit(const MatrixProduct& product) {
     const Shape& shape = product.left_type.shape;
     Ints description = {static_cast<int64_t>(product.left_type.dtype), std::ssize(shape), product.columns};

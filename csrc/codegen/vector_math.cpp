@@ -6,8 +6,8 @@
 #include <numbers>
 
 #include "codegen/arithmetic.h"
-#include "codegen/polynomials.h"
 #include "ir/error.h"
+#include "ir/polynomials.h"
 
 namespace tx::codegen {
 namespace {

@@ -77,18 +77,25 @@ NodePtr Builder::loop(Values initial, Values arguments, Region cond, Region body
   auto node = start(Op::While, std::move(initial), {}, depth());
   node->types = types_of(arguments);
   node->arguments = std::move(arguments);
-  return finish_control(std::move(node), std::move(cond), std::move(body));
+  return finish_control(std::move(node), {std::move(cond), std::move(body)});
 }
 
 NodePtr Builder::cond(Value predicate, Region on_true, Region on_false) {
   auto node = start(Op::Cond, {std::move(predicate)}, {}, depth());
   node->types = types_of(on_true.results);
-  return finish_control(std::move(node), std::move(on_true), std::move(on_false));
+  return finish_control(std::move(node), {std::move(on_true), std::move(on_false)});
 }
 
-NodePtr Builder::finish_control(std::shared_ptr<Node> node, Region first, Region second) {
-  node->regions.push_back(std::move(first));
-  node->regions.push_back(std::move(second));
+NodePtr Builder::composite(Values operands, Attributes attributes, Values arguments, std::vector<Region> regions) {
+  auto node = start(Op::Composite, std::move(operands), std::move(attributes), depth());
+  node->types = types_of(regions.at(0).results);
+  node->arguments = std::move(arguments);
+  node->has_effects = !node->attributes.texts.at(kSideEffect).empty();
+  return finish_control(std::move(node), std::move(regions));
+}
+
+NodePtr Builder::finish_control(std::shared_ptr<Node> node, std::vector<Region> regions) {
+  node->regions = std::move(regions);
   ValueSet captured;
   for (const Region& region : node->regions) {
     for (const Value& value : region.captures) {

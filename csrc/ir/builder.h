@@ -26,6 +26,8 @@ class Builder {
   NodePtr loop(Values initial, Values arguments, Region cond, Region body);
   NodePtr cond(Value predicate, Region on_true, Region on_false);
 
+  NodePtr composite(Values operands, Attributes attributes, Values arguments, std::vector<Region> regions);
+
   int depth() const { return static_cast<int>(effects_.size()) - 1; }
   // Hands over the effects recorded so far in the innermost region.
   std::vector<NodePtr> take_effects();
@@ -34,7 +36,7 @@ class Builder {
 
  private:
   std::shared_ptr<Node> start(Op op, Values operands, Attributes attributes, int depth) const;
-  NodePtr finish_control(std::shared_ptr<Node> node, Region first, Region second);
+  NodePtr finish_control(std::shared_ptr<Node> node, std::vector<Region> regions);
 
   std::vector<std::vector<NodePtr>> effects_;  // of each open region
 };

@@ -1,11 +1,23 @@
 #include "ir/graph.h"
 
 #include <algorithm>
+#include <atomic>
 
 namespace tx {
 
+namespace {
+
+std::atomic<int64_t> node_count = 0;
+
+}  // namespace
+
+int64_t live_nodes() { return node_count.load(std::memory_order_relaxed); }
+
+Node::Node() { node_count.fetch_add(1, std::memory_order_relaxed); }
+
 // A long chain would overflow the stack if each node released the next from its own destructor.
 Node::~Node() {
+  node_count.fetch_sub(1, std::memory_order_relaxed);
   thread_local std::vector<NodePtr>* releasing = nullptr;
   std::vector<NodePtr> pending;
   std::vector<NodePtr>& queue = releasing ? *releasing : pending;
@@ -79,6 +91,13 @@ std::optional<Values> leaves_behind(const Value& value) {
   bool calls = false;
   for_each_node(region, [&](const NodePtr& node) { calls |= node->op == Op::Call; });
   return calls ? std::nullopt : std::optional(leaves);
+}
+
+bool has_side_effect(const Node& node) {
+  if (node.op == Op::Composite && !node.attributes.texts[kSideEffect].empty()) return true;
+  return std::ranges::any_of(node.regions, [](const Region& region) {
+    return std::ranges::any_of(region.nodes, [](const NodePtr& inner) { return has_side_effect(*inner); });
+  });
 }
 
 ValueMap<int> count_uses(const Region& region) {

@@ -47,6 +47,15 @@ struct Attributes {
   Op combiner = Op::Copy;
   int64_t number = 0;
   std::string name;
+  std::vector<std::string> texts;
+};
+
+// The texts of a composite.
+enum CompositeText {
+  kAttributes,  // as an MLIR dictionary
+  kSymbol,      // of its decomposition: the same just for the same signature
+  kSideEffect,  // not empty if it has one
+  kBackend,     // that regions[1] is for
 };
 
 // Where a `data` leaf comes from. With the policy, this settles its device-data flag.
@@ -88,6 +97,7 @@ struct Node {
 
   // A loop has one list of arguments, which regions[0] (cond) and regions[1] (body) both read.
   // A cond has none, and runs regions[0] if its predicate holds, else regions[1].
+  // A composite has one for each operand. Its regions, the decomposition and perhaps a lowering, read nothing else.
   Values arguments;
   std::vector<Region> regions;
 
@@ -96,8 +106,12 @@ struct Node {
   bool has_effects = false;
 
   const Type& type() const { return types.front(); }
+  Node();
+  Node(const Node&) = delete;
   ~Node();
 };
+
+int64_t live_nodes();  // in the whole process
 
 inline const Type& Value::type() const { return node->types[index]; }
 inline Op Value::op() const { return node->op; }
@@ -134,6 +148,9 @@ void for_each_node(const Region& region, Visit&& visit) {
     for (const Region& inner : node->regions) for_each_node(inner, visit);
   }
 }
+
+// Whether it is, or holds, a composite that is declared to have a side effect.
+bool has_side_effect(const Node& node);
 
 // How many operands and results read each value.
 ValueMap<int> count_uses(const Region& region);

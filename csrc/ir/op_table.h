@@ -65,6 +65,10 @@
   X(Reduce,       "reduce",        Reduction,   reduce,        Native)  /* dims, combiner */              \
   X(Cumulative,   "cumulative",    Stored,      cumulative,    Number)  /* dims[0], combiner */           \
   X(Concat,       "concat",        Stored,      concat,        Any)                                       \
+  /* The positions of the first shape.back() elements of each row, in rising order or, with dims=[1], falling. */ \
+  /* NaN is the largest, and equal elements keep their order. */                                          \
+  X(Order,        "order",         Stored,      order,         Native)                                    \
+  X(Shard,        "shard",         Stored,      unary,         Any)     /* texts: mesh, dimensions */     \
   X(Copy,         "copy",          Stored,      unary,         Any)     /* forces dense storage */        \
   X(Dot,          "dot",           Stored,      dot,           Number)  /* [..., m, k] by [..., k, n] */  \
   X(UpdateSlice,  "update_slice",  Update,      update_slice,  Any)     /* x, update, starts; steps */    \
@@ -72,6 +76,8 @@
   X(Scatter,      "scatter",       Update,      scatter,       Any)                                       \
   X(While,        "while",         Control,     declared,      Any)     /* carries, then captures */      \
   X(Cond,         "cond",          Control,     declared,      Any)     /* predicate, then captures */    \
+  /* name, number: its version, texts: see CompositeText. */                                              \
+  X(Composite,    "composite",     Control,     declared,      Any)                                       \
   X(Check,        "check",         Effect,      declared,      Any)     /* holds?, a detail to report */  \
   X(Call,         "call",          Effect,      declared,      Any)     /* runs on the host */
 // clang-format on

@@ -1,5 +1,6 @@
 #include "ir/printer.h"
 
+#include <iomanip>
 #include <span>
 
 #include "ir/error.h"
@@ -10,7 +11,7 @@ namespace {
 class Printer {
  public:
   std::string print(const Computation& computation) {
-    text_ = str("computation ", computation.name, " {\n");
+    text_ = str("computation ", std::quoted(computation.name), " {\n");
     for (const Value& parameter : computation.parameters) print_node(parameter.node, "  ");
     print_region(computation.body, "  ", "return");
     for (size_t k = 0; k < computation.written.size(); ++k) {
@@ -43,10 +44,21 @@ class Printer {
     text_ += indent;
     if (!node->types.empty()) text_ += define(results_of(node)) + " = ";
     text_ += name_of(node->op);
+    if (node->op == Op::Composite) return print_composite(*node, indent);
     if (kind_of(node->op) == OpKind::Control) return print_control(*node, indent);
     if (!node->operands.empty()) text_ += str("(", use(node->operands), ")");
     const std::string attributes = attribute_text(*node);
     text_ += str(attributes.empty() ? "" : " ", attributes, "\n");
+  }
+
+  void print_composite(const Node& node, const std::string& indent) {
+    text_ += str("(", use(node.operands), ") ", attribute_text(node), "\n");
+    text_ += str(indent, "    of(", define(node.arguments), ") decomposition {\n");
+    for (const Region& region : node.regions) {
+      if (&region != &node.regions[0]) text_ += str(indent, "} ", node.attributes.texts[kBackend], " lowering {\n");
+      print_region(region, indent + "  ", "yield");
+    }
+    text_ += indent + "}\n";
   }
 
   void print_control(const Node& node, const std::string& indent) {
@@ -79,6 +91,11 @@ std::string attribute_text(const Node& node) {
   if (node.op == Op::Parameter) add(str(attributes.number));
   if (node.op == Op::Constant) add(scalar_text(attributes.number, attributes.dtype));
   if (!attributes.name.empty()) add(attributes.name);
+  if (node.op == Op::Composite) {
+    add(str("version=", attributes.number, " ", attributes.texts[kAttributes]));
+    if (!attributes.texts[kSideEffect].empty()) add("side_effect=true");
+  }
+  if (node.op == Op::Shard) add(join(attributes.texts));
   add_list("dims", attributes.dims);
   add_list("starts", attributes.starts);
   if (node.op == Op::Parameter) {
@@ -89,6 +106,17 @@ std::string attribute_text(const Node& node) {
   }
   if (attributes.combiner != Op::Copy) add(str("combiner=", name_of(attributes.combiner)));
   return text;
+}
+
+std::vector<std::pair<std::string, std::string>> outline(const Computation& computation) {
+  std::vector<std::pair<std::string, std::string>> lines;
+  const auto add = [&](const NodePtr& node) {
+    std::string text = str(name_of(node->op), " ", join(node->types, [](const Type& type) { return type.text(); }));
+    if (const std::string attributes = attribute_text(*node); !attributes.empty()) text += " " + attributes;
+    lines.emplace_back(text, node->location ? str(node->location->file, ":", node->location->line) : "");
+  };
+  for_each_node(computation.body, add);
+  return lines;
 }
 
 std::string print(const Computation& computation) { return Printer().print(computation); }

@@ -14,7 +14,7 @@ Value Rewriter::rewrite(const Node& node, Values operands) {
 }
 
 Values Rewriter::rewrite_effect(const Node& node, Values operands) {
-  return results_of(builder_.effect(node.op, std::move(operands), node.types, node.attributes, nullptr));
+  return results_of(builder_.effect(node.op, std::move(operands), node.types, node.attributes, node.payload));
 }
 
 Values Rewriter::rewrite_loop(const Node& node) {
@@ -35,6 +35,24 @@ Values Rewriter::rewrite_cond(const Node& node) {
   return results_of(builder_.cond(replacement(node.operands[0]), std::move(on_true), std::move(on_false)));
 }
 
+Values Rewriter::rewrite_composite(const Node& node) { return copy_composite(node, node.regions.size()); }
+
+Values Rewriter::copy_composite(const Node& node, size_t count) {
+  Values arguments;
+  for (const Value& argument : node.arguments) {
+    arguments.push_back(replacements_[argument] = builder_.argument(argument.type(), builder_.depth()));
+  }
+  std::vector<Region> regions;
+  for (size_t k = 0; k < count; ++k) regions.push_back(rewrite_region(node, node.regions[k], node.regions[k].results));
+  return results_of(builder_.composite(replacements(node.operands), node.attributes, arguments, std::move(regions)));
+}
+
+Values Rewriter::inline_composite(const Node& node, const Region& region) {
+  for (size_t k = 0; k < node.arguments.size(); ++k) replacements_[node.arguments[k]] = replacement(node.operands[k]);
+  rewrite_nodes(region);
+  return replacements(region.results);
+}
+
 Region Rewriter::rewrite_body(const Region& region) {
   rewrite_nodes(region);
   return collect_region(replacements(region.results), builder_.take_effects(), 0);
@@ -51,19 +69,21 @@ Region Rewriter::rewrite_region(const Node& owner, const Region& region, const V
 
 void Rewriter::rewrite_nodes(const Region& region) {
   for (const NodePtr& node : region.nodes) {
-    if (kind_of(node->op) == OpKind::Leaf && replacements_.contains({node})) continue;
+    if (node->types.size() == 1 && !node->has_effects && replacements_.contains({node})) continue;
     builder_.location = node->location;
     Values results;
     if (node->op == Op::While) {
       results = rewrite_loop(*node);
     } else if (node->op == Op::Cond) {
       results = rewrite_cond(*node);
+    } else if (node->op == Op::Composite) {
+      results = rewrite_composite(*node);
     } else if (node->has_effects) {
       results = rewrite_effect(*node, replacements(node->operands));
     } else {
       results = {rewrite(*node, replacements(node->operands))};
     }
-    for (int index = 0; index < std::ssize(results); ++index) replacements_[{node, index}] = results[index];
+    for (int index = 0; index < std::ssize(results); ++index) replacements_.emplace(Value{node, index}, results[index]);
   }
 }
 

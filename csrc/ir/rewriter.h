@@ -16,6 +16,12 @@ class Rewriter {
   virtual Values rewrite_effect(const Node& node, Values operands);
   virtual Values rewrite_loop(const Node& node);
   virtual Values rewrite_cond(const Node& node);
+  virtual Values rewrite_composite(const Node& node);
+
+  // A copy of a composite with its first `count` regions.
+  Values copy_composite(const Node& node, size_t count);
+  // The results of one of a composite's regions, written in its place.
+  Values inline_composite(const Node& node, const Region& region);
 
   // The outermost region.
   Region rewrite_body(const Region& region);
@@ -27,7 +33,7 @@ class Rewriter {
   Values replacements(const Values& values) const;
 
   Builder builder_;
-  ValueMap<Value> replacements_;
+  ValueMap<Value> replacements_;        // one that is set before its node is reached stays
   std::vector<const Node*> enclosing_;  // the old loops and conds around the current node, outermost first
 };
 

@@ -10,6 +10,11 @@ void append_list(std::string& key, const Ints& values) {
   for (const int64_t value : values) append_number(key, value);
 }
 
+void append_text(std::string& key, const std::string& text) {
+  append_number(key, std::ssize(text));
+  key += text;
+}
+
 class Serialiser {
  public:
   std::string key;
@@ -70,8 +75,9 @@ void append_attributes(std::string& key, const Attributes& attributes) {
   append_number(key, static_cast<int>(attributes.dtype));
   append_number(key, static_cast<int>(attributes.combiner));
   append_number(key, attributes.number);
-  append_number(key, std::ssize(attributes.name));
-  key += attributes.name;
+  append_text(key, attributes.name);
+  append_number(key, std::ssize(attributes.texts));
+  for (const std::string& text : attributes.texts) append_text(key, text);
 }
 
 std::string structure_of(const Region& region) {

@@ -191,6 +191,15 @@ struct Rules {
     return at(0);
   }
 
+  Type order() const {
+    const Shape source = unary().shape;
+    require(!source.empty() && attributes.shape.size() == source.size() &&
+                std::equal(source.begin(), source.end() - 1, attributes.shape.begin()) &&
+                attributes.shape.back() <= source.back(),
+            "no more positions than a row has");
+    return {DType::Int64, attributes.shape};
+  }
+
   Type concat() const {
     require(attributes.dims.size() == 1, "one dimension");
     distinct_dims(at(0).rank());

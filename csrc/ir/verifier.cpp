@@ -61,6 +61,10 @@ void verify_signature(const Node& node) {
     for (const Region& branch : node.regions) {
       TX_ASSERT(types_of(branch.results) == node.types, "a cond's branches differ in type");
     }
+  } else if (node.op == Op::Composite) {
+    TX_ASSERT(operands == types_of(node.arguments), "a composite reads something other than its operands");
+    for (const Region& body : node.regions)
+      TX_ASSERT(types_of(body.results) == node.types, "a lowering has other types");
   } else if (node.op == Op::Check) {
     TX_ASSERT((operands == std::vector{kFlag, Type{DType::Int64, {}}}), "a check takes a bool and an int64");
   }

@@ -120,6 +120,7 @@ class RegionWriter {
       case Op::Cond: return write_cond(node);
       case Op::Call: return write_call(node);
       case Op::Dot: return write_product(value);
+      case Op::Order: return write_ordering(value);
       case Op::Concat: return write_concat(value);
       case Op::UpdateSlice:
       case Op::Scatter: return write_update(value);
@@ -256,6 +257,14 @@ class RegionWriter {
     writer_.append(MatrixProduct{place_of(value.operand(0)), place_of(value.operand(1)), result,
                                  value.operand(0).type(), value.shape().back()});
     settle(value, result);
+  }
+
+  void write_ordering(const Value& value) {
+    const Value& keys = value.operand(0);
+    const Ordering ordering{dense_buffer_of(keys), choose_idle_buffer(value), keys.type(), value.shape().back(),
+                            !value.node->attributes.dims.empty()};
+    writer_.append(ordering);
+    settle(value, ordering.positions);
   }
 
   void write_call(const NodePtr& node) {

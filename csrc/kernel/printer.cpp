@@ -87,6 +87,9 @@ void print_block(const Block& block, const std::string& indent, std::string& tex
         },
         [&](const Check& check) { text += str("check b", check.flag, "\n"); },
         [&](const HostCall& call) { text += str("call ", call.name, "(", names(call.buffers), ")\n"); },
+        [&](const Ordering& ordering) {
+          text += str("order(", names({ordering.positions, ordering.keys}), ") first ", ordering.count, "\n");
+        },
         [&](const MatrixProduct& product) {
           text += str("aten_product(", names({product.result, product.left.buffer, product.right.buffer}), ")\n");
         });

@@ -77,7 +77,15 @@ struct MatrixProduct {
   int64_t columns;
 };
 
-struct Statement : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct> {
+// The graph's `order`, which the runtime carries out.
+struct Ordering {
+  BufferId keys, positions;
+  Type keys_type;
+  int64_t count;  // of positions in a row
+  bool is_falling;
+};
+
+struct Statement : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct, Ordering> {
   using variant::variant;
 };
 

@@ -17,12 +17,30 @@ bool is_special(const Node& leaf) {
 }
 
 bool flag_by_policy(const Node& leaf, SpecialScalars policy) {
+  if (policy == SpecialScalars::Frozen) return leaf.payload != nullptr;
   switch (leaf.origin) {
     case Origin::ScalarTensor: return policy != SpecialScalars::Inline || !is_special(leaf);
     case Origin::Literal: return policy == SpecialScalars::DeviceData || !is_special(leaf);
     case Origin::Inlined: return false;
     default: return true;
   }
+}
+
+// Puts the leaves first: the inputs, then the others as they are first read. When a leaf was made is history, and
+// must not change the cache key.
+void order_leaves_by_use(Region& region, const Values& inputs) {
+  std::unordered_map<const Node*, size_t> ranks;
+  const auto note = [&](const Values& values) {
+    for (const Value& value : values) {
+      if (value.op() == Op::Data) ranks.emplace(value.node.get(), ranks.size());
+    }
+  };
+  note(inputs);
+  for (const NodePtr& node : region.nodes) note(node->operands);
+  note(region.results);
+  for (const NodePtr& node : region.nodes) note({{node}});
+  std::ranges::stable_sort(region.nodes, {},
+                           [&](const NodePtr& node) { return node->op == Op::Data ? ranks.at(node.get()) : SIZE_MAX; });
 }
 
 class Closer : public Rewriter {
@@ -49,7 +67,7 @@ class Closer : public Rewriter {
   Values rewrite_effect(const Node& node, Values operands) override {
     Attributes attributes = node.attributes;
     attributes.number = next_handler_++;
-    return results_of(builder_.effect(node.op, std::move(operands), node.types, attributes, nullptr));
+    return results_of(builder_.effect(node.op, std::move(operands), node.types, attributes, node.payload));
   }
 
   int64_t next_handler_ = 0;
@@ -78,6 +96,7 @@ LoweringContext::LoweringContext(SpecialScalars policy, const Request& request) 
   }
   for (const Value& input : required) roots.push_back(input.node);
   body_ = collect_region(std::move(results), roots, 0);
+  order_leaves_by_use(body_, request.inputs);
 
   leaves_ = request.inputs;
   ValueMap<int64_t> positions;
@@ -90,6 +109,7 @@ LoweringContext::LoweringContext(SpecialScalars policy, const Request& request) 
 
   required.insert(written_.begin(), written_.end());
   for_each_node(body_, [&](const NodePtr& node) {
+    if (node->op != Op::While || policy == SpecialScalars::Frozen) return;
     for (size_t k = 0; k < node->arguments.size(); ++k) {
       const Value& initial = node->operands[k];
       const Value& leaf = initial.op() == Op::Convert ? initial.operand(0) : initial;

@@ -6,7 +6,12 @@
 namespace tx {
 
 // What becomes of a scalar that is 0, 1 or -1.
-enum class SpecialScalars : uint8_t { UnlessParameter, Inline, DeviceData };
+enum class SpecialScalars : uint8_t {
+  UnlessParameter,
+  Inline,
+  DeviceData,
+  Frozen,  // every scalar is a constant, as in a decomposition, whose parameters are exactly its operands
+};
 
 // Cond and body take the carries, then the captured values. The body hands the captured values on.
 struct LoopSignature {

@@ -6,6 +6,10 @@
 
 namespace tx {
 
+// Replaces each composite by its lowering for this back end, or else by its decomposition. Marks of sharding are
+// dropped unless the back end is "xla". The other passes take only its result.
+Computation resolve_composites(const Computation& computation, const std::string& backend);
+
 // Merges equal nodes, folds views and identities, computes before broadcasting, and drops carries that
 // never change or are never used. It changes no bit of any result.
 Computation simplify(const Computation& computation);

@@ -16,6 +16,7 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
     computation = std::move(result);
   };
 
+  step("resolve_composites", resolve_composites(computation, "native"));
   step("simplify", simplify(computation));
   // Products are laid out by whether their operands change in the loop, which hoisting reveals.
   step("hoist_invariants", hoist_invariants(computation));

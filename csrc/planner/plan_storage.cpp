@@ -32,6 +32,7 @@ class Lifetimes {
           [&](const HostCall& call) { use(call.buffers); },
           [&](const Check& check) { use({check.flag, check.detail}); },
           [&](const MatrixProduct& product) { use({product.left.buffer, product.right.buffer, product.result}); },
+          [&](const Ordering& ordering) { use({ordering.keys, ordering.positions}); },
           [&](const Branch& branch) {
             use({branch.flag});
             walk(branch.on_true);

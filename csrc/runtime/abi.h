@@ -18,6 +18,9 @@ struct Services {
   // `buffers`: result, left, right. `description`: dtype, rank, columns, left's shape, the two sets of
   // strides.
   int (*multiply)(Services*, void* const* buffers, const int64_t* description);
+  // See the op table. `dtype` is a DType.
+  int (*order)(Services*, const void* keys, int64_t* positions, int64_t dtype, int64_t rows, int64_t length,
+               int64_t count, int64_t is_falling);
   // `table`: where the `count` buffers of a ring are now, then where each belongs. See kernel::Rotation.
   int (*bring_home)(Services*, void** table, int64_t count, int64_t carries, int64_t bytes);
 };

@@ -8,6 +8,7 @@
 #include "ir/error.h"
 #include "runtime/arena.h"
 #include "runtime/aten.h"
+#include "runtime/ordering.h"
 #include "runtime/thread_pool.h"
 
 namespace tx::runtime {
@@ -76,6 +77,12 @@ int multiply(Services* services, void* const* buffers, const int64_t* descriptio
   });
 }
 
+int order(Services* services, const void* keys, int64_t* positions, int64_t dtype, int64_t rows, int64_t length,
+          int64_t count, int64_t is_falling) {
+  return guarded(
+      services, [&](Run&) { order_rows(keys, static_cast<DType>(dtype), rows, length, is_falling, count, positions); });
+}
+
 int bring_home(Services*, void** table, int64_t count, int64_t carries, int64_t bytes) {
   void** const now = table;
   void* const* homes = table + count;
@@ -97,7 +104,7 @@ int bring_home(Services*, void** table, int64_t count, int64_t carries, int64_t 
 
 void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host) {
   const Arena arena(arena_bytes);
-  Run run{{share, poll, fail, call, multiply, bring_home}, host};
+  Run run{{share, poll, fail, call, multiply, order, bring_home}, host};
   if (entry(pointers, arena.memory(), &run) == 0) return;
   TX_ASSERT(run.failure, "a program failed without a reason");
   std::rethrow_exception(run.failure);

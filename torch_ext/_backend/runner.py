@@ -1,4 +1,4 @@
-"""Runs a closed graph on real tensors."""
+"""Runs a closed graph on real tensors, on the back end that the options name."""
 
 import functools
 from collections.abc import Sequence
@@ -7,56 +7,74 @@ from typing import Any
 import torch
 
 from torch_ext import _C, _events
-from torch_ext._backend.cache import executable_for
-from torch_ext._errors import AliasError, ArgumentError
+from torch_ext._backend import xla
+from torch_ext._backend.cache import NativeProgram, program_for
+from torch_ext._backend.xla_backend import XlaLaunch
+from torch_ext._errors import ArgumentError
 from torch_ext._record.array import Array
-from torch_ext._record.overlaps import clashes
-from torch_ext._record.sources import Source, geometry_of
+from torch_ext._record.overlaps import refuse_clashes
+from torch_ext._record.sources import Captured, Lifted, Source
 
 
 def _resolved(tensor: torch.Tensor) -> torch.Tensor:
     """A lazily conjugated or negated tensor, with the same strides and the values really in memory."""
-    span = geometry_of(tensor).span
-    stretch = tensor.detach().as_strided((span,), (1,)).resolve_conj().resolve_neg()
-    return stretch.as_strided(tensor.shape, tensor.stride())
+    source = Captured(tensor)
+    source.freeze()
+    return source.tensor
 
 
 class Runner:
     def __init__(
         self, context: _C.LoweringContext, outputs: Sequence[Array], written: Sequence[Source], what: str
     ) -> None:
-        self._executable = executable_for(context, what)
+        self._program = program_for(context, what)  # owns the machine code
         parameters = context.parameters()
-        self._invocation = _C.Invocation(self._executable.entry, self._executable.arena_bytes, parameters)
         self._sources: list[Source] = [source for leaf in parameters if (source := leaf.source) is not None]
-        self._written = [k for k, source in enumerate(self._sources) if source in written]
-        self._handlers = context.handlers()
-        self._allocators = [functools.partial(torch.empty, x.shape, dtype=x.dtype, device="cpu") for x in outputs]
+        self._written = [self._sources.index(source) for source in written]
+        self._dtypes = [output.dtype for output in outputs]
+        self.handlers = context.handlers()
+        self.reason: str | None = None  # why it runs, for the report
+        self.on_xla: XlaLaunch | None = None
+        if isinstance(self._program, NativeProgram):
+            self._invocation = _C.Invocation(self._program.entry, self._program.arena_bytes, parameters)
+            self._allocators = [functools.partial(torch.empty, x.shape, dtype=x.dtype, device="cpu") for x in outputs]
+        else:
+            self.on_xla = XlaLaunch(self._program, parameters)
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         inputs = [source.fetch(arguments) for source in self._sources]
         if self._written:
-            self._refuse_overlap(inputs)
-        for k, tensor in enumerate(inputs):
-            if tensor.is_conj() or tensor.is_neg():
-                inputs[k] = _resolved(tensor)
+            refuse_clashes(inputs, self._written, [source.name for source in self._sources])
         addresses = [tensor.data_ptr() for tensor in inputs]
         if 0 in addresses and any(tensor.numel() and not tensor.data_ptr() for tensor in inputs):
             raise ArgumentError.at("A tensor's storage has been freed")
-        outputs = [allocate() for allocate in self._allocators]
-        addresses += [tensor.data_ptr() for tensor in outputs]
-        _events.count("executions")
+        _events.count("executions", self.reason)
         try:
-            self._invocation.run(addresses, self._handlers)
+            return (
+                self._run_natively(inputs, addresses) if self.on_xla is None else self._run_on_xla(self.on_xla, inputs)
+            )
         finally:
             for k in self._written:
                 torch.autograd.graph.increment_version(inputs[k])
+
+    def _run_natively(self, inputs: list[torch.Tensor], addresses: list[int]) -> list[torch.Tensor]:
+        for k, tensor in enumerate(inputs):
+            if tensor.is_conj() or tensor.is_neg():
+                inputs[k] = _resolved(tensor)
+                addresses[k] = inputs[k].data_ptr()
+        outputs = [allocate() for allocate in self._allocators]
+        self._invocation.run(addresses + [tensor.data_ptr() for tensor in outputs], self.handlers)
         return outputs
 
-    def _refuse_overlap(self, inputs: list[torch.Tensor]) -> None:
-        for written, other in clashes(inputs, self._written):
-            raise AliasError.at(
-                f"Compiled code writes to {self._sources[written].name} that shares memory with "
-                f"{self._sources[other].name}",
-                "Use one tensor, and make its views inside the body. Or clone one of the two.",
-            )
+    def _run_on_xla(self, launch: XlaLaunch, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        results = launch.run(self._sources, inputs, self.handlers)
+        for k, result in zip(self._written, results[len(self._dtypes) :], strict=True):
+            inputs[k].detach().copy_(xla.to_tensor(result, inputs[k].dtype))
+        return [xla.to_tensor(result, dtype) for result, dtype in zip(results, self._dtypes, strict=False)]
+
+    def run_leaving_results_on_xla(self) -> list[xla.Array]:
+        """For a graph of the device, which has no arguments and writes nothing."""
+        assert self.on_xla is not None
+        _events.count("executions", self.reason)
+        inputs = [None if isinstance(source, Lifted) else source.fetch(()) for source in self._sources]
+        return self.on_xla.run(self._sources, inputs, self.handlers)

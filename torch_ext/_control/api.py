@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_ext import _events
+from torch_ext import _torch_private as private
 from torch_ext._control import branch, eager, leaves, loop_forms
 from torch_ext._errors import ArgumentError
 from torch_ext._options import current_options
@@ -25,6 +26,7 @@ def _is_eager() -> bool:
     return current_options().eager and active.recording is None
 
 
+@private.hidden_from_dynamo
 def _record_and_run(name: str, record: Callable[..., Any], *args: Any) -> Any:
     """Inside other recorded code it becomes a part of that. Otherwise it is a program of its own."""
     if active.recording is not None:

@@ -23,6 +23,7 @@ class LeafType(NamedTuple):
     dtype: torch.dtype
     shape: Shape = ()
     is_number: bool = False
+    on_device: bool = False
 
     @property
     def code(self) -> tuple[int, Shape]:
@@ -33,14 +34,18 @@ class LeafType(NamedTuple):
         return not self.is_number and (self.dtype.is_floating_point or self.dtype.is_complex)
 
     def __str__(self) -> str:
-        return f"a Python {python_type(self.dtype).__name__}" if self.is_number else type_text(self.dtype, self.shape)
+        return (
+            f"a Python {python_type(self.dtype).__name__}"
+            if self.is_number
+            else type_text(self.dtype, self.shape) + " on ext" * self.on_device
+        )
 
 
 def type_of(recording: Recording, leaf: Any, path: str) -> LeafType | None:
     """None for a leaf that holds no data, and must stay as it is."""
     if isinstance(leaf, torch.Tensor):
         view = recording.view_of(leaf)
-        return LeafType(view.dtype, view.geometry.sizes, isinstance(leaf, Number))
+        return LeafType(view.dtype, view.geometry.sizes, isinstance(leaf, Number), view.cell.is_on_device)
     number = as_python_number(leaf)
     if number is not None:
         return LeafType(NUMBER_DTYPES[type(number)], is_number=True)
@@ -70,7 +75,12 @@ def joined(first: LeafType, first_leaf: Any, second: LeafType, second_leaf: Any)
         return second if _fits(first_leaf, second.dtype) else None
     if second.is_number:
         return first if _fits(second_leaf, first.dtype) else None
-    return first if first == second else None
+    # A 0-dim tensor on the CPU mixes with tensors on the device, and so may move there.
+    return (
+        max(first, second, key=lambda kind: kind.on_device)
+        if first == second or first[:2] == second[:2] == (first.dtype, ())
+        else None
+    )
 
 
 def array_of(recording: Recording, leaf: Any, kind: LeafType, origin: _C.Origin = _C.Origin.LITERAL) -> Array:
@@ -89,7 +99,7 @@ def leaf_holding(
 ) -> torch.Tensor:
     if kind.is_number:
         return Number.holding(value)
-    tensor = RecordedTensor.over(recording.new_view(value, strides), recording.device)
+    tensor = RecordedTensor.over(recording.new_view(value, strides, on_device=kind.on_device))
     return gradients.mark_result(tensor) if needs_grad else tensor
 
 

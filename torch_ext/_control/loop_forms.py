@@ -158,7 +158,12 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         rows = stacked.pop(0)
         return leaves.own(
             recording,
-            leaves.leaf_holding(recording, rows, leaves.LeafType(rows.dtype, rows.shape), leaves.needs_grad(leaf)),
+            leaves.leaf_holding(
+                recording,
+                rows,
+                leaves.LeafType(rows.dtype, rows.shape, on_device=recording.touches_device),
+                leaves.needs_grad(leaf),
+            ),
         )
 
     return carry, private.tree_map(stack, outputs[0])

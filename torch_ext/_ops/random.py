@@ -13,7 +13,7 @@ from torch_ext._ops.promotion import Operand, cast, require_float
 from torch_ext._ops.reductions import position_of_extreme
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import cos, log, sqrt
-from torch_ext._record.array import Array, NotLoweredError, broadcast_shape, check, iota, where
+from torch_ext._record.array import Array, NotLoweredError, broadcast_shape, check, constant, iota, where
 from torch_ext._record.recording import current
 
 # SplitMix64 (Steele, Lea and Flood, 2014): the step between counters, and the rounds of its finaliser.
@@ -31,9 +31,13 @@ def _mixed(word: Array) -> Array:
     return word
 
 
+def fresh_key() -> Array:
+    """An int64 that is unrelated to any other, and so can also seed a sequence of its own."""
+    return _mixed(current().next_random_state() * _STEP)
+
+
 def _words(size: Sequence[int]) -> Array:
-    key = _mixed(current().next_random_state() * _STEP)
-    return _mixed(iota([math.prod(size)], 0).reshape(size) * _STEP + key)
+    return _mixed(iota([math.prod(size)], 0).reshape(size) * _STEP + fresh_key())
 
 
 def _uniform(size: Sequence[int], dtype: torch.dtype) -> Array:
@@ -121,6 +125,15 @@ def bernoulli(x: Array, p: Operand | None = None) -> Array:
 @lowers("bernoulli_")
 def bernoulli_in_place(x: Array, p: Operand = 0.5) -> Array:
     return bernoulli(x, p)
+
+
+@lowers("native_dropout", keeps_strides=True)
+def dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
+    require_float("dropout", x)
+    if train is False:
+        return x, constant(1, torch.bool).expand(x.shape)
+    kept = _bernoulli(x.shape, 1 - p)
+    return x * kept.to(x.dtype) * cast(0.0 if p == 1 else 1 / (1 - p), x.dtype), kept
 
 
 def _integers(size: Sequence[int], bounds: Sequence[int | None], dtype: torch.dtype) -> Array:

@@ -4,9 +4,10 @@ Operators broadcast but never promote. A Python number beside an Array is a cons
 that comes from the user must go through `literal`.
 """
 
+import contextlib
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -21,10 +22,20 @@ _COMPARISONS = frozenset(("eq", "ne", "lt", "le"))
 
 
 class _Graph(threading.local):
-    builder: _C.Builder
+    def __init__(self) -> None:
+        self.builder = _C.Builder()
 
 
 graph = _Graph()  # where this thread's new nodes go
+
+
+@contextlib.contextmanager
+def building(builder: _C.Builder) -> Iterator[None]:
+    outer, graph.builder = graph.builder, builder
+    try:
+        yield
+    finally:
+        graph.builder = outer
 
 
 class NotLoweredError(Exception):

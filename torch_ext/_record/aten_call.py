@@ -8,7 +8,6 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._errors import UnsupportedError
-from torch_ext._record import aliases
 from torch_ext._record.array import Array
 from torch_ext._record.dtypes import MASK_DTYPES, NUMBER_DTYPES
 from torch_ext._record.fallback import record_call
@@ -22,7 +21,7 @@ _SHAPE_ADVICE = "Shapes in compiled code cannot depend on data. Use torch.where 
 _TAKE_NUMBERS_FOR_TENSORS = frozenset(("add", "sub", "mul", "div", "floor_divide"))
 
 
-def _needs_values(op: private.OpOverload, named: dict[str, Any]) -> bool:
+def needs_values(op: private.OpOverload, named: dict[str, Any]) -> bool:
     """Whether the shape of the result, or a Python value that it returns, depends on the data."""
     schema = private.schema_of(op)
     if schema.name == "index":
@@ -51,7 +50,7 @@ def with_known_masks(recording: Recording, indices: Sequence[torch.Tensor | None
     return resolved
 
 
-def _run_now(recording: Recording, op: private.OpOverload, named: dict[str, Any]) -> Any:
+def _run_now(recording: Recording, op: private.OpOverload, named: dict[str, Any], on_device: bool) -> Any:
     def known(value: Any) -> Any:
         if isinstance(value, private.SYMBOLIC_TYPES):
             return value.node.number.python_value()
@@ -59,21 +58,23 @@ def _run_now(recording: Recording, op: private.OpOverload, named: dict[str, Any]
             return evaluate(recording, recording.read(value), str(op), _SHAPE_ADVICE)
         return value
 
-    arguments = private.tree_map(known, named)
+    arguments = private.tree_map(known, named) | ({"device": "cpu"} if "device" in named else {})
     if private.schema_of(op).written:
         raise UnsupportedError.at(f"{op} cannot write to out= in compiled code", "Use the result that it returns.")
     with private.plain_torch():
         result = op(**arguments)
-    return private.tree_map(lambda x: recording.lift(x) if isinstance(x, torch.Tensor) else x, result)
+    return private.tree_map(
+        lambda x: recording.lift(x, on_device=on_device) if isinstance(x, torch.Tensor) else x, result
+    )
 
 
 def record_aten_call(
-    recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: bool
 ) -> Any:
     schema = private.schema_of(op)
     named = dict(zip(schema.parameters, args, strict=False)) | kwargs
-    if _needs_values(op, named):
-        return _run_now(recording, op, named)
+    if needs_values(op, named):
+        return _run_now(recording, op, named, on_device)
 
     leaves, structure = private.tree_flatten(named)
     leaves = [x.node.number if isinstance(x, private.SYMBOLIC_TYPES) else x for x in leaves]
@@ -126,14 +127,13 @@ def record_aten_call(
         if value.shape == view.geometry.sizes:
             view.write(recording.scope, value)
         else:
-            aliases.rebind(recording, target, recording.new_view(value, strides), f"out= of {op}")
+            recording.rebind(target, recording.new_view(value, strides, on_device=on_device), f"out= of {op}")
     if any(schema.returned):
-        returned = tuple(named[name] for name in schema.returned if name)
-        return returned if len(returned) > 1 else returned[0]
+        return schema.results_among(named)
     result_structure, kinds = shape_of_result
     fresh = iter(results[len(targets) :])
     return private.tree_unflatten(
-        [recording.new_tensor(*next(fresh)) if kind else None for kind in kinds], result_structure
+        [recording.new_tensor(*next(fresh), on_device=on_device) if kind else None for kind in kinds], result_structure
     )
 
 

@@ -1,5 +1,6 @@
 """Records one ATen op: as a view, by its lowering, by a decomposition, or as a call into ATen."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 
 from torch_ext import _C, _ops
 from torch_ext import _torch_private as private
-from torch_ext._errors import AliasError, OperandError, UnsupportedError, user_line
+from torch_ext._device import pending
+from torch_ext._device import storage as storages
+from torch_ext._errors import AliasError, ArgumentError, OperandError, UnsupportedError, user_line
 from torch_ext._record import aliases
 from torch_ext._record.array import Array, NotLoweredError, Shape
 from torch_ext._record.aten_call import record_aten_call, with_known_masks
@@ -35,16 +38,24 @@ class Dispatcher(private.DispatchMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording
-        self._may_call_aten = True
+        self.may_call_aten = True
 
+    @private.hidden_from_dynamo
     def __torch_dispatch__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if not self.recording.is_user_code:
             return func(*args, **(kwargs or {}))
+        return self.record(_handler_for(func), func, args, kwargs or {})
+
+    def record(self, handler: Handler, op: Op, args: Args, kwargs: Kwargs) -> Any:
         self.recording.builder.set_line(user_line())
         try:
-            return _handler_for(func)(self, func, args, kwargs or {})
+            return handler(self, op, args, kwargs)
         except _C.RuleError as error:
-            raise OperandError.at(f"{func} refuses its operands: {error}") from None
+            raise OperandError.at(f"{op} refuses its operands: {error}") from None
+
+    def recording_inner_ops(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to call a decomposition."""
+        return self
 
     def _operand(self, value: Any, geometries: list[Geometry]) -> Any:
         """The argument as a lowering takes it. Notes the geometry of each tensor."""
@@ -58,17 +69,17 @@ class Dispatcher(private.DispatchMode):
             return [self._operand(item, geometries) for item in value]
         return value.node.number.array() if isinstance(value, private.SYMBOLIC_TYPES) else value
 
-    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = _with_known_integers(op, args, kwargs)
-        self._check_placement(kwargs)
+        on_device = _runs_on_device(op, args, kwargs)
         lowering = _ops.lowering_for(op)
         if lowering is not None:
             try:
-                return self._lower(lowering, op, args, kwargs)
+                return self._lower(lowering, op, args, kwargs, on_device)
             except NotLoweredError:
                 pass
         if private.is_composite(op):
-            with self:
+            with self.recording_inner_ops():
                 result = op.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -77,20 +88,14 @@ class Dispatcher(private.DispatchMode):
                 return self._decompose(op, args, kwargs)
             except NotLoweredError:
                 pass
-        if not self._may_call_aten:
+        if not self.may_call_aten:
             raise NotLoweredError
-        return record_aten_call(self.recording, op, args, kwargs)
+        return self._call_aten(op, args, kwargs, on_device)
 
-    def _check_placement(self, kwargs: Kwargs) -> None:
-        device, layout = kwargs.get("device"), kwargs.get("layout")
-        if device is not None and device.type != self.recording.device.type:
-            raise UnsupportedError.at(
-                f"Code that is compiled for {self.recording.device.type} cannot make a tensor on {device}"
-            )
-        if layout not in (None, torch.strided):
-            raise UnsupportedError.at(f"Compiled code cannot make a {layout} tensor")
+    def _call_aten(self, op: Op, args: Args, kwargs: Kwargs, on_device: bool) -> Any:
+        return record_aten_call(self.recording, op, args, kwargs, on_device)
 
-    def _lower(self, lowering: _ops.Lowering, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def _lower(self, lowering: _ops.Lowering, op: Op, args: Args, kwargs: Kwargs, on_device: bool) -> Any:
         schema = private.schema_of(op)
         geometries: list[Geometry] = []
         operands = [self._operand(value, geometries) for value in args]
@@ -108,7 +113,10 @@ class Dispatcher(private.DispatchMode):
                 self._store(value, target, op)
             return tuple(targets) if isinstance(result, tuple) else targets[0]
         followed = geometries if lowering.is_elementwise else geometries[:1] if lowering.keeps_strides else []
-        tensors = [self.recording.new_tensor(x, _strides_for(x.shape, followed, memory_format)) for x in results]
+        tensors = [
+            self.recording.new_tensor(x, _strides_for(x.shape, followed, memory_format), on_device=on_device)
+            for x in results
+        ]
         return tuple(tensors) if isinstance(result, tuple) else tensors[0]
 
     def _refuse_partial_overlap(self, target: torch.Tensor, operands: list[Any]) -> None:
@@ -136,7 +144,9 @@ class Dispatcher(private.DispatchMode):
         if value.shape == view.geometry.sizes:
             view.write(self.recording.scope, value)
         elif private.schema_of(op).outs:
-            aliases.rebind(self.recording, target, self.recording.new_view(value), f"out= of {op}")
+            self.recording.rebind(
+                target, self.recording.new_view(value, on_device=view.cell.is_on_device), f"out= of {op}"
+            )
         else:
             raise OperandError.at(
                 f"{op} cannot write its result of shape {list(value.shape)} "
@@ -147,7 +157,7 @@ class Dispatcher(private.DispatchMode):
         """Uses torch's decomposition, unless that needs ATen anyway: one call is better than several."""
         schema = private.schema_of(op)
         is_required = schema.name in _ALWAYS_DECOMPOSED
-        decomposition = private.decomposition_of(op, core_only=not is_required and self._may_call_aten)
+        decomposition = private.decomposition_of(op, core_only=not is_required and self.may_call_aten)
         is_in_place = schema.written == ("self",)
         if decomposition is None or (schema.written and not is_in_place and not is_required):
             raise NotLoweredError
@@ -156,9 +166,9 @@ class Dispatcher(private.DispatchMode):
             isinstance(x, torch.Generator) or (isinstance(x, torch.Tensor) and x.dtype not in NATIVE) for x in leaves
         ):
             raise NotLoweredError
-        before, self._may_call_aten = self._may_call_aten, is_required and self._may_call_aten
+        before, self.may_call_aten = self.may_call_aten, is_required and self.may_call_aten
         try:
-            with self:
+            with self.recording_inner_ops():
                 # In place, it works on a copy, so that giving up half way leaves nothing written.
                 first = (args[0].clone(),) if is_in_place else args[:1]
                 result = decomposition(*first, *args[1:], **kwargs)
@@ -168,7 +178,7 @@ class Dispatcher(private.DispatchMode):
         except private.ValueNeededError:
             raise NotLoweredError from None
         finally:
-            self._may_call_aten = before
+            self.may_call_aten = before
 
     def _unshared(self, result: Any, operands: list[Any]) -> Any:
         """A decomposition may return a view of an operand where the op returns new memory."""
@@ -187,11 +197,11 @@ class Dispatcher(private.DispatchMode):
             if is_mask:
                 _ops.indexing.require_mask_fits(tuple(index.shape), tuple(tensor.shape), dim)
             dim += index.ndim if is_mask else 1
-        return self._compute(op, (tensor, with_known_masks(self.recording, indices)), kwargs)
+        return self.compute(op, (tensor, with_known_masks(self.recording, indices)), kwargs)
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if private.is_composite(op):  # as reshape, which may copy
-            return self._compute(op, args, kwargs)
+            return self.compute(op, args, kwargs)
         return aliases.record_view(self.recording, op, *_with_known_integers(op, args, kwargs))
 
     def _view_in_place(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -200,6 +210,8 @@ class Dispatcher(private.DispatchMode):
     def _lift(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """`torch.tensor(...)`, which is new at each step, or `from_numpy`, which shares the array's memory."""
         tensor = args[0]
+        if type(tensor) is torch.Tensor and storages.is_on_device(tensor):
+            return self.recording.lift(pending.computed(tensor, "torch.tensor"), on_device=True)
         if type(tensor) is not torch.Tensor or not tensor.untyped_storage().resizable():
             return tensor
         return self.recording.lift(tensor)
@@ -222,6 +234,42 @@ class Dispatcher(private.DispatchMode):
     def _metadata(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         with private.plain_torch():
             return op(*args, **kwargs)
+
+
+def require_known_device(device: torch.device) -> None:
+    if device.type not in ("cpu", storages.NAME):
+        raise UnsupportedError.at(f"Compiled code cannot make a tensor on {device}")
+    if device.type == storages.NAME and device.index:
+        raise ArgumentError.at(f"There is no device {device}", f"The only one is {storages.NAME}:0.")
+
+
+def _runs_on_device(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Refuses a mix of devices, as torch's own kernels do. 0-dim tensors and indices may be on the CPU."""
+    if kwargs.get("layout") not in (None, torch.strided):
+        raise UnsupportedError.at(f"Compiled code cannot make a {kwargs['layout']} tensor")
+    if (device := kwargs.get("device")) is not None:
+        require_known_device(device)
+        return bool(device.type == storages.NAME)
+    if private.custom_device_name() is None:
+        return False
+    schema = private.schema_of(op)
+    tensors = [
+        (name, x)
+        for name, value in (*zip(schema.parameters, args, strict=False), *kwargs.items())
+        for x in (value if type(value) in (list, tuple) else (value,))
+        if isinstance(x, torch.Tensor)
+    ]
+    if schema.name == "copy_" or all(x.is_cpu for _, x in tensors):
+        return bool(tensors) and not tensors[0][1].is_cpu
+    for name, x in tensors:
+        if not storages.is_on_device(x) and not (
+            x.is_cpu and name not in schema.written and (x.ndim == 0 or name.startswith("ind"))
+        ):
+            raise OperandError.at(
+                f"{op} needs its tensors on one device, but {name} is on {x.device} and another is on {storages.NAME}",
+                f'Move it with .to("{storages.NAME}").',
+            )
+    return True
 
 
 def _strides_for(shape: Shape, followed: list[Geometry], memory_format: torch.memory_format | None) -> Shape:
@@ -267,4 +315,4 @@ def _handler_for(op: Op) -> Handler:
         return Dispatcher._view_in_place
     if schema.is_view or schema.name in aliases.UNDECLARED_VIEWS:
         return Dispatcher._view
-    return Dispatcher._compute
+    return Dispatcher.compute

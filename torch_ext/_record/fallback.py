@@ -43,6 +43,8 @@ class _Slot(NamedTuple):
 class _HostCall:
     """What the program calls, with the addresses of the operands and then of the results."""
 
+    is_fallback = True
+
     def __init__(
         self, name: str, function: Callable[..., Sequence[torch.Tensor]], operands: list[_Slot], results: list[_Slot]
     ) -> None:
@@ -54,7 +56,8 @@ class _HostCall:
         self.reason = f"{name} at {line_text(self.line)}"
 
     def __call__(self, addresses: list[int]) -> None:
-        _events.count("fallbacks", self.reason)
+        if self.is_fallback:
+            _events.count("fallbacks", self.reason)
         with private.plain_torch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             operands = [slot.load(address) for slot, address in zip(self.operands, addresses, strict=False)]
             try:
@@ -109,6 +112,14 @@ def record_call(
     handler = _HostCall(name, function, slots, results)
     values = graph.builder.call(name, [value.value for value, _ in operands], types, handler)
     return [(Array.of(value), slot.strides) for value, slot in zip(values, results, strict=True)]
+
+
+def record_effect(name: str, function: Callable[..., None], operands: Sequence[Array]) -> None:
+    """Records a call that is meant to run on the host, and so is no fallback."""
+    slots = [_slot_like(x.dtype, Geometry.dense(x.shape), is_number=isinstance(x, Weak)) for x in operands]
+    handler = _HostCall(name, lambda *real: function(*real) or (), slots, [])
+    handler.is_fallback = False
+    graph.builder.call(name, [operand.value for operand in operands], [], handler)
 
 
 def call_aten(name: str, function: Callable[[torch.Tensor], torch.Tensor], operand: Array) -> Array:

@@ -11,7 +11,7 @@ from torch_ext import _torch_private as private
 from torch_ext._errors import DataDependenceError, OperandError, user_line
 from torch_ext._ops import promotion
 from torch_ext._ops.indexing import checked_index
-from torch_ext._record import aliases, indexing
+from torch_ext._record import indexing
 from torch_ext._record.array import iota
 from torch_ext._record.dtypes import NATIVE
 from torch_ext._record.gradients import gradient_error
@@ -22,9 +22,11 @@ from torch_ext._record.tensor import RecordedTensor
 
 Function = Callable[..., Any]
 _HANDLERS: dict[Function, Function] = {}
+# What records each of torch's own loops and branches. The package that records ours fills it in.
+CONTROL_FLOW: dict[str | None, Function] = {}
 
 
-def _handles(*functions: Function) -> Callable[[Function], Function]:
+def handles(*functions: Function) -> Callable[[Function], Function]:
     def register(handler: Function) -> Function:
         _HANDLERS.update(dict.fromkeys(functions, handler))
         return handler
@@ -37,11 +39,15 @@ class FunctionInterceptor(TorchFunctionMode):
         super().__init__()
         self.recording = recording
 
+    @private.hidden_from_dynamo
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         recording, kwargs = self.recording, kwargs or {}
         handler = _HANDLERS.get(func) if recording.is_user_code else None
+        if handler is None and recording.is_user_code and (form := CONTROL_FLOW.get(private.control_flow_name(func))):
+            with self:
+                return form(*args, **kwargs)
         try:
             if handler is None:
                 return func(*args, **kwargs)
@@ -56,27 +62,27 @@ class FunctionInterceptor(TorchFunctionMode):
             recording.wants_real_numbers = False
 
 
-@_handles(Tensor.__getitem__)
+@handles(Tensor.__getitem__)
 def _get_item(recording: Recording, func: Function, tensor: Tensor, index: Any) -> Any:
     return func(*indexing.resolve(recording, tensor, index))
 
 
-@_handles(Tensor.__setitem__)
+@handles(Tensor.__setitem__)
 def _set_item(recording: Recording, func: Function, tensor: Tensor, index: Any, value: Any) -> None:
     func(*indexing.resolve(recording, tensor, index), value)
 
 
-@_handles(Tensor.select, torch.select)
+@handles(Tensor.select, torch.select)
 def _select(recording: Recording, func: Function, input: Tensor, dim: int, index: Any) -> Any:
     return indexing.select(recording, input, dim, index) if indexing.is_scalar_index(index) else func(input, dim, index)
 
 
-@_handles(Tensor.narrow, torch.narrow)
+@handles(Tensor.narrow, torch.narrow)
 def _narrow(recording: Recording, func: Function, input: Tensor, dim: int, start: Any, length: Any) -> Any:
     return func(input, dim, indexing.known_bound(recording, start), indexing.known_bound(recording, length))
 
 
-@_handles(Tensor.item)
+@handles(Tensor.item)
 def _item(recording: Recording, func: Function, tensor: Tensor) -> Any:
     if tensor.numel() != 1:
         raise OperandError.at(f"item() needs one element, but the tensor has {tensor.numel()}")
@@ -87,7 +93,7 @@ def _item(recording: Recording, func: Function, tensor: Tensor) -> Any:
     return Number.item_of(recording.read(tensor))
 
 
-@_handles(
+@handles(
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__index__),
     *(Tensor.is_nonzero, torch.is_nonzero, Tensor.tolist, Tensor.numpy, Tensor.__array__),
 )
@@ -101,45 +107,50 @@ def _inspect(recording: Recording, func: Function, tensor: Tensor, *args: Any, *
     return result
 
 
-@_handles(Tensor.__contains__)
+@handles(Tensor.__contains__)
 def _contains(recording: Recording, func: Function, tensor: Tensor, element: Any) -> Any:
     return _inspect(recording, Tensor.__bool__, (tensor == element).any())
 
 
-@_handles(Tensor.__repr__, Tensor.__format__)
+@handles(Tensor.__repr__, Tensor.__format__)
 def _describe(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
     with private.plain_torch():
         return func(*args, **kwargs)
 
 
-@_handles(Tensor.__deepcopy__)
+@handles(Tensor.__deepcopy__)
 def _deepcopy(recording: Recording, func: Function, tensor: Tensor, memo: Any) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-@_handles(Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__)
+@handles(Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__)
 def _memory(recording: Recording, func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(tensor, RecordedTensor):
         raise DataDependenceError.at(f"{func.__name__}() needs memory, which a recorded tensor does not have")
     return func(tensor, *args, **kwargs)
 
 
-@_handles(torch.tensor, torch.as_tensor, torch.asarray)
+@handles(torch.tensor, torch.as_tensor, torch.asarray)
 def _construct(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
     data = args[0] if args else kwargs.get("data")
     is_list = type(data) in (list, tuple) and indexing.holds_tensor(data)
     if not (is_list or isinstance(data, Number)):
         return func(*args, **kwargs)
     result = indexing.tensor_from(data, args[1] if len(args) > 1 else kwargs.get("dtype"))
-    return result.requires_grad_(bool(kwargs.get("requires_grad")))
+    return result.to(kwargs.get("device") or result.device).requires_grad_(bool(kwargs.get("requires_grad")))
 
 
-@_handles(Tensor.new_tensor)
+@handles(Tensor.new_tensor)
 def _new_tensor(recording: Recording, func: Function, tensor: Tensor, data: Any, **kwargs: Any) -> Any:
-    return _construct(recording, torch.tensor, data, **{**kwargs, "dtype": kwargs.get("dtype") or tensor.dtype})
+    return _construct(
+        recording,
+        torch.tensor,
+        data,
+        **{"device": tensor.device, **kwargs, "dtype": kwargs.get("dtype") or tensor.dtype},
+    )
 
 
-@_handles(torch.where)
+@handles(torch.where)
 def _where(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
     """torch makes tensors of its Python numbers before dispatch, and would take a recorded one for float64."""
     if len(args) != 3 or not any(isinstance(x, Number) for x in args):
@@ -153,15 +164,15 @@ def _where(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> A
     return func(torch.tensor(args[0]) if type(args[0]) is bool else args[0], *plain, **kwargs)
 
 
-@_handles(Tensor.data.__set__)  # type: ignore[attr-defined]
+@handles(Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(recording: Recording, func: Function, tensor: Tensor, data: Tensor) -> None:
     view = recording.view_of(data)
     # `p.data -= g` ends by assigning p's own memory to it.
     if not view.is_same(recording.view_of(tensor)):
-        aliases.rebind(recording, tensor, view, "Assigning to .data")
+        recording.rebind(tensor, view, "Assigning to .data")
 
 
-@_handles(Tensor.grad.__get__)  # type: ignore[union-attr]
+@handles(Tensor.grad.__get__)  # type: ignore[union-attr]
 def _get_grad(recording: Recording, func: Function, tensor: Tensor) -> Any:
     if isinstance(tensor, RecordedTensor):
         raise gradient_error("Reading .grad of a recorded tensor")
@@ -170,28 +181,30 @@ def _get_grad(recording: Recording, func: Function, tensor: Tensor) -> Any:
     return grad
 
 
-@_handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.grad.__set__)  # type: ignore[union-attr]
+@handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.grad.__set__)  # type: ignore[union-attr]
 def _differentiate(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
     raise gradient_error("Computing or setting a gradient in compiled code")
 
 
-@_handles(torch.nn.functional.one_hot)
+@handles(torch.nn.functional.one_hot)
 def _one_hot(recording: Recording, func: Function, input: Tensor, num_classes: int = -1) -> Tensor:
     """For a tensor without memory torch skips its check of the classes, and for another it reads them."""
     if num_classes < 1 or input.dtype is not torch.int64:
         return func(input, num_classes)  # type: ignore[no-any-return]
     classes = checked_index(recording.read(input), num_classes, input.ndim, wraps=False)
-    return recording.new_tensor(classes.reshape((*classes.shape, 1)).eq(iota([num_classes], 0)).to(torch.int64))
+    return recording.new_tensor(
+        classes.reshape((*classes.shape, 1)).eq(iota([num_classes], 0)).to(torch.int64), on_device=not input.is_cpu
+    )
 
 
-@_handles(torch.tensor_split, Tensor.tensor_split)
+@handles(torch.tensor_split, Tensor.tensor_split)
 def _tensor_split(recording: Recording, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch reads a tensor of sections straight from its memory."""
     known = private.tree_map(lambda x: _inspect(recording, Tensor.tolist, x) if isinstance(x, Tensor) else x, args)
     return func(input, *known, **kwargs)
 
 
-@_handles(torch.lstm)
+@handles(torch.lstm)
 def _lstm(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
     """oneDNN's LSTM is one opaque op. Without it, torch spells out the cells."""
     with private.without_onednn():

@@ -79,7 +79,9 @@ def tensor_from(data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     if isinstance(data, torch.Tensor):
         return data.detach().reshape(()).to(dtype or data.dtype)
     if holds_tensor(data):
-        return torch.stack([tensor_from(item, dtype) for item in data])
+        items = [tensor_from(item, dtype) for item in data]
+        device = next((item.device for item in items if not item.is_cpu), "cpu")
+        return torch.stack([item.to(device) for item in items])
     return torch.tensor(data, dtype=dtype)
 
 

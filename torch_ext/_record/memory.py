@@ -7,11 +7,21 @@ from typing import NamedTuple
 import torch
 
 from torch_ext._errors import AliasError, OperandError, StateError
-from torch_ext._record.array import Array
+from torch_ext._record.array import Array, graph
 from torch_ext._record.strides import Geometry, have_crossing_elements
 from torch_ext._record.views import Pick, read_view, write_view
 
 _clock = itertools.count()
+
+
+class Sharding(NamedTuple):
+    """In Shardy's syntax."""
+
+    mesh: str
+    dimensions: str
+
+    def mark(self, value: Array) -> Array:
+        return Array(graph.builder.shard(value.value, *self), value.dtype, value.shape)
 
 
 class Scope:
@@ -30,7 +40,7 @@ class Scope:
     def read(self, cell: "Cell") -> Array:
         cell.require_live()
         self.last_reads[cell] = next(_clock)
-        return cell.value
+        return cell.value if cell.sharding is None else cell.sharding.mark(cell.value)
 
     def bind(self, cell: "Cell", value: Array) -> None:
         """Gives a cell a value until the scope closes."""
@@ -57,12 +67,14 @@ class Scope:
 class Cell:
     """One storage: `value` holds its elements at `geometry`."""
 
-    __slots__ = ("geometry", "scope", "value", "why_read_only")
+    __slots__ = ("geometry", "is_on_device", "scope", "sharding", "value", "why_read_only")
 
-    def __init__(self, value: Array, geometry: Geometry, scope: Scope) -> None:
+    def __init__(self, value: Array, geometry: Geometry, scope: Scope, is_on_device: bool = False) -> None:
+        self.is_on_device = is_on_device
         self.value = value
         self.geometry = geometry
         self.scope = scope
+        self.sharding: Sharding | None = None
         self.why_read_only: tuple[str, ...] = ()
 
     def require_live(self) -> None:
@@ -94,10 +106,6 @@ class View(NamedTuple):
     dtype: torch.dtype
     picks: tuple[Pick, ...] = ()
     recast: Recast | None = None
-
-    @staticmethod
-    def of(cell: Cell) -> "View":
-        return View(cell, cell.geometry, cell.value.dtype)
 
     @property
     def is_whole(self) -> bool:

@@ -92,7 +92,7 @@ class Number(RecordedTensor):
         recording = current()
         view = recording.new_view(value)
         view.cell.why_read_only = _READ_ONLY
-        number = cls.over(view, recording.device)
+        number = cls.over(view)
         number.span = span
         return number
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from torch_ext._errors import AliasError
 from torch_ext._record.sources import geometry_of
 from torch_ext._record.strides import Geometry, share_elements
 
@@ -22,6 +23,14 @@ def clashes(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> Iterator
             is_near = second != first and start < other_end and other_start < end
             if is_near and share_elements(_bytes_of(tensors[first]), _bytes_of(tensors[second])):
                 yield first, second
+
+
+def refuse_clashes(tensors: Sequence[torch.Tensor], written: Sequence[int], names: Sequence[str]) -> None:
+    for first, second in clashes(tensors, written):
+        raise AliasError.at(
+            f"Compiled code writes to {names[first]} that shares memory with {names[second]}",
+            "Use one tensor, and make its views inside the body. Or clone one of the two.",
+        )
 
 
 def _read_alike(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -9,16 +9,19 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._device import storage as storages
+from torch_ext._device.pending import Write
 from torch_ext._errors import ArgumentError, UnsupportedError
 from torch_ext._record import overlaps
-from torch_ext._record.array import Array, graph, literal
+from torch_ext._record.array import Array, Shape, concat, constant, graph, literal
 from torch_ext._record.dtypes import NATIVE, code_of
 from torch_ext._record.memory import Cell, Scope, View, escaped_error
-from torch_ext._record.sources import Captured, Lifted, RandomState, Source, geometry_of
+from torch_ext._record.recasts import recast
+from torch_ext._record.sources import Captured, Lifted, RandomState, Source, geometry_of, shardings
 from torch_ext._record.strides import Geometry, dense_strides
 from torch_ext._record.tensor import RecordedTensor
 
-CPU = torch.device("cpu")
+_MAX_SPELLED_OUT = 1024
 
 
 class Input(NamedTuple):
@@ -36,6 +39,12 @@ class Handle(NamedTuple):
     view: View
     source: Source  # the same tensor, when the program runs
     grad_fn: object  # the tensor's, before the recorded code could change it
+
+
+class _DeviceCell(NamedTuple):
+    storage: _C.Storage
+    cell: Cell
+    before: _C.Value
 
 
 class _Active(threading.local):
@@ -74,6 +83,17 @@ def _without_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(was_enabled)
 
 
+def _spelled_out(tensor: torch.Tensor) -> Array:
+    """The tensor from scalar constants, which are the only ones that the IR has."""
+    if tensor.dtype not in NATIVE or not 0 < tensor.numel() <= _MAX_SPELLED_OUT:
+        raise UnsupportedError.at(
+            f"A decomposition can hold a table of 1 to {_MAX_SPELLED_OUT} real numbers", "Pass it as an operand."
+        )
+    return concat([constant(number, tensor.dtype).reshape([1]) for number in tensor.flatten().tolist()], 0).reshape(
+        tensor.shape
+    )
+
+
 class Recording:
     def __init__(self, *, is_reused: bool, covers: Sequence[torch.Tensor] = ()) -> None:
         # A recording that runs again must not rely on what captured tensors hold now.
@@ -81,7 +101,9 @@ class Recording:
         self.builder = _C.Builder()
         self.scopes = [Scope()]
         self.inputs: list[Input] = []
-        self.device = CPU
+        self.touches_device = False
+        self.is_closed = False  # it may have no parameter but those declared, as a decomposition
+        self._device_cells: dict[int, _DeviceCell] = {}  # by the storage's address
         # While this is false the modes let ops through, so torch_ext's own code sees plain torch.
         self.is_user_code = False
         # Set while a torch function is tried again because it could not work with a recorded number.
@@ -101,7 +123,7 @@ class Recording:
 
     @contextlib.contextmanager
     def activated(self) -> Iterator[None]:
-        outer = active.recording, getattr(graph, "builder", self.builder)
+        outer = active.recording, graph.builder
         active.recording, graph.builder = self, self.builder
         try:
             yield
@@ -146,6 +168,7 @@ class Recording:
         value = self.builder.data((code_of(like.dtype), stored.sizes), origin, number, stored.strides, source)
         leaf = Array(value, like.dtype, stored.sizes)
         cell = Cell(leaf, stored, self.scopes[0])
+        cell.sharding = shardings.get(like) if shardings and stored is geometry else None
         if stored.repeats or like.is_conj() or like.is_neg():
             cell.why_read_only = ("An expanded or lazily conjugated input is written in place", "Clone it first.")
         self.inputs.append(Input(cell, leaf, source))
@@ -157,13 +180,43 @@ class Recording:
         handle = self.handles.get(id(tensor))
         if handle is None:
             with private.plain_torch():
-                require_plain(tensor)
-                handle = self.handles[id(tensor)] = Handle(
-                    tensor, self._capture(tensor), Captured(tensor), tensor.grad_fn
-                )
+                view = self.view_on_device(tensor) if storages.is_on_device(tensor) else self._capture(tensor)
+                handle = self.handles[id(tensor)] = Handle(tensor, view, Captured(tensor), tensor.grad_fn)
         return handle.view
 
+    def view_on_device(self, tensor: torch.Tensor) -> View:
+        """All the tensors over one storage share a cell, which starts with the storage's value, computed or not."""
+        self.touches_device = True
+        storage = storages.storage_of(tensor)
+        if storage.address not in self._device_cells:
+            storages.adopt_type(storage, tensor)
+            value = storage.value
+            cell = Cell(Array.of(value), storages.geometry_of_storage(storage), self.scopes[0], is_on_device=True)
+            cell.sharding = storage.sharding
+            self._device_cells[storage.address] = _DeviceCell(storage, cell, value)
+        cell, geometry, dtype = self._device_cells[storage.address].cell, geometry_of(tensor), tensor.dtype
+        view = View(cell, geometry, dtype)
+        if dtype is not cell.value.dtype:
+            flat = View(cell, Geometry.dense((cell.value.size,)), cell.value.dtype)
+            count = cell.value.size * flat.dtype.itemsize // dtype.itemsize
+            view = recast(flat, "view", Geometry.dense((count,)), dtype)._replace(geometry=geometry)
+        for name, applies in (("_conj", tensor.is_conj()), ("_neg_view", tensor.is_neg())):
+            view = recast(view, name, geometry, dtype) if applies else view
+        return view
+
+    def is_a_storages_value(self, value: Array) -> bool:
+        return any(value.value.is_same(known.before) for known in self._device_cells.values())
+
+    def device_writes(self) -> list[Write]:
+        """What the recorded code has done to the storages of the device."""
+        return [
+            Write(storage, before, storages.as_own_value(cell.value, is_shared=self.is_a_storages_value(cell.value)))
+            for storage, cell, before in self._device_cells.values()
+            if cell in self.scopes[0].first_writes
+        ]
+
     def _capture(self, tensor: torch.Tensor) -> View:
+        require_plain(tensor)
         geometry = geometry_of(tensor)
         whole = next((cover for cover in self._covers if overlaps.lies_inside(tensor, cover)), tensor)
         # `p` and `p.data` are one input.
@@ -178,27 +231,41 @@ class Recording:
     def read(self, tensor: torch.Tensor) -> Array:
         return self.view_of(tensor).read(self.scope)
 
-    def new_view(self, value: Array, strides: tuple[int, ...] | None = None) -> View:
+    def new_view(self, value: Array, strides: Shape | None = None, *, on_device: bool = False) -> View:
+        self.touches_device |= on_device
         geometry = Geometry(value.shape, dense_strides(value.shape) if strides is None else strides)
-        return View(Cell(value, geometry, self.scope), geometry, value.dtype)
+        return View(Cell(value, geometry, self.scope, on_device), geometry, value.dtype)
 
-    def new_tensor(self, value: Array, strides: tuple[int, ...] | None = None) -> RecordedTensor:
-        return RecordedTensor.over(self.new_view(value, strides), self.device, self.scope)
+    def new_tensor(self, value: Array, strides: Shape | None = None, *, on_device: bool = False) -> torch.Tensor:
+        return RecordedTensor.over(self.new_view(value, strides, on_device=on_device), self.scope)
 
-    def lift(self, tensor: torch.Tensor) -> RecordedTensor:
+    def rebind(self, tensor: torch.Tensor, view: View, what: str) -> None:
+        """Makes the tensor object itself another view, as `t_`, `resize_` and `t.data = ...` do."""
+        if type(tensor) is not RecordedTensor or tensor.made_in is not self.scope:
+            raise UnsupportedError.at(
+                f"{what} changes the shape or the storage of a tensor from outside the body",
+                "Use the form that returns a new tensor, or copy_ to change only the values.",
+            )
+        with private.plain_torch(), torch.inference_mode(tensor.is_inference()):
+            tensor.data = RecordedTensor.over(view)
+        tensor.recorded_view = view
+
+    def lift(self, tensor: torch.Tensor, *, on_device: bool = False) -> torch.Tensor:
         """A new tensor that starts, at each step, with the values of a real one that nobody else holds."""
         with private.plain_torch():
             if tensor.ndim == 0 and tensor.dtype in NATIVE:
-                return self.new_tensor(literal(tensor.item(), tensor.dtype))
+                return self.new_tensor(literal(tensor.item(), tensor.dtype), on_device=on_device)
+            if self.is_closed:
+                return self.new_tensor(_spelled_out(tensor))
             dtype, shape, source = tensor.dtype, tuple(tensor.shape), Lifted(tensor.contiguous())
         leaf = self.builder.data((code_of(dtype), shape), _C.Origin.TENSOR, 0, (), source)
-        return self.new_tensor(Array(leaf, dtype, shape))
+        return self.new_tensor(Array(leaf, dtype, shape), on_device=on_device)
 
     def next_random_state(self) -> Array:
         """An int64 that differs for every draw."""
         if self._random_state is None:
             with private.plain_torch():
-                like = torch.empty((), dtype=torch.int64, device=CPU)
+                like = torch.empty((), dtype=torch.int64, device="cpu")
             self._random_state = self.add_input(RandomState(), like, Geometry((), ())).cell
         state = self.scope.read(self._random_state)
         self.scope.write(self._random_state, state + 1)

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_ext._record.strides import Geometry
+
+# The CPU tensors that mark_sharding has marked.
+shardings = WeakIdKeyDictionary()
 
 
 def geometry_of(tensor: torch.Tensor) -> Geometry:
@@ -35,12 +39,20 @@ class Captured(Source):
     def fetch(self, arguments: Sequence[Any]) -> torch.Tensor:
         return self.tensor
 
+    def freeze(self) -> None:
+        """Keeps the tensor as it is now, for a program that runs later."""
+        tensor, span = self.tensor.detach(), geometry_of(self.tensor).span
+        self.tensor = tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
     def is_like(self, other: Source) -> bool:
         return isinstance(other, Captured) and other.tensor is self.tensor
 
 
 class Lifted(Source):
-    """The data of a `torch.tensor([...])` in the recorded code. Nobody else can see it."""
+    """Memory that nobody else can see or change: a `torch.tensor([...])` in recorded code, or a device's buffer."""
+
+    on_xla: Any = None  # the same values as XLA holds them, once it has been given them
+    is_spilled = False  # from a sync that the program did not ask for
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
@@ -49,7 +61,7 @@ class Lifted(Source):
         return self.tensor
 
     def is_like(self, other: Source) -> bool:
-        return isinstance(other, Lifted) and have_same_bytes(self.tensor, other.tensor)
+        return other is self or (isinstance(other, Lifted) and have_same_bytes(self.tensor, other.tensor))
 
 
 class TensorArgument(Source):
@@ -74,8 +86,14 @@ class FloatArgument(Source):
 class RandomState(Source):
     """Drawn from torch's generator at each run, so `torch.manual_seed` repeats a run."""
 
+    _frozen: torch.Tensor | None = None
+
+    def freeze(self) -> None:
+        """Draws it now, for a program that runs later."""
+        self._frozen = self.fetch(())
+
     def fetch(self, arguments: Sequence[Any]) -> torch.Tensor:
-        return torch.empty((), dtype=torch.int64, device="cpu").random_()
+        return torch.empty((), dtype=torch.int64, device="cpu").random_() if self._frozen is None else self._frozen
 
 
 def have_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

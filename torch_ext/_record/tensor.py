@@ -5,9 +5,12 @@ from typing import Any, NoReturn, Self
 import torch
 
 from torch_ext import _torch_private as private
+from torch_ext._device import storage as storages
 from torch_ext._errors import DataDependenceError
 from torch_ext._record.dtypes import type_text
 from torch_ext._record.memory import Scope, View, escaped_error
+
+_CPU = torch.device("cpu")
 
 
 def _escaped(*_args: Any, **_kwargs: Any) -> NoReturn:
@@ -22,7 +25,8 @@ class RecordedTensor(torch.Tensor):
     __torch_function__ = private.no_torch_function
 
     @classmethod
-    def over(cls, view: View, device: torch.device, made_in: Scope | None = None) -> Self:
+    def over(cls, view: View, made_in: Scope | None = None) -> Self:
+        device = torch.device(storages.NAME, 0) if view.cell.is_on_device else _CPU
         tensor = private.hollow_tensor(cls, view.dtype, *view.geometry, device)
         tensor.recorded_view = view
         tensor.made_in = made_in

@@ -1,5 +1,6 @@
 """Opens a recording, and closes it into a program."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._backend.runner import Runner
+from torch_ext._device.deferral import defer
 from torch_ext._errors import user_line
 from torch_ext._options import current_options
 from torch_ext._record import gradients, overlaps
@@ -26,21 +28,21 @@ class Trace:
         self._leaves, self._structure = private.tree_flatten(result)
         self._positions = [k for k, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor)]
         self.outputs = [recording.read(self._leaves[k]) for k in self._positions]
+        self._views = [recording.view_of(self._leaves[k]) for k in self._positions]
         self._needs_grad = [self._leaves[k].requires_grad for k in self._positions]
         for k in self._positions:
             self._leaves[k] = None
 
-        inputs = recording.inputs
-        written = [x for x in inputs if x.cell in recording.scope.first_writes]
+        written = [x for x in recording.inputs if x.cell in recording.scope.first_writes]
+        self._recording = recording
+        self._effects = recording.builder.take_effects()
+        self._policy = _C.SpecialScalars[current_options().special_scalars]
+        self._seeds = [x.leaf.value for x in recording.inputs if isinstance(x.source, RandomState)]
+        self._declared = [leaf.value for leaf in declared]
+        # An exported program returns these, with the random state last.
+        written.sort(key=lambda x: isinstance(x.source, RandomState))
         self._written = [x.source for x in written]
-        self.context = _C.LoweringContext(
-            _C.SpecialScalars[current_options().special_scalars],
-            [output.value for output in self.outputs],
-            recording.builder.take_effects(),
-            [leaf.value for leaf in declared],
-            [(x.leaf.value, x.cell.value.value) for x in written],
-            [x.leaf.value for x in inputs if isinstance(x.source, RandomState)],
-        )
+        self._writes = [(x.leaf.value, x.cell.value.value) for x in written]
         handles = recording.handles.values()
         self._written_with_grad = [
             x.source
@@ -51,25 +53,42 @@ class Trace:
         self._marks_gradients = any(self._needs_grad) or bool(self._written_with_grad)
         self._runner: Runner | None = None
 
+    @functools.cached_property
+    def context(self) -> _C.LoweringContext:
+        outputs = [output.value for output in self.outputs]
+        return _C.LoweringContext(self._policy, outputs, self._effects, self._declared, self._writes, self._seeds)
+
+    def as_function(self) -> _C.Computation:
+        """It takes the declared inputs, and then a seed if it draws. Every scalar is a constant."""
+        outputs = [output.value for output in self.outputs]
+        return _C.LoweringContext(
+            _C.SpecialScalars.frozen, outputs, self._effects, self._declared, [], self._seeds
+        ).computation("")
+
+    def result_with(self, tensors: Sequence[Any]) -> Any:
+        leaves = list(self._leaves)
+        for position, tensor in zip(self._positions, tensors, strict=True):
+            leaves[position] = tensor
+        return private.tree_unflatten(leaves, self._structure)
+
     def fingerprint(self) -> tuple[object, list[Source]]:
         leaves = self.context.leaves()
         numbers = [repr(leaf.number) for leaf in leaves]
         return (self.context.structure(), numbers), [leaf.source for leaf in leaves if leaf.source is not None]
 
     def run(self, what: str, arguments: Sequence[Any] = ()) -> Any:
-        if self._runner is None:
-            self._runner = Runner(self.context, self.outputs, self._written, what)
         if private.is_forward_ad_active() and any(
             unpack_dual(source.fetch(arguments)).tangent is not None for source in self._differentiable
         ):
             raise gradients.gradient_error("Forward-mode differentiation of compiled code")
-        outputs = self._runner(arguments)
+        if self._recording.touches_device:
+            outputs = defer(self._recording, list(zip(self.outputs, self._views, strict=True)), self._effects)
+        else:
+            self._runner = self._runner or Runner(self.context, self.outputs, self._written, what)
+            outputs = self._runner(arguments)
         if self._marks_gradients:
             outputs = self._mark_gradients(outputs, arguments)
-        leaves = list(self._leaves)
-        for position, output in zip(self._positions, outputs, strict=True):
-            leaves[position] = output
-        return private.tree_unflatten(leaves, self._structure)
+        return self.result_with(outputs)
 
     def _mark_gradients(self, outputs: list[torch.Tensor], arguments: Sequence[Any]) -> list[torch.Tensor]:
         inputs = [tensor for source in self._differentiable if (tensor := source.fetch(arguments)).requires_grad]

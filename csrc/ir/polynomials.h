@@ -3,7 +3,7 @@
 
 #include <vector>
 
-namespace tx::codegen {
+namespace tx {
 
 struct Polynomial {
   std::vector<double> float32, float64;
@@ -53,4 +53,4 @@ inline const Polynomial kErfTail{
      1.35309339610834102e-4,   -7.32399385797735389e-4,  3.57075634549017387e-3,   -1.64651181369313206e-2,
      -9.23750841823777978e-1,  -4.41816080599441419,     -5.36494126461663757}};
 
-}  // namespace tx::codegen
+}  // namespace tx

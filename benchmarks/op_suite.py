@@ -1,0 +1,60 @@
+"""Single ops: the cost of recording one on the device, and top-k."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+import torch_ext as tx
+from benchmarks.timing import median_seconds, print_table
+
+_REPEATS = 5000
+
+
+def _repeat(op: Callable[..., object], *operands: torch.Tensor) -> None:
+    for _ in range(_REPEATS):
+        op(*operands)
+
+
+def recording(rounds: int) -> None:
+    ops: dict[str, Callable[..., object]] = {
+        "x + y": lambda x, y: x + y,
+        "x + 2.0": lambda x, y: x + 2.0,
+        "x.sin()": lambda x, y: x.sin(),
+    }
+    on_cpu = torch.randn(4), torch.randn(4)
+    on_device = [x.to(tx.device()) for x in on_cpu]
+    rows = []
+    for name, op in ops.items():
+        times = median_seconds(
+            {"eager": functools.partial(_repeat, op, *on_cpu), "ours": functools.partial(_repeat, op, *on_device)},
+            rounds,
+        )
+        rows.append([name, 1e6 * times["ours"] / _REPEATS, times["ours"] / times["eager"]])
+    print_table(
+        "Recording an op on the device, beside running it on 4 floats on the CPU.",
+        ["op", "ours, µs", "time over eager's"],
+        rows,
+    )
+
+
+def top_k(rounds: int) -> None:
+    x = torch.randn(1_000_000)
+
+    def decomposed(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        positions = x.argsort(descending=True, stable=True)[:10]
+        return x.gather(0, positions), positions
+
+    runs = {
+        "ours": functools.partial(tx.compile(lambda x: x.topk(10)), x),
+        "its decomposition, compiled": functools.partial(tx.compile(decomposed), x),
+        "torch.topk": functools.partial(torch.topk, x, 10),
+    }
+    for run in runs.values():
+        torch.testing.assert_close(tuple(run()), tuple(x.topk(10)))
+    times = median_seconds(runs, rounds)
+    print_table(
+        "The top 10 of 1,000,000 floats.",
+        ["method", "ms", "time over ours"],
+        [[name, 1e3 * time, time / times["ours"]] for name, time in times.items()],
+    )

@@ -1,0 +1,135 @@
+#include "stablehlo/legalise.h"
+
+#include "ir/error.h"
+#include "ir/polynomials.h"
+#include "ir/rewriter.h"
+
+namespace tx::stablehlo {
+namespace {
+
+class Legaliser : public Rewriter {
+ public:
+  explicit Legaliser(bool inline_composites) : inline_composites_(inline_composites) {}
+
+ private:
+  Value rewrite(const Node& node, Values operands) override {
+    const Type& type = node.type();
+    switch (node.op) {
+      case Op::Copy: return operands[0];
+      case Op::Erf: return erf(operands[0]);
+      case Op::MulAdd: return apply(Op::Add, apply(Op::Mul, operands[0], operands[1]), operands[2]);
+      case Op::Abs: return magnitude(operands[0]);
+      case Op::Pow:
+        if (is_integer(type.dtype)) return integer_power(operands[0], operands[1]);
+        break;
+      case Op::Convert:
+        // StableHLO leaves a float that does not fit undefined, and torch wraps one into a narrow integer.
+        if (is_float(operands[0].dtype()) && is_integer(type.dtype) && size_of(type.dtype) < 4) {
+          operands[0] = builder_.emit(Op::Convert, operands, {.dtype = DType::Int64});
+        }
+        break;
+      case Op::UpdateSlice:
+        if (product(node.attributes.steps) != 1) return strided_update(node, operands);
+        break;
+      case Op::Scatter:
+        // StableHLO skips an update that is out of range.
+        for (size_t k = 0; k < node.attributes.dims.size(); ++k) {
+          Value& index = operands[2 + k];
+          index = apply(Op::Min, apply(Op::Max, index, like(index, 0)),
+                        like(index, type.shape[node.attributes.dims[k]] - 1));
+        }
+        break;
+      default: break;
+    }
+    return Rewriter::rewrite(node, std::move(operands));
+  }
+
+  Values rewrite_effect(const Node& node, Values operands) override {
+    return node.op == Op::Check ? Values() : Rewriter::rewrite_effect(node, std::move(operands));
+  }
+
+  // A lowering is for our own back ends. The exporter inlines a composite with a side effect, and keeps the effect.
+  Values rewrite_composite(const Node& node) override {
+    const bool is_inlined = inline_composites_ && node.attributes.texts[kSideEffect].empty();
+    return is_inlined ? inline_composite(node, node.regions[0]) : copy_composite(node, 1);
+  }
+
+  Value apply(Op op, const Value& left, const Value& right) { return builder_.emit(op, {left, right}); }
+
+  Value like(const Value& model, double number) {
+    const Value scalar = builder_.constant(bits_of(number, model.dtype()), model.dtype());
+    return model.shape().empty() ? scalar : builder_.emit(Op::Broadcast, {scalar}, {.shape = model.shape()});
+  }
+
+  Value evaluate(const Polynomial& polynomial, const Value& x) {
+    const std::vector<double>& coefficients = x.dtype() == DType::Float32 ? polynomial.float32 : polynomial.float64;
+    Value sum = like(x, coefficients[0]);
+    for (size_t k = 1; k < coefficients.size(); ++k)
+      sum = apply(Op::Add, apply(Op::Mul, sum, x), like(x, coefficients[k]));
+    return sum;
+  }
+
+  Value erf(const Value& x) {
+    const Value size = apply(Op::Min, builder_.emit(Op::Abs, {x}), like(x, x.dtype() == DType::Float32 ? 4 : 6));
+    const Value small = apply(Op::Add, x, apply(Op::Mul, x, evaluate(kErf, apply(Op::Mul, size, size))));
+    const Value tail = builder_.emit(Op::Exp, {evaluate(kErfTail, apply(Op::Sub, size, like(x, 2)))});
+    const Value large = builder_.emit(
+        Op::Select, {apply(Op::Lt, x, like(x, 0)), apply(Op::Sub, tail, like(x, 1)), apply(Op::Sub, like(x, 1), tail)});
+    return builder_.emit(Op::Select, {apply(Op::Lt, size, like(x, 1)), small, large});
+  }
+
+  // XLA reads only the low six bits of an exponent, so it is given five at a time.
+  Value integer_power(Value base, const Value& exponent) {
+    Value result = like(base, 1);
+    const Value is_unit = apply(Op::Eq, magnitude(base), like(base, 1));
+    for (int shift = 0; shift < 8 * size_of(base.dtype()); shift += 5) {
+      const Value digit = apply(Op::And, apply(Op::ShiftRight, exponent, like(base, shift)), like(base, 31));
+      result = apply(Op::Mul, result, apply(Op::Pow, base, digit));
+      base = apply(Op::Pow, base, like(base, 32));
+    }
+    return builder_.emit(Op::Select,
+                         {apply(Op::Or, is_unit, apply(Op::Le, like(base, 0), exponent)), result, like(base, 0)});
+  }
+
+  Value magnitude(const Value& x) { return x.dtype() == DType::UInt8 ? x : builder_.emit(Op::Abs, {x}); }
+
+  // Reads the span that the update covers, replaces every step-th element, and writes the span back.
+  Value strided_update(const Node& node, Values operands) {
+    const Ints& steps = node.attributes.steps;
+    const Shape counts = operands[1].shape();
+    Shape spread, whole, span;
+    Ints dims;
+    for (size_t dim = 0; dim < counts.size(); ++dim) {
+      dims.push_back(2 * dim);
+      spread.insert(spread.end(), {counts[dim], steps[dim]});
+      whole.push_back(counts[dim] * steps[dim]);
+      span.push_back((counts[dim] - 1) * steps[dim] + 1);
+    }
+    const Ints ones(counts.size(), 1);
+    Value repeated = builder_.emit(Op::Broadcast, {operands[1]}, {.shape = spread, .dims = dims});
+    repeated = builder_.emit(Op::Reshape, {repeated}, {.shape = whole});
+    repeated = builder_.emit(Op::Slice, {repeated}, {.shape = span, .starts = Ints(counts.size(), 0), .steps = ones});
+
+    Values read = operands;
+    read.erase(read.begin() + 1);
+    const Value before = builder_.emit(Op::DynamicSlice, read, {.shape = span});
+    for (int64_t dim = 0; dim < std::ssize(counts); ++dim) {
+      if (steps[dim] == 1) continue;
+      const Value position = builder_.emit(Op::Iota, {}, {.shape = span, .dims = {dim}, .dtype = DType::Int64});
+      const Value is_hit = apply(Op::Eq, apply(Op::Rem, position, like(position, steps[dim])), like(position, 0));
+      repeated = builder_.emit(Op::Select, {is_hit, repeated, before});
+    }
+    operands[1] = repeated;
+    return builder_.emit(Op::UpdateSlice, operands, {.steps = ones});
+  }
+
+  const bool inline_composites_;
+};
+
+}  // namespace
+
+Computation legalise(const Computation& computation, bool inline_composites) {
+  return Legaliser(inline_composites).run(computation);
+}
+
+}  // namespace tx::stablehlo

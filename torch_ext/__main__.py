@@ -1,0 +1,5 @@
+import sys
+
+from torch_ext._cli import main
+
+sys.exit(main())

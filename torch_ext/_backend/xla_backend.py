@@ -1,0 +1,121 @@
+"""Runs programs on XLA, with checks that raise and calls that reach the host."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_ext import _C
+from torch_ext._backend import xla
+from torch_ext._errors import UnsupportedError
+from torch_ext._record.dtypes import DTYPES
+from torch_ext._record.sources import Lifted, Source
+
+_CALL_FAILED = -1
+_run_numbers = itertools.count(1)
+
+
+class Resident(Lifted):
+    """A result that stays on XLA's device until the host asks for it."""
+
+    def __init__(self, array: xla.Array, dtype: torch.dtype) -> None:
+        self.on_xla = self._whole = array
+        self._dtype = dtype
+
+    @functools.cached_property
+    def tensor(self) -> torch.Tensor:  # type: ignore[override]
+        return xla.to_tensor(self._whole, self._dtype)
+
+
+class _Run:
+    def __init__(self, handlers: Sequence[Any]) -> None:
+        self.handlers = handlers
+        self.error: BaseException | None = None
+
+
+# An executable outlives the recordings that share it, so a call finds its handler through the run's number.
+_runs: dict[int, _Run] = {}
+
+
+def _call_handler(
+    position: int, run_number: np.ndarray, code: np.ndarray, *operands: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    run = _runs[int(run_number)]
+    handler = run.handlers[position]
+    results = [np.zeros(slot.shape, xla.numpy_dtype(slot.dtype)) for slot in handler.results]
+    if code == 0:
+        buffers = [*(np.asarray(operand, order="C") for operand in operands), *results]
+        try:
+            handler([buffer.ctypes.data for buffer in buffers])
+        except BaseException as error:
+            run.error, code = error, np.asarray(_CALL_FAILED, np.int64)
+    return np.array(code), *results
+
+
+class XlaProgram:
+    def __init__(self, computation: _C.Computation) -> None:
+        try:
+            module = computation.for_xla(xla.callback_target())
+        except _C.RuleError as error:
+            raise UnsupportedError.at(f"The program cannot run on XLA: {error}") from None
+        self.has_status = module.has_status
+        self.has_calls = bool(module.call_handlers)
+        self.executable = xla.Executable(module, [functools.partial(_call_handler, k) for k in module.call_handlers])
+
+
+class XlaLaunch:
+    """A program with the scalars of one recording."""
+
+    def __init__(self, program: XlaProgram, parameters: Sequence[_C.Value]) -> None:
+        self._program = program
+        self._types = [(xla.numpy_dtype(DTYPES[leaf.dtype]), tuple(leaf.shape)) for leaf in parameters]
+        place = program.executable.place
+        self._arguments = [
+            place(k, np.asarray(leaf.number, self._types[k][0])) if leaf.source is None else None
+            for k, leaf in enumerate(parameters)
+        ]
+        self._open = [k for k, leaf in enumerate(parameters) if leaf.source is not None]
+        if program.has_status:
+            self._types.append((np.dtype(np.int64), ()))
+            self._arguments.append(place(len(parameters), np.asarray(0, np.int64)))
+
+    def _place(self, position: int, source: Source, tensor: torch.Tensor | None) -> xla.Array:
+        place = self._program.executable.place
+        if isinstance(source, Lifted):
+            # It never changes, so it is sent once for as long as programs want it in the same place.
+            held = source.on_xla
+            if held is None or not self._program.executable.can_place(position, held):
+                held = xla.to_numpy(source.tensor)
+            source.on_xla = place(position, held)
+            return source.on_xla
+        assert tensor is not None
+        shape = self._types[position][1]
+        # A tensor whose elements overlap is passed as the stretch of memory that it covers.
+        return place(position, xla.to_numpy(tensor if tensor.shape == shape else tensor.as_strided(shape, (1,))))
+
+    def run(
+        self, sources: Sequence[Source], tensors: Sequence[torch.Tensor | None], handlers: Sequence[Any]
+    ) -> list[xla.Array]:
+        """The outputs, then the final values of the written parameters."""
+        arguments = list(self._arguments)
+        for position, source, tensor in zip(self._open, sources, tensors, strict=True):
+            arguments[position] = self._place(position, source, tensor)
+        if not self._program.has_status:
+            return self._program.executable.run(arguments, self._types)
+
+        number, run = next(_run_numbers), _Run(handlers)
+        if self._program.has_calls:
+            arguments[-1] = self._program.executable.place(len(arguments) - 1, np.asarray(number, np.int64))
+        _runs[number] = run
+        try:
+            *results, code, detail = self._program.executable.run(arguments, self._types)
+        finally:
+            del _runs[number]
+        if run.error is not None:
+            raise run.error
+        if failed := int(np.asarray(code)):
+            handlers[failed - 1](int(np.asarray(detail)))
+        return results

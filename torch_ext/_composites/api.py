@@ -1,0 +1,174 @@
+"""`composite`, and what a call of one does: inside a recording, on the device, and elsewhere."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from torch_ext import _torch_private as private
+from torch_ext._composites import registry
+from torch_ext._composites.attributes import plain_value
+from torch_ext._composites.bodies import Call, result_from
+from torch_ext._composites.registry import Definition
+from torch_ext._composites.resolution import record_use
+from torch_ext._control import leaves
+from torch_ext._device import pending
+from torch_ext._device.dispatch import OpRecording
+from torch_ext._device.storage import is_on_device
+from torch_ext._errors import CompositeError, OperandError, user_line
+from torch_ext._record import gradients
+from torch_ext._record.number import Number, as_python_number
+from torch_ext._record.recording import Recording, active
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+_parameters_of = functools.cache(lambda function: inspect.signature(function).parameters)
+
+
+class _Use:
+    """One call, with its arguments sorted into operands and attributes."""
+
+    def __init__(self, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.definition = definition
+        parameters = _parameters_of(definition.body)
+        by_position = [name for name, x in parameters.items() if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+        defaults = {
+            name: x.default
+            for name, x in parameters.items()
+            if x.default is not x.empty and x.kind is not x.POSITIONAL_ONLY and name not in by_position[: len(args)]
+        }
+        named = {
+            name: x
+            for name, x in kwargs.items()
+            if name in by_position and isinstance(x, torch.Tensor) and not isinstance(x, Number)
+        }
+        self.attributes = {
+            name: plain_value(x, f"{name} of {definition.name}")
+            for name, x in (defaults | kwargs).items()
+            if name not in named
+        }
+        self.operands, self.structure = private.tree_flatten((args, named))
+        for operand in self.operands:
+            if not (operand is None or isinstance(operand, torch.Tensor) or as_python_number(operand) is not None):
+                raise CompositeError.at(
+                    f"An operand of {definition.name} must be a tensor or a number, but is a {type(operand).__name__}",
+                    "Pass an attribute by keyword.",
+                )
+
+    def run_body(self, operands: Sequence[Any]) -> Any:
+        args, kwargs = private.tree_unflatten(operands, self.structure)
+        return self.definition.body(*args, **kwargs, **self.attributes)
+
+    def record(self, recording: Recording) -> Any:
+        recording.builder.set_line(user_line())
+        kinds = [leaves.type_of(recording, operand, "An operand") for operand in self.operands]
+        values = [
+            leaves.array_of(recording, operand, kind)
+            for operand, kind in zip(self.operands, kinds, strict=True)
+            if kind
+        ]
+        call = Call(self.structure, tuple(kind and kind._replace(on_device=False) for kind in kinds), self.attributes)
+        body, results = record_use(self.definition, call, values)
+        on_device = any(kind and kind.on_device for kind in kinds)
+        return result_from(body, [recording.new_tensor(result, on_device=on_device) for result in results])
+
+
+class _OnDevice(torch.autograd.Function):
+    """One op on the way forward. On the way back, the decomposition runs again and is differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, use: _Use, whole: list[Any], *operands: Any) -> tuple[torch.Tensor, ...]:
+        ctx.use, ctx.random_state = use, torch.get_rng_state()
+        ctx.save_for_backward(*(operand if isinstance(operand, torch.Tensor) else None for operand in operands))
+        recording = OpRecording()
+        with recording.activated():
+            whole.append(use.record(recording))
+            recording.commit()
+        ctx.draws = not torch.equal(ctx.random_state, torch.get_rng_state())
+        use.operands = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
+        return tuple(leaf for leaf in private.tree_leaves(whole) if isinstance(leaf, torch.Tensor))
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if ctx.draws:
+            raise gradients.gradient_error(f"backward through {ctx.use.definition.name}, which draws random numbers,")
+        is_differentiated_again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # A view for each, so that one tensor as two operands gets each part of its gradient once.
+            operands = [
+                number if x is None else x.view_as(x)
+                for x, number in zip(ctx.saved_tensors, ctx.use.operands, strict=True)
+            ]
+            outputs = [
+                leaf for leaf in private.tree_leaves(ctx.use.run_body(operands)) if isinstance(leaf, torch.Tensor)
+            ]
+        pairs = [(output, gradient) for output, gradient in zip(outputs, incoming, strict=True) if output.requires_grad]
+        wanted = [operand for operand, is_needed in zip(operands, ctx.needs_input_grad[2:], strict=True) if is_needed]
+        found = iter(
+            torch.autograd.grad(
+                [pair[0] for pair in pairs],
+                wanted,
+                [pair[1] for pair in pairs],
+                allow_unused=True,
+                create_graph=is_differentiated_again,
+            )
+            if pairs
+            else [None] * len(wanted)
+        )
+        return None, None, *(next(found) if is_needed else None for is_needed in ctx.needs_input_grad[2:])
+
+
+def _mark_gradient(leaf: Any) -> Any:
+    is_differentiable = isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+    return gradients.mark_result(leaf) if is_differentiable else leaf
+
+
+@private.hidden_from_dynamo
+def call_composite(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    use = _Use(definition, args, kwargs)
+    if active.recording is not None:
+        with active.recording.running(user_code=False):
+            result = use.record(active.recording)
+            return private.tree_map(_mark_gradient, result) if any(map(leaves.needs_grad, use.operands)) else result
+
+    tensors = [operand for operand in use.operands if isinstance(operand, torch.Tensor)]
+    if not any(map(is_on_device, tensors)):
+        if definition.side_effect and pending.side_effects():
+            pending.sync(f"{definition.name}, which must follow earlier side effects")
+        return definition.body(*args, **kwargs)
+    if any(tensor.ndim and not is_on_device(tensor) for tensor in tensors):
+        raise OperandError.at(f"{definition.name} needs its tensors on one device", 'Move them with .to("ext").')
+    pending.sync_if_due()
+    whole: list[Any] = []
+    outputs = iter(_OnDevice.apply(use, whole, *use.operands))
+    return private.tree_map(lambda leaf: next(outputs) if isinstance(leaf, torch.Tensor) else leaf, whole[0])
+
+
+def composite(
+    name: str, version: int = 0, side_effect: bool = False
+) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
+    """Makes a function one named op, which an exported program keeps as a `stablehlo.composite`.
+
+    Positional arguments are its operands, and keywords its attributes. The docstring states its meaning. The body is
+    one implementation, the decomposition, recorded once for each signature. Outside a recording it is a plain function.
+
+    An op with a `side_effect` is never removed, merged, hoisted or reordered against another.
+    """
+    registry.check_name(name)
+    if type(version) is not int or not 0 <= version < 2**31:
+        raise CompositeError.at(f"The version of {name} must be an int that is not negative, but is {version!r}")
+
+    def decorate(body: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        definition = Definition(name, version, bool(side_effect), body)
+        registry.define(definition)
+
+        @functools.wraps(body)
+        def op(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+            result: _Result = call_composite(definition, args, kwargs)
+            return result
+
+        return op
+
+    return decorate

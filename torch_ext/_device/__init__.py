@@ -1,0 +1,1 @@
+"""The lazy device: ops on its tensors are recorded, and run when a value is needed."""

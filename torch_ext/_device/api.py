@@ -1,0 +1,129 @@
+"""The public face of the device, and its registration with torch."""
+
+import contextlib
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from torch_ext import _C
+from torch_ext import _torch_private as private
+from torch_ext._composites import builtin
+from torch_ext._control.torch_forms import FORMS
+from torch_ext._device import kernels, pending
+from torch_ext._device import storage as storages
+from torch_ext._errors import ArgumentError, UnsupportedError
+from torch_ext._ops.promotion import cast_exactly, number_dtype
+from torch_ext._record.array import building
+from torch_ext._record.dtypes import NATIVE
+from torch_ext._record.number import as_python_number
+
+_lock = threading.Lock()
+
+
+class _DeviceModule:
+    """`torch.ext`. It claims to be unavailable, or torch would pin memory and save random state for CPU code."""
+
+    device = staticmethod(contextlib.nullcontext)
+
+    def is_available(self) -> bool:
+        return False
+
+    _is_in_bad_fork = is_available
+
+    def is_initialized(self) -> bool:
+        return True
+
+    def device_count(self) -> int:
+        return 1
+
+    def current_device(self) -> int:
+        return 0
+
+    def synchronize(self, device: object = None) -> None:
+        sync()
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return []
+
+    # The device draws its seeds from the CPU's generator, and so has no state of its own.
+    def manual_seed_all(self, seed: int) -> None:
+        pass
+
+    def get_rng_state(self, device: object = None) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_rng_state(self, state: torch.Tensor, device: object = None) -> None:
+        pass
+
+
+def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _restore_storage(storage: torch.UntypedStorage, location: str) -> Any:
+    target = torch.device(location) if location.partition(":")[0] == storages.NAME else None
+    return target and _new_storage(storage.nbytes(), target).copy_(storage)
+
+
+def _saved_location(storage: torch.UntypedStorage) -> str | None:
+    return f"{storages.NAME}:0" if storage.device.type == storages.NAME else None
+
+
+@functools.cache
+def _register() -> list[torch.library.Library]:
+    """Returns the libraries, since the kernels last as long as they do."""
+    if (taken := private.custom_device_name()) is not None:
+        raise UnsupportedError.at(f"torch has room for one extension device, and {taken!r} has taken it")
+    _C.connect_tensors(torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__)
+    private.register_device(storages.NAME, _DeviceModule(), _C.answer_despite_error)
+    private.intercept_new_storage(storages.NAME, _new_storage)
+    private.print_from_cpu(storages.is_on_device)
+    private.register_control_flow(FORMS)
+    torch.serialization.register_package(5, _saved_location, _restore_storage)
+
+    by_name, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    above_autograd = kernels.COMPOSITE_KERNELS | builtin.DEVICE_KERNELS
+    for op, kernel in (kernels.backend_kernels() | above_autograd).items():
+        by_name.impl(op, kernel, "PrivateUse1")
+    for op, kernel in above_autograd.items():
+        by_name.impl(op, kernel, "AutogradPrivateUse1")
+    fallback.fallback(kernels.any_op, "PrivateUse1")
+    return [by_name, fallback]
+
+
+def device() -> torch.device:
+    """The lazy device, `torch.device("ext", 0)`. The first call registers it with torch.
+
+    Ops on its tensors are recorded. They run, as one program, when a value is needed or at `sync`.
+    """
+    with _lock, private.plain_torch():
+        _register()
+    return torch.device(storages.NAME, 0)
+
+
+def sync() -> None:
+    """Runs everything that is pending on the device."""
+    pending.sync("torch_ext.sync()")
+
+
+def scalar(value: bool | int | float, dtype: torch.dtype | None = None, *, device_data: bool = True) -> torch.Tensor:
+    """A 0-dim tensor on the device whose device-data flag is set by hand, whatever the policy and the value.
+
+    With `device_data` it is a parameter of the programs that read it. Without, it is a constant in them.
+    """
+    number = as_python_number(value)
+    if number is None:
+        raise ArgumentError.at(f"scalar takes a Python number, but received a {type(value).__name__}")
+    dtype = number_dtype(number) if dtype is None else dtype
+    if dtype not in NATIVE:
+        raise ArgumentError.at(
+            f"scalar cannot have the dtype {dtype}", "Use bool, an integer dtype, float32 or float64."
+        )
+    device()
+    with building(_C.Builder()):
+        fitted = cast_exactly(number, dtype).value.number
+    return storages.new_tensor(
+        storages.scalar_leaf(fitted, dtype, _C.Origin.DEVICE_DATA if device_data else _C.Origin.INLINED)
+    )

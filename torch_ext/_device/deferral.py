@@ -1,0 +1,45 @@
+"""Hands a recorded loop that touches the device to the pending work, instead of running it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_ext import _C
+from torch_ext._device import pending
+from torch_ext._device import storage as storages
+from torch_ext._record import overlaps
+from torch_ext._record.array import Array, building
+from torch_ext._record.memory import View
+from torch_ext._record.recording import Recording
+from torch_ext._record.sources import Captured, RandomState
+
+
+def defer(recording: Recording, outputs: Sequence[tuple[Array, View]], effects: list[_C.Effect]) -> list[torch.Tensor]:
+    """The loop's results. Those with dimensions that are on the CPU, and its writes there, need it to run now."""
+    written = recording.scope.first_writes
+    captured = [(x, x.source.tensor) for x in recording.inputs if isinstance(x.source, Captured)]
+    overlaps.refuse_clashes(
+        [t for _, t in captured],
+        [k for k, (x, _) in enumerate(captured) if x.cell in written],
+        ["a captured tensor"] * len(captured),
+    )
+    for x in recording.inputs:
+        if isinstance(x.source, Captured | RandomState):
+            x.source.freeze()
+
+    host_writes = [(tensor, x.cell.value) for x, tensor in captured if x.cell in written]
+    with building(recording.builder):
+        values = [
+            storages.as_own_value(value, is_shared=True)
+            for value in [*(value for value, _ in outputs), *(value for _, value in host_writes)]
+        ]
+        pending.commit(values, recording.device_writes(), effects, is_loop=True)
+    tensors = [storages.new_tensor(value) for value in values]
+    for handle in recording.handles.values():
+        if handle.view.cell in written:
+            torch.autograd.graph.increment_version(handle.tensor)
+
+    for (tensor, _), final in zip(host_writes, tensors[len(outputs) :], strict=True):
+        tensor.detach().copy_(final)
+    pairs = zip(tensors, outputs, strict=False)
+    return [tensor if view.cell.is_on_device or not value.shape else tensor.cpu() for tensor, (value, view) in pairs]

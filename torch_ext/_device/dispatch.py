@@ -1,0 +1,128 @@
+"""Records one op on the device, outside any loop. It uses the lowerings that loops use."""
+
+import contextlib
+import threading
+from typing import Any
+
+import torch
+
+from torch_ext import _C, _events
+from torch_ext import _torch_private as private
+from torch_ext._device import pending
+from torch_ext._device import storage as storages
+from torch_ext._errors import line_text
+from torch_ext._record.array import Array, Shape, literal
+from torch_ext._record.aten_call import needs_values
+from torch_ext._record.dispatch import Args, Dispatcher, Kwargs, Op
+from torch_ext._record.dtypes import MASK_DTYPES, NATIVE, code_of
+from torch_ext._record.memory import View
+from torch_ext._record.recording import Recording
+from torch_ext._record.sources import RandomState
+
+
+def upload(tensor: torch.Tensor) -> torch.Tensor:
+    buffer = storages.snapshot(tensor)
+    pending.note_upload(buffer)
+    return storages.tensor_over(buffer)
+
+
+class OpRecording(Recording):
+    """The recording of one op. Its results are real tensors of the device, and its writes count once it commits."""
+
+    def __init__(self) -> None:
+        super().__init__(is_reused=False)
+        self._made: list[_C.Value] = []
+
+    def view_of(self, tensor: torch.Tensor) -> View:
+        if not tensor.is_cpu:
+            return self.view_on_device(tensor)
+        if tensor.ndim == 0 and tensor.dtype in NATIVE:
+            return self.new_view(literal(tensor.item(), tensor.dtype, _C.Origin.SCALAR_TENSOR))
+        return self.view_on_device(upload(tensor))
+
+    def new_tensor(self, value: Array, strides: Shape | None = None, *, on_device: bool = True) -> torch.Tensor:
+        self._made.append(storages.as_own_value(value, is_shared=self.is_a_storages_value(value)))
+        return storages.new_tensor(self._made[-1], strides)
+
+    def rebind(self, tensor: torch.Tensor, view: View, what: str) -> None:
+        private.on_cpu_kernel(torch.ops.aten.set_.source_Tensor)(
+            tensor, self.new_tensor(view.read(self.scope), view.geometry.strides)
+        )
+
+    def next_random_state(self) -> Array:
+        source = RandomState()
+        source.freeze()
+        return Array.of(self.builder.data((code_of(torch.int64), ()), _C.Origin.TENSOR, 0, (), source))
+
+    def commit(self) -> None:
+        pending.commit(self._made, self.device_writes(), self.builder.take_effects())
+
+
+class _Decomposing(threading.local):
+    may_call_aten = True
+
+
+_decomposing = _Decomposing()
+
+
+class _DeviceDispatcher(Dispatcher):
+    """No mode is needed here: the ops of a decomposition reach the device's kernels by themselves."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+
+    @property
+    def may_call_aten(self) -> bool:  # type: ignore[override]
+        return _decomposing.may_call_aten
+
+    @may_call_aten.setter
+    def may_call_aten(self, value: bool) -> None:
+        _decomposing.may_call_aten = value
+
+    def recording_inner_ops(self) -> contextlib.AbstractContextManager[Any]:
+        return private.below_autograd()
+
+    def _call_aten(self, op: Op, args: Args, kwargs: Kwargs, on_device: bool) -> Any:
+        named = dict(zip(private.schema_of(op).parameters, args, strict=False)) | kwargs
+        tensors = [x for x in private.tree_leaves(named) if isinstance(x, torch.Tensor)]
+        has_mask = "indices" in named and any(
+            x is not None and x.dtype in MASK_DTYPES for x in private.tree_leaves(named["indices"])
+        )
+        # A draw must see the generator as it is now.
+        if has_mask or not tensors or needs_values(op, named) or torch.Tag.nondeterministic_seeded in op.tags:
+            return _run_on_host(op, named)
+        return super()._call_aten(op, args, kwargs, on_device)
+
+
+def _run_on_host(op: Op, named: Kwargs) -> Any:
+    """Runs the op now, on CPU copies."""
+    schema = private.schema_of(op)
+    _events.count("fallbacks", f"{op} at {line_text(_C.user_line())}")
+
+    def to_host(value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor) and not value.is_cpu
+        return pending.computed(value, str(op)).clone() if is_tensor else value
+
+    arguments = private.tree_map(to_host, named) | ({"device": "cpu"} if "device" in schema.parameters else {})
+    with private.below_autograd():
+        result = op(**arguments)
+        for name in schema.written:
+            for target, value in zip(
+                private.tree_leaves(named.get(name)), private.tree_leaves(arguments.get(name)), strict=True
+            ):
+                if target is not None:
+                    target.resize_(value.shape).copy_(value)
+    if any(schema.returned):
+        return schema.results_among(named)
+    return private.tree_map(lambda x: upload(x) if isinstance(x, torch.Tensor) else x, result)
+
+
+@private.hidden_from_dynamo
+def record_op(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if _decomposing.may_call_aten:
+        pending.sync_if_due()
+    recording = OpRecording()
+    with recording.activated():
+        result = _DeviceDispatcher(recording).record(Dispatcher.compute, op, args, kwargs)
+        recording.commit()
+    return result

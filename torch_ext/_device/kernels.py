@@ -1,0 +1,193 @@
+"""The device's kernels that are more than a lowering: copies to and from it, views, and changes of storage."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ext import _C, _ops
+from torch_ext import _torch_private as private
+from torch_ext._device import pending
+from torch_ext._device import storage as storages
+from torch_ext._device.dispatch import record_op, upload
+from torch_ext._errors import UnsupportedError
+from torch_ext._record.array import Array, building, zeros
+from torch_ext._record.dispatch import require_known_device
+from torch_ext._record.strides import Geometry
+
+aten = torch.ops.aten
+Kernel = Callable[..., Any]
+
+
+def _empty_strided(
+    size: Sequence[int], stride: Sequence[int], *, dtype: torch.dtype | None = None, device: Any = None, **_: Any
+) -> Tensor:
+    require_known_device(device)
+    geometry = Geometry(tuple(size), tuple(stride))
+    is_gapless = geometry.is_nested and not geometry.repeats and geometry.span == math.prod(size)
+    with building(_C.Builder()):
+        value = zeros(geometry.sizes if is_gapless else (geometry.span,), dtype or torch.get_default_dtype())
+        tensor = storages.new_tensor(
+            storages.as_own_value(value, is_shared=False), geometry.strides if is_gapless else None
+        )
+    return tensor if is_gapless else _set(tensor, tensor.untyped_storage(), 0, size, stride)
+
+
+def _set(tensor: Tensor, *args: Any) -> Tensor:
+    result: Tensor = private.on_cpu_kernel(aten.set_.source_Storage_storage_offset)(tensor, *args)
+    return result
+
+
+def _to_copy(
+    source: Tensor,
+    *,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    memory_format: Any = None,
+    **_: Any,
+) -> Tensor:
+    """The flags that ask for pinned memory or for not blocking mean nothing here."""
+    device, memory_format = device or source.device, memory_format or torch.preserve_format
+    if device.type != storages.NAME:
+        return pending.computed(source, f"a copy to {device.type}").to(
+            device, dtype or source.dtype, copy=True, memory_format=memory_format
+        )
+    require_known_device(device)
+    if source.is_cpu:
+        pending.sync_if_due()
+        return upload(source.to(dtype or source.dtype, memory_format=memory_format))
+    result: Tensor = record_op(aten._to_copy.default, (source,), {"dtype": dtype, "memory_format": memory_format})
+    return result
+
+
+def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    if not storages.is_on_device(target):
+        return target.copy_(pending.computed(source, f"a copy to {target.device.type}"))
+    if isinstance(source, Tensor) and source.is_cpu:
+        pending.sync_if_due()
+        source = upload(source.to(target.dtype))
+    is_like = isinstance(source, Tensor) and (source.dtype, source.shape, source.stride()) == (
+        target.dtype,
+        target.shape,
+        target.stride(),
+    )
+    if not (is_like and storages.covers_storage(source) and storages.covers_storage(target)):
+        result: Tensor = record_op(aten.copy_.default, (target, source), {})
+        return result
+    # The bytes are copied whatever they hold, as they must be for a storage that is seen as uint8.
+    old, new = storages.storage_of(source), storages.storage_of(target, needs_value=False)
+    if old.value.is_leaf and old.value.source is not None:
+        storages.give_buffer(new, storages.buffer_of(old.value))
+    else:
+        with building(_C.Builder()):
+            new.value, new.strides, new.failure = (
+                storages.as_own_value(Array.of(old.value), is_shared=True),
+                old.strides,
+                None,
+            )
+    return target
+
+
+def _item(tensor: Tensor) -> Any:
+    return pending.computed(tensor, "a Python number").item()
+
+
+def _resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
+    if tuple(size) == tensor.shape and memory_format is None:
+        return tensor
+    like = torch.empty(size, device="meta", memory_format=memory_format)
+    offset, old = int(tensor.storage_offset()), tensor.untyped_storage()
+    held = old.nbytes() // tensor.element_size()
+    if offset + like.numel() <= held:
+        return _set(tensor, old, offset, size, like.stride())
+    with private.below_autograd():
+        grown = tensor.new_empty(offset + like.numel())
+        if held:
+            grown[:held] = _set(tensor.new_empty(0), old, 0, [held], [1])
+    return _set(tensor, grown.untyped_storage(), offset, size, like.stride())
+
+
+def _set_storage(
+    tensor: Tensor,
+    storage: torch.UntypedStorage,
+    offset: int = 0,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] = (),
+) -> Tensor:
+    held = storage.nbytes() // tensor.element_size()
+    sizes = (held,) if size is None else tuple(size)
+    geometry = Geometry(sizes, tuple(stride)) if stride else Geometry.dense(sizes)
+    if geometry.span and offset + geometry.span > held:
+        raise UnsupportedError.at("set_ cannot grow a storage on the ext device")
+    return _set(tensor, storage, offset, sizes, geometry.strides)
+
+
+def _lstm_cell(
+    input_gates: Tensor, hidden_gates: Tensor, cell: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = sum((bias for bias in biases if bias is not None), input_gates + hidden_gates)
+    write, forget, candidate, show = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + write.sigmoid() * candidate.tanh()
+    return show.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(
+    inputs: Tensor, hidden: Tensor, state: Tensor, input_bias: Tensor | None = None, hidden_bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    a, b = (
+        (gates if bias is None else gates + bias).chunk(3, 1)
+        for gates, bias in ((inputs, input_bias), (hidden, hidden_bias))
+    )
+    reset, keep = (a[0] + b[0]).sigmoid(), (a[1] + b[1]).sigmoid()
+    candidate = (a[2] + reset * b[2]).tanh()
+    return candidate + keep * (state - candidate), inputs
+
+
+def _can_swap_data(first: Tensor, second: Tensor) -> bool:
+    """If not, `Module.to` makes new parameters, and so unties tied ones."""
+    are_dense = all(x.layout is torch.strided and x.device.type in ("cpu", storages.NAME) for x in (first, second))
+    return are_dense and private.has_own_dispatch(first) == private.has_own_dispatch(second)
+
+
+def _general(op: private.OpOverload) -> Kernel:
+    return lambda *args, **kwargs: record_op(op, args, kwargs)
+
+
+def any_op(op: private.OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return record_op(op, args, kwargs)
+
+
+def backend_kernels() -> dict[private.OpOverload, Kernel]:
+    """Those to register by name. torch would otherwise split these ops into others before the device saw them."""
+    whole = [
+        op for op in private.ops_with_default_kernels() if _ops.lowering_for(op) or private.is_primitive_on_cpu(op)
+    ]
+    kernels: dict[private.OpOverload, Kernel] = {op: _general(op) for op in whole}
+    kernels |= {op: _general(op) for op in (aten.convolution.default, aten.convolution_backward.default)}
+    for name in ("add", "sub", "mul", "div"):
+        op = getattr(aten, name).Tensor
+        kernels[op] = _C.quick_kernel(_C.OP_NAMES.index(name), _general(op))
+    # These look only at sizes and strides, so the CPU's code serves.
+    views = [aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default]
+    views += [aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default, aten.set_.source_Tensor]
+    kernels |= {op: private.on_cpu_kernel(op) for op in views}
+    return kernels | {
+        aten.empty_strided.default: _empty_strided,
+        aten._to_copy.default: _to_copy,
+        aten.copy_.default: _copy,
+        aten._local_scalar_dense.default: _item,
+        aten.resize_.default: _resize,
+        aten.set_.source_Storage: _set_storage,
+        aten.set_.source_Storage_storage_offset: _set_storage,
+        aten.set_.default: lambda tensor: tensor.set_(tensor.new_empty(0)),
+    }
+
+
+# Made of other ops above autograd, which then differentiates them.
+COMPOSITE_KERNELS: dict[private.OpOverload, Kernel] = {
+    aten._thnn_fused_lstm_cell.default: _lstm_cell,
+    aten._thnn_fused_gru_cell.default: _gru_cell,
+    aten._has_compatible_shallow_copy_type.default: _can_swap_data,
+}

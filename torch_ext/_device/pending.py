@@ -1,0 +1,182 @@
+"""The work that has been recorded on the device and has not run."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_ext import _C, _events
+from torch_ext import _torch_private as private
+from torch_ext._backend.runner import Runner
+from torch_ext._backend.xla_backend import Resident
+from torch_ext._device import storage as storages
+from torch_ext._errors import line_text
+from torch_ext._options import current_options
+from torch_ext._record.array import building
+
+# Pending work keeps every tensor that it reads alive, so it runs after this much has been copied to the device.
+_MAX_UPLOADED_BYTES = 256 << 20
+
+
+class Write(NamedTuple):
+    storage: _C.Storage
+    before: _C.Value
+    after: _C.Value
+
+
+class _Fallible(NamedTuple):
+    """One op or loop that can fail, or never end."""
+
+    effects: list[_C.Effect]
+    products: list[_C.Value]
+    writes: Sequence[Write]
+    is_loop: bool
+
+    def nodes(self) -> list[_C.Value]:
+        return [*self.products, *(effect.as_dependency() for effect in self.effects)]
+
+
+class _Pending:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.fallible: list[_Fallible] = []
+        self.uploaded_bytes = 0
+
+
+_pending = _Pending()
+
+
+def commit(
+    made: Sequence[_C.Value], writes: Sequence[Write], effects: list[_C.Effect], *, is_loop: bool = False
+) -> None:
+    """Makes what one op or loop has recorded a part of the pending work."""
+    with _pending.lock:
+        for write in writes:
+            write.storage.value = write.after
+        if effects or is_loop:
+            _pending.fallible.append(_Fallible(effects, [*made, *(write.after for write in writes)], writes, is_loop))
+
+
+def side_effects() -> list[_C.Effect]:
+    """The pending composites that have one, and the loops and branches around such."""
+    return [effect for fallible in _pending.fallible for effect in fallible.effects if effect.has_side_effect()]
+
+
+def note_upload(buffer: torch.Tensor) -> None:
+    _pending.uploaded_bytes += buffer.nbytes
+
+
+def sync_if_due() -> None:
+    if _C.is_sync_due() or _pending.uploaded_bytes > _MAX_UPLOADED_BYTES:
+        sync("too much pending work", is_forced=True)
+
+
+def sync(why: str, *, is_forced: bool = False) -> None:
+    """Runs everything, so that no call into ATen and no shared value is ever computed twice."""
+    with _pending.lock, private.plain_torch():
+        _compute_all(why, is_forced)
+        _pending.fallible, _pending.uploaded_bytes = [], 0
+        # Only now has the graph that ran been freed.
+        _C.note_sync()
+
+
+def _compute_all(why: str, is_forced: bool) -> None:
+    waiting = [(storage, storage.value) for storage in _C.Storage.pending()]
+    effects = [effect for fallible in _pending.fallible for effect in fallible.effects]
+    if waiting or effects:
+        for (storage, value), result in zip(waiting, _run(waiting, effects, why), strict=True):
+            # Another thread may have written to it meanwhile.
+            if storage.value.is_same(value):
+                _store(storage, result, is_forced)
+
+
+def _store(storage: _C.Storage, result: torch.Tensor | Resident, is_forced: bool) -> None:
+    if isinstance(result, Resident) and storage.value.shape and not storage.strides:
+        storages.give_source(storage, result)
+    else:
+        buffer = result.tensor if isinstance(result, Resident) else result
+        storages.give_buffer(storage, buffer.as_strided(*storages.geometry_of_storage(storage)))
+    if storage.value.source is not None:
+        storage.value.source.is_spilled = is_forced
+
+
+def _run(
+    waiting: list[tuple[_C.Storage, _C.Value]], effects: list[_C.Effect], why: str
+) -> Sequence[torch.Tensor | Resident]:
+    with building(_C.Builder()):
+        outputs = [storages.in_storage_order(storage) for storage, _ in waiting]
+    policy = _C.SpecialScalars[current_options().special_scalars]
+    runner = Runner(
+        _C.LoweringContext(policy, [output.value for output in outputs], effects, [], [], []), outputs, [], "sync"
+    )
+    runner.reason = f"sync for {why} at {line_text(_C.user_line())}"
+    _events.debug(runner.reason)
+    failed: list[object] = []
+    runner.handlers = [_Watched(handler, failed) for handler in runner.handlers]
+    try:
+        if runner.on_xla is None:
+            return runner(())
+        return [Resident(array, x.dtype) for array, x in zip(runner.run_leaving_results_on_xla(), outputs, strict=True)]
+    except BaseException as error:
+        _abandon(failed, error)
+        raise
+
+
+class _Watched:
+    """A handler that says so when it raises."""
+
+    def __init__(self, handler: Any, failed: list[object]) -> None:
+        self._handler = handler
+        self._failed = failed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handler, name)
+
+    def __call__(self, argument: Any) -> None:
+        try:
+            self._handler(argument)
+        except BaseException:
+            self._failed.append(self._handler)
+            raise
+
+
+def _has_handler(fallible: _Fallible, handler: object) -> bool:
+    context = _C.LoweringContext(_C.SpecialScalars.device_data, [], fallible.effects, [], [], [])
+    return any(own is handler for own in context.handlers())
+
+
+def _abandon(failed: list[object], error: BaseException) -> None:
+    """Drops the op that failed and all that depends on it. The rest stays pending, so nothing else is lost.
+
+    An interrupt has no such op. Any pending loop may be the endless one, so all are dropped.
+    """
+    culprits = [fallible for fallible in _pending.fallible if fallible.is_loop]
+    if failed:
+        culprits = [next(fallible for fallible in _pending.fallible if _has_handler(fallible, failed[0]))]
+    for culprit in reversed(culprits):
+        for write in culprit.writes:
+            if write.storage.value.is_same(write.after):
+                write.storage.value = write.before
+
+    lost = [node for culprit in culprits for node in culprit.nodes()]
+    waiting = _C.Storage.pending()
+    nodes = [fallible.nodes() for fallible in _pending.fallible]
+    is_lost = iter(
+        _C.depend_on([*(storage.value for storage in waiting), *(node for group in nodes for node in group)], lost)
+    )
+    for storage in waiting:
+        if next(is_lost):
+            # Not the error itself, whose traceback would keep every tensor of the caller alive.
+            storage.failure = f"{type(error).__name__}: {error}"
+    lost_counts = [sum(next(is_lost) for _ in group) for group in nodes]
+    _pending.fallible = [fallible for fallible, count in zip(_pending.fallible, lost_counts, strict=True) if not count]
+
+
+def computed(tensor: torch.Tensor, why: str) -> torch.Tensor:
+    """The tensor's values on the CPU, in memory that must only be read."""
+    storage = storages.storage_of(tensor)
+    while not storage.value.is_leaf:
+        sync(why)
+        storages.storage_of(tensor)
+    return storages.on_host(tensor, storage)
