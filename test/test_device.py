@@ -456,6 +456,7 @@ def test_cpu_code_still_works(backward_first):
             w.sum().backward()
             os._exit(7)
         print(os.waitstatus_to_exitcode(os.wait()[1]), w.grad[0].item(), len(torch.UntypedStorage(3)))
-        print(torch.compile(lambda x: x.cos() + 1, backend={"'inductor'" if backward_first else "'aot_eager'"})(torch.zeros(1)).item())
+        backend = "inductor" if {backward_first} else "aot_eager"
+        print(torch.compile(lambda x: x.cos() + 1, backend=backend)(torch.zeros(1)).item())
     """)
     assert output == ["7", "8.0", "3", "2.0"]

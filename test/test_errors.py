@@ -72,6 +72,10 @@ Use torch_ext.cond or torch.where to choose, and a tensor rather than a list to 
     )
 
 
+def test_an_int_that_no_float_holds_cannot_start_a_float_carry():
+    assert "a Python int, returned a Python float" in message_of(tx.fori_loop, 0, 3, lambda i, c: c + 0.5, 2**60 + 1)
+
+
 def test_a_fraction_cannot_start_an_integer_carry():
     assert "a Python float, returned int64[]" in message_of(tx.fori_loop, 0, 3, lambda i, c: torch.tensor(1), 0.5)
 

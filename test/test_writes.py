@@ -232,6 +232,34 @@ def test_two_names_give_pythons_result_or_an_error(run, program):
         assert type(error).__name__ == "AliasError"
 
 
+def test_in_place_op_between_rows_and_between_columns(agrees):
+    def program(cf, table):
+        def body(i, _):
+            table[i] += table[i - 1]
+            table[:, i] -= table[:, i - 1]
+            table[i] *= table[i]
+            table[1:, 0] /= table[0, i]
+
+        cf.fori_loop(1, 3, body, None)
+
+    agrees(program, torch.rand(3, 3).double() + 1)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda a, i: a[i].div_(a[i, i]),
+        lambda a, i: a[:, i].div_(a[i, i]),
+        lambda a, i: a.sub_(a[i]),
+        lambda a, i: a[i, 1:].add_(a[i, :-1]),
+    ],
+)
+def test_in_place_op_that_reads_what_it_writes_elsewhere(write):
+    table = torch.rand(3, 3)
+    with pytest.raises(tx.Error, match="Clone the operand"):
+        tx.fori_loop(0, 3, lambda i, c: (write(table, i), c)[1], None)
+
+
 def test_result_never_shares_storage_with_an_input():
     x = torch.ones(3)
     for result in (

@@ -28,7 +28,8 @@ class Mesh:
         are_names = all(isinstance(name, str) and name.isidentifier() and name.isascii() for name in names)
         if not are_names or not len(set(names)) == len(names) == len(shape):
             raise ArgumentError.at(
-                f"A mesh of shape {shape} needs {len(shape)} different identifiers as axis names, but has {self.axis_names!r}"
+                f"A mesh of shape {shape} needs {len(shape)} different identifiers as axis names, "
+                f"but has {self.axis_names!r}"
             )
         object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "axis_names", names)
@@ -37,7 +38,8 @@ class Mesh:
 def _sharding(shape: Sequence[int], mesh: Mesh, spec: Sequence[str | None]) -> Sharding:
     if not isinstance(mesh, Mesh) or not isinstance(spec, tuple | list) or len(spec) != len(shape):
         raise ArgumentError.at(
-            f"mark_sharding takes a Mesh, and an axis name or None for each dimension of {list(shape)}, but received {spec!r}"
+            f"mark_sharding takes a Mesh, and an axis name or None for each dimension of {list(shape)}, "
+            f"but received {spec!r}"
         )
     sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
     for extent, name in zip(shape, spec, strict=True):

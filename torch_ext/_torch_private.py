@@ -315,7 +315,7 @@ def register_device(
 
     errors: list[BaseException] = []
 
-    class Guard(torch._C._acc.DeviceGuard):  # type: ignore[misc, name-defined]
+    class Guard(torch._C._acc.DeviceGuard):
         # pybind11 takes a bare C function for "not overridden". A partial runs no Python code either.
         type_ = staticmethod(functools.partial(answer_despite_error(torch._C._autograd.DeviceType.PrivateUse1, errors)))
 
@@ -338,7 +338,7 @@ def intercept_new_storage(name: str, make: Callable[[int, torch.device], Any]) -
             return make(len(args[0]), torch.device(device)).copy_(allocate(cls, *args))
         return make(args[0] if args else 0, torch.device(device))
 
-    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
 def print_from_cpu(applies: Callable[[torch.Tensor], bool]) -> None:

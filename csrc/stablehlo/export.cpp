@@ -445,7 +445,8 @@ std::string export_text(const Computation& computation, bool inline_composites) 
 }
 
 BackendModule export_for_backend(const Computation& original, const std::string& callback_target) {
-  Computation computation = simplify(hoist_invariants(simplify(resolve_composites(original, "xla"))));
+  // Hoisting is left to XLA, which would store in full a broadcast that it finds outside the loop.
+  Computation computation = simplify(resolve_composites(original, "xla"));
   const bool has_status = computation.body.has_effects();
   if (has_status) computation = simplify(thread_status(computation));
   BackendModule module = Exporter(true, callback_target).run(computation);

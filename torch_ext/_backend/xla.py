@@ -74,6 +74,7 @@ def callback_target() -> str:
     return "xla_ffi_python_cpu_callback" if _jax().default_backend() == "cpu" else "xla_ffi_python_gpu_callback"
 
 
+@functools.cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     kind: np.dtype[Any] = _jax().numpy.dtype(str(dtype).removeprefix("torch."))
     return kind
@@ -92,10 +93,17 @@ def to_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
+@functools.lru_cache(maxsize=4096)
+def _abstract(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    with _jax().enable_x64(True):
+        return _jax().core.ShapedArray(shape, dtype)
+
+
 class Executable:
     def __init__(self, module: _C.XlaModule, callbacks: Sequence[Callable[..., Any]]) -> None:
         jax = _jax()
         from jax.interpreters import mlir
+        from jaxlib import _jax as jaxlib
 
         axes = {name: int(size) for name, size in re.findall(r'"(\w+)"=(\d+)', module.mesh)}
         count = math.prod(axes.values())
@@ -110,27 +118,34 @@ class Executable:
             options.executable_build_options.use_shardy_partitioner
         ) = bool(axes)
         self._is_sharded = bool(axes)
+        self._devices = devices
+        self._put = jaxlib.batched_device_put
         self._placements = [jax.sharding.SingleDeviceSharding(devices[0])] * len(module.parameter_shardings)
         if axes:
             mesh = jax.sharding.Mesh(np.array(devices).reshape(tuple(axes.values())), tuple(axes))
             specs = ([name or None for name in re.findall(r'{"?(\w*)"?}', text)] for text in module.parameter_shardings)
             self._placements = [jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)) for spec in specs]
-        from jaxlib import _jax as jaxlib
-
         with mlir.make_ir_context():
             parsed = mlir.ir.Module.parse(module.text)
             self._loaded = devices[0].client.compile_and_load(
                 parsed, jaxlib.DeviceList(tuple(devices)), options, host_callbacks=list(callbacks)
             )
 
+    def is_in_place(self, position: int, array: Array) -> bool:
+        return bool(array.sharding == self._placements[position])
+
     def can_place(self, position: int, array: Array) -> bool:
         """Whether `place` can do without the host: the array is there already, or is whole on one device."""
-        return bool(array.sharding == self._placements[position] or len(array.sharding.device_set) == 1)
+        return self.is_in_place(position, array) or len(array.sharding.device_set) == 1
 
     def place(self, position: int, value: np.ndarray | Array) -> Array:
         """The value where parameter `position` wants it. Every process holds all of it."""
         jax, placement = _jax(), self._placements[position]
-        if not isinstance(value, np.ndarray) and value.sharding == placement:
+        is_on_host = isinstance(value, np.ndarray)
+        if is_on_host and not self._is_sharded:
+            # What device_put ends in, at a fraction of its cost.
+            return self._put(_abstract(value.shape, value.dtype), placement, [value], self._devices, enable_x64=True)
+        if not is_on_host and self.is_in_place(position, value):
             return value
         with jax.enable_x64(True):
             if self._is_sharded:

@@ -27,7 +27,8 @@ def plain_value(value: Any, name: str) -> Any:
         return {key: plain_value(item, name) for key, item in value.items()}
     raise CompositeError.at(
         f"The attribute {name} cannot be serialised, because it holds a {type(value).__name__}",
-        "An attribute is a bool, int, float, string, dtype or None, or a list or dict of those. Pass a tensor by position.",
+        "An attribute is a bool, int, float, string, dtype or None, or a list or dict of those.",
+        "Pass a tensor by position.",
     )
 
 

@@ -90,7 +90,10 @@ def _last_dims(shape: Sequence[int]) -> list[int]:
 
 @composite("torch_ext.layer_norm")
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    """(x - mean) / sqrt(variance + epsilon) * weight + bias, with the moments over the last dimensions, those of weight."""
+    """(x - mean) / sqrt(variance + epsilon) * weight + bias.
+
+    The moments are over the last dimensions, those of weight.
+    """
     dims = _last_dims(weight.shape)
     centred = x - x.mean(dims, keepdim=True)
     return centred * ((centred * centred).mean(dims, keepdim=True) + epsilon).rsqrt() * weight + bias

@@ -60,7 +60,7 @@ def type_of(recording: Recording, leaf: Any, path: str) -> LeafType | None:
 def _fits(number: Any, dtype: torch.dtype) -> bool:
     """Whether a tensor of this dtype keeps the meaning of a Python or recorded number."""
     if dtype.is_floating_point or dtype.is_complex:
-        return True
+        return type(number) is not int or float(number) == number
     if isinstance(number, Number):
         return _NUMBER_RANKS[python_type(number.dtype)] <= _NUMBER_RANKS[python_type(dtype)]
     lowest, highest = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
@@ -70,7 +70,8 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
 def joined(first: LeafType, first_leaf: Any, second: LeafType, second_leaf: Any) -> LeafType | None:
     """The type that holds both, or None. A number takes the type of a tensor."""
     if first.is_number and second.is_number:
-        return max(first, second, key=lambda kind: _NUMBER_RANKS[python_type(kind.dtype)])
+        wider = max(first, second, key=lambda kind: _NUMBER_RANKS[python_type(kind.dtype)])
+        return wider if _fits(first_leaf, wider.dtype) and _fits(second_leaf, wider.dtype) else None
     if first.is_number:
         return second if _fits(first_leaf, second.dtype) else None
     if second.is_number:

@@ -62,12 +62,12 @@ def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
     return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
 
 
-def _restore_storage(storage: torch.UntypedStorage, location: str) -> Any:
+def _restore_storage(storage: Any, location: str) -> Any:
     target = torch.device(location) if location.partition(":")[0] == storages.NAME else None
     return target and _new_storage(storage.nbytes(), target).copy_(storage)
 
 
-def _saved_location(storage: torch.UntypedStorage) -> str | None:
+def _saved_location(storage: Any) -> str | None:
     return f"{storages.NAME}:0" if storage.device.type == storages.NAME else None
 
 

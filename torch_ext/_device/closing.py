@@ -88,7 +88,7 @@ def close_graph(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor],
         raise ArgumentError.at(f"Among the inputs, {error}") from None
     if inputs and any(isinstance(leaf.source, Lifted) and leaf.source.is_spilled for leaf in others):
         raise UnsupportedError.at(
-            "Part of the graph has already run, because too much work was pending, so the inputs may not reach the outputs",
+            "Too much work was pending, so part of the graph has already run and is cut off from the inputs",
             "Call torch_ext.sync() before recording the graph, or use torch_ext.lower, which has no such limit.",
         )
     seeds = [leaf for leaf in others if isinstance(leaf.source, RandomState)]

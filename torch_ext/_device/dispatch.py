@@ -72,7 +72,7 @@ class _DeviceDispatcher(Dispatcher):
         self.recording = recording
 
     @property
-    def may_call_aten(self) -> bool:  # type: ignore[override]
+    def may_call_aten(self) -> bool:
         return _decomposing.may_call_aten
 
     @may_call_aten.setter

@@ -11,7 +11,7 @@ from torch_ext import _C, _ops
 from torch_ext import _torch_private as private
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
-from torch_ext._errors import AliasError, ArgumentError, OperandError, UnsupportedError, user_line
+from torch_ext._errors import ArgumentError, OperandError, UnsupportedError, user_line
 from torch_ext._record import aliases
 from torch_ext._record.array import Array, NotLoweredError, Shape
 from torch_ext._record.aten_call import record_aten_call, with_known_masks
@@ -20,6 +20,7 @@ from torch_ext._record.gradients import gradient_error
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
+from torch_ext._record.self_overlap import refuse_crossing
 from torch_ext._record.strides import Geometry, dense_strides, strides_after
 
 Op = private.OpOverload
@@ -107,7 +108,9 @@ class Dispatcher(private.DispatchMode):
         if schema.written:
             targets = [kwargs[name] for name in schema.outs] or [args[0]]
             if lowering.is_elementwise:
-                self._refuse_partial_overlap(targets[0], [*args, *kwargs.values()])
+                for operand in (*args, *kwargs.values()):
+                    if isinstance(operand, torch.Tensor) and operand is not targets[0]:
+                        refuse_crossing(self.recording.view_of(operand), self.recording.view_of(targets[0]))
             converted = [self._fit(value, target, op, lowering) for value, target in zip(results, targets, strict=True)]
             for value, target in zip(converted, targets, strict=True):
                 self._store(value, target, op)
@@ -118,18 +121,6 @@ class Dispatcher(private.DispatchMode):
             for x in results
         ]
         return tuple(tensors) if isinstance(result, tuple) else tensors[0]
-
-    def _refuse_partial_overlap(self, target: torch.Tensor, operands: list[Any]) -> None:
-        """Eager torch refuses these too, or gives a result that depends on the order of its elements."""
-        written = self.recording.view_of(target)
-        for operand in operands:
-            if isinstance(operand, torch.Tensor) and operand is not target:
-                read = self.recording.view_of(operand)
-                if read.cell is written.cell and read.is_shifted_from(written):
-                    raise AliasError.at(
-                        "An op writes in place to memory that it also reads at other positions",
-                        "Clone the operand first.",
-                    )
 
     def _fit(self, value: Array, target: torch.Tensor, op: Op, lowering: _ops.Lowering) -> Array:
         dtype = self.recording.view_of(target).dtype

@@ -114,7 +114,7 @@ def record_call(
     return [(Array.of(value), slot.strides) for value, slot in zip(values, results, strict=True)]
 
 
-def record_effect(name: str, function: Callable[..., None], operands: Sequence[Array]) -> None:
+def record_effect(name: str, function: Callable[..., Any], operands: Sequence[Array]) -> None:
     """Records a call that is meant to run on the host, and so is no fallback."""
     slots = [_slot_like(x.dtype, Geometry.dense(x.shape), is_number=isinstance(x, Weak)) for x in operands]
     handler = _HostCall(name, lambda *real: function(*real) or (), slots, [])

@@ -175,7 +175,9 @@ def _set_data(recording: Recording, func: Function, tensor: Tensor, data: Tensor
 @handles(Tensor.grad.__get__)  # type: ignore[union-attr]
 def _get_grad(recording: Recording, func: Function, tensor: Tensor) -> Any:
     if isinstance(tensor, RecordedTensor):
-        raise gradient_error("Reading .grad of a recorded tensor")
+        if id(tensor) in recording.handles:
+            raise gradient_error("Reading .grad of an argument of a compiled function")
+        return None
     grad = func(tensor)
     recording.assumptions.append(lambda: tensor.grad is grad)
     return grad

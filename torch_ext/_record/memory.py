@@ -8,7 +8,7 @@ import torch
 
 from torch_ext._errors import AliasError, OperandError, StateError
 from torch_ext._record.array import Array, graph
-from torch_ext._record.strides import Geometry, have_crossing_elements
+from torch_ext._record.strides import Geometry
 from torch_ext._record.views import Pick, read_view, write_view
 
 _clock = itertools.count()
@@ -113,12 +113,6 @@ class View(NamedTuple):
 
     def is_same(self, other: "View") -> bool:
         return self[:3] == other[:3] and self.picks == other.picks and self.recast is other.recast
-
-    def is_shifted_from(self, other: "View") -> bool:
-        """Whether two views of a cell are sure to share an element that they hold at different indices."""
-        if self.picks or other.picks or self.recast or other.recast:
-            return False
-        return have_crossing_elements(self.geometry, other.geometry)
 
     def read(self, scope: Scope) -> Array:
         if self.recast is None:

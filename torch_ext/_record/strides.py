@@ -72,14 +72,21 @@ def share_elements(first: Geometry, second: Geometry) -> bool:
     return bool(marks_of(second).any())
 
 
+def walk_of(geometry: Geometry) -> list[tuple[int, int]]:
+    """(dimension from the end, stride) for each that moves. Operands with equal walks stay in step."""
+    return [(dim - len(geometry.sizes), geometry.strides[dim]) for dim in geometry.moving_dims()]
+
+
 @functools.lru_cache(maxsize=4096)
 def have_crossing_elements(read: Geometry, written: Geometry) -> bool:
     """Whether an elementwise op reads, for one index, an address that it writes for another."""
+    return (read.offset, walk_of(read)) != (written.offset, walk_of(written)) and share_elements(read, written)
 
-    def walk(geometry: Geometry) -> list[tuple[int, int]]:
-        return [(dim - len(geometry.sizes), geometry.strides[dim]) for dim in geometry.moving_dims()]
 
-    return (read.offset, walk(read)) != (written.offset, walk(written)) and share_elements(read, written)
+def as_run(geometry: Geometry) -> tuple[int, int] | None:
+    """(count, stride), if its addresses are evenly spaced and there are any."""
+    runs = _merged([_Stretch(geometry.sizes[dim], geometry.strides[dim], (dim,)) for dim in geometry.moving_dims()])
+    return None if len(runs) > 1 or 0 in geometry.sizes else (runs[0].length, runs[0].stride) if runs else (1, 1)
 
 
 def strides_after(sizes: Shape, operands: Sequence[Geometry]) -> Shape:
