@@ -87,6 +87,19 @@ def test_decomposed_once_for_each_signature(name):
     assert text.count("stablehlo.composite") == 8
 
 
+def test_a_decomposition_may_count_its_recordings_inside_a_loop(name):
+    calls = 0
+
+    @tx.composite(name)
+    def op(x):
+        nonlocal calls
+        calls += 1
+        return x + 1
+
+    assert tx.fori_loop(0, 3, lambda i, c: op(op(c)), torch.zeros(())) == 6
+    assert calls == 1
+
+
 def test_function_names_are_stable_across_processes():
     (there,) = run_script("""
         import re, torch, torch_ext as tx

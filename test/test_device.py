@@ -186,6 +186,10 @@ def test_same_as_the_cpu(program):
     same_on_both(program)
 
 
+def test_decompositions_that_lead_back_to_their_op():
+    same_on_both(lambda device: torch.special.log_ndtr(torch.randn(5).to(device)))
+
+
 def test_printing(device):
     x = torch.tensor([1.5, 2.0]).to(device) * 2
     assert repr(x) == "tensor([3., 4.], device='ext:0')"

@@ -1,9 +1,11 @@
 """A running loop: no Python, no GIL, no allocation, and it can be interrupted."""
 
 import concurrent.futures
+import gc
 import sys
 import threading
 import tracemalloc
+import weakref
 
 import pytest
 import torch
@@ -98,3 +100,17 @@ def test_import_changes_nothing_in_torch_and_loads_no_compiler():
         print("torch._dynamo" in sys.modules)
     """)
     assert output == ["True", "privateuseone", "False", "False"]
+
+
+def test_a_call_keeps_no_tensor_alive():
+    gc.disable()
+    try:
+        captured, argument = torch.ones(5), torch.ones(5)
+        references = [weakref.ref(captured), weakref.ref(argument)]
+        tx.fori_loop(0, 2, lambda i, c, w=captured: c + w[i], argument)
+        function = tx.compile(torch.neg)
+        function(torch.ones(5)), function(argument)
+        del captured, argument
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()

@@ -74,24 +74,24 @@ def mode_signature() -> Hashable:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), dtype_settings()
 
 
+def _structure_key(tree: Any, leaves: list[Any]) -> Any:
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind, *[_structure_key(item, leaves) for item in tree]
+    if kind is dict:
+        return kind, tuple(tree), *[_structure_key(item, leaves) for item in tree.values()]
+    if isinstance(tree, torch.Tensor | float | int) or is_leaf(tree):
+        leaves.append(tree)
+        return None
+    inner, structure = tree_flatten(tree)
+    leaves.extend(inner)
+    return kind, repr(structure)
+
+
 def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
     """The leaves that `tree_flatten((args, kwargs))` gives, with a key for their structure that is quick to hash."""
     leaves: list[Any] = []
-
-    def key_of(tree: Any) -> Any:
-        kind = type(tree)
-        if kind is tuple or kind is list:
-            return kind, *map(key_of, tree)
-        if kind is dict:
-            return kind, tuple(tree), *map(key_of, tree.values())
-        if isinstance(tree, torch.Tensor | float | int) or is_leaf(tree):
-            leaves.append(tree)
-            return None
-        inner, structure = tree_flatten(tree)
-        leaves.extend(inner)
-        return kind, repr(structure)
-
-    return leaves, (key_of(args), key_of(kwargs) if kwargs else None)
+    return leaves, (_structure_key(args, leaves), _structure_key(kwargs, leaves) if kwargs else None)
 
 
 class Schema(NamedTuple):

@@ -33,8 +33,11 @@ def _record_and_run(name: str, record: Callable[..., Any], *args: Any) -> Any:
         with active.recording.running(user_code=False):
             return record(active.recording, *args)
     _events.count("traces")
-    trace, _ = make_trace(lambda recording: (record(recording, *args), ()), is_reused=False)
-    return trace.run(name)
+    trace, recording = make_trace(lambda recording: (record(recording, *args), ()), is_reused=False)
+    try:
+        return trace.run(name)
+    finally:
+        recording.release()
 
 
 def fori_loop(

@@ -171,6 +171,9 @@ class Reach:
                 self._follow(owner, place.name_of(key), value, steps, place, key)
 
     def _visit(self, name: str, value: Any, steps: int) -> None:
+        # Such as a composite's definition, whose body is recorded once whatever calls it.
+        if type(value).__module__.startswith("torch_ext."):
+            return
         if isinstance(value, dict | list | tuple | collections.deque) and len(value) <= _MAX_ITEMS:
             self._add(value, (Place if isinstance(value, dict) else _Items)(value, name + "[{}]"), steps)
         if isinstance(value, types.FunctionType):
@@ -217,7 +220,7 @@ class Reach:
         package = cls.__module__.partition(".")[0]
         if is_users or is_module or is_optimizer:
             steps = 0
-        elif steps >= _MAX_LIBRARY_STEPS or package == "torch_ext" or package in sys.stdlib_module_names:
+        elif steps >= _MAX_LIBRARY_STEPS or package in sys.stdlib_module_names:
             return
         else:
             steps += 1

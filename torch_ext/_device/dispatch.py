@@ -1,7 +1,6 @@
 """Records one op on the device, outside any loop. It uses the lowerings that loops use."""
 
 import contextlib
-import threading
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch_ext._device import storage as storages
 from torch_ext._errors import line_text
 from torch_ext._record.array import Array, Shape, literal
 from torch_ext._record.aten_call import needs_values
-from torch_ext._record.dispatch import Args, Dispatcher, Kwargs, Op
+from torch_ext._record.dispatch import Args, Dispatcher, Kwargs, Op, decomposing
 from torch_ext._record.dtypes import MASK_DTYPES, NATIVE, code_of
 from torch_ext._record.memory import View
 from torch_ext._record.recording import Recording
@@ -56,13 +55,7 @@ class OpRecording(Recording):
 
     def commit(self) -> None:
         pending.commit(self._made, self.device_writes(), self.builder.take_effects())
-
-
-class _Decomposing(threading.local):
-    may_call_aten = True
-
-
-_decomposing = _Decomposing()
+        self.release()
 
 
 class _DeviceDispatcher(Dispatcher):
@@ -70,14 +63,6 @@ class _DeviceDispatcher(Dispatcher):
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-
-    @property
-    def may_call_aten(self) -> bool:
-        return _decomposing.may_call_aten
-
-    @may_call_aten.setter
-    def may_call_aten(self, value: bool) -> None:
-        _decomposing.may_call_aten = value
 
     def recording_inner_ops(self) -> contextlib.AbstractContextManager[Any]:
         return private.below_autograd()
@@ -119,7 +104,7 @@ def _run_on_host(op: Op, named: Kwargs) -> Any:
 
 @private.hidden_from_dynamo
 def record_op(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if _decomposing.may_call_aten:
+    if not decomposing.ops:
         pending.sync_if_due()
     recording = OpRecording()
     with recording.activated():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -35,11 +36,21 @@ _ALWAYS_DECOMPOSED = frozenset(
 _CHANNELS_LAST = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
 
 
+class _Decomposing(threading.local):
+    ops: tuple[Op, ...] = ()  # outermost first
+
+    @property
+    def may_call_aten(self) -> bool:
+        return all(private.schema_of(op).name in _ALWAYS_DECOMPOSED for op in self.ops)
+
+
+decomposing = _Decomposing()
+
+
 class Dispatcher(private.DispatchMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording
-        self.may_call_aten = True
 
     @private.hidden_from_dynamo
     def __torch_dispatch__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -89,7 +100,7 @@ class Dispatcher(private.DispatchMode):
                 return self._decompose(op, args, kwargs)
             except NotLoweredError:
                 pass
-        if not self.may_call_aten:
+        if not decomposing.may_call_aten:
             raise NotLoweredError
         return self._call_aten(op, args, kwargs, on_device)
 
@@ -148,16 +159,16 @@ class Dispatcher(private.DispatchMode):
         """Uses torch's decomposition, unless that needs ATen anyway: one call is better than several."""
         schema = private.schema_of(op)
         is_required = schema.name in _ALWAYS_DECOMPOSED
-        decomposition = private.decomposition_of(op, core_only=not is_required and self.may_call_aten)
+        decomposition = private.decomposition_of(op, core_only=not is_required and decomposing.may_call_aten)
         is_in_place = schema.written == ("self",)
-        if decomposition is None or (schema.written and not is_in_place and not is_required):
+        if decomposition is None or op in decomposing.ops or (schema.written and not is_in_place and not is_required):
             raise NotLoweredError
         leaves = private.tree_leaves((args, kwargs))
         if not is_required and any(
             isinstance(x, torch.Generator) or (isinstance(x, torch.Tensor) and x.dtype not in NATIVE) for x in leaves
         ):
             raise NotLoweredError
-        before, self.may_call_aten = self.may_call_aten, is_required and self.may_call_aten
+        decomposing.ops += (op,)
         try:
             with self.recording_inner_ops():
                 # In place, it works on a copy, so that giving up half way leaves nothing written.
@@ -169,7 +180,7 @@ class Dispatcher(private.DispatchMode):
         except private.ValueNeededError:
             raise NotLoweredError from None
         finally:
-            self.may_call_aten = before
+            decomposing.ops = decomposing.ops[:-1]
 
     def _unshared(self, result: Any, operands: list[Any]) -> Any:
         """A decomposition may return a view of an operand where the op returns new memory."""
@@ -271,21 +282,21 @@ def _strides_for(shape: Shape, followed: list[Geometry], memory_format: torch.me
     return strides_after(shape, [] if memory_format is torch.contiguous_format else followed)
 
 
+def _known(value: Any) -> Any:
+    if isinstance(value, private.SYMBOLIC_TYPES):
+        return value.node.number.python_value()
+    return [_known(item) for item in value] if type(value) is list else value
+
+
 def _with_known_integers(op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """A recorded number may stand for a Scalar. As a size or a dimension, it needs its value now."""
-
-    def known(value: Any) -> Any:
-        if isinstance(value, private.SYMBOLIC_TYPES):
-            return value.node.number.python_value()
-        return [known(item) for item in value] if type(value) is list else value
-
     integers = private.schema_of(op).integers
     if not integers:
         return args, kwargs
     names = private.schema_of(op).parameters
     return (
-        tuple(known(value) if name in integers else value for name, value in zip(names, args, strict=False)),
-        {name: known(value) if name in integers else value for name, value in kwargs.items()},
+        tuple(_known(value) if name in integers else value for name, value in zip(names, args, strict=False)),
+        {name: _known(value) if name in integers else value for name, value in kwargs.items()},
     )
 
 

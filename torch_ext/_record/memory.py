@@ -62,6 +62,7 @@ class Scope:
         self.is_open = False
         for cell, value in self.before.items():
             cell.value = value
+        self.before.clear()
 
 
 class Cell:

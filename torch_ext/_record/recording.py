@@ -99,7 +99,8 @@ class Recording:
         # A recording that runs again must not rely on what captured tensors hold now.
         self.is_reused = is_reused
         self.builder = _C.Builder()
-        self.scopes = [Scope()]
+        self.scopes = [Scope()]  # those that are open, outermost first
+        self._all_scopes = list(self.scopes)
         self.inputs: list[Input] = []
         self.touches_device = False
         self.is_closed = False  # it may have no parameter but those declared, as a decomposition
@@ -148,6 +149,7 @@ class Recording:
         """The region whose results `fill` gives. Its writes to outer cells are undone."""
         scope = Scope()
         self.scopes.append(scope)
+        self._all_scopes.append(scope)
         self.builder.open_region()
         results: Sequence[Array] = ()
         try:
@@ -156,6 +158,12 @@ class Recording:
             self.scopes.pop().close()
             region = self.builder.close_region([result.value for result in results])
         return region
+
+    def release(self) -> None:
+        """Scopes and cells refer to each other. Parting them frees the inputs now, not at some later collection."""
+        for scope in self._all_scopes:
+            scope.last_reads.clear()
+            scope.first_writes.clear()
 
     def add_input(self, source: Source, like: torch.Tensor, geometry: Geometry) -> View:
         """A view of memory outside the program, which is arranged as `geometry` says."""
