@@ -142,6 +142,23 @@ def test_math_is_within_a_few_units_in_the_last_place(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_powers_remainders_and_logarithms_are_exact_where_they_can_be(dtype):
+    x, y = ((torch.randn(5000, dtype=dtype) * 6).exp() * torch.randn(5000).sign() for _ in range(2))
+    assert_same(tx.compile(torch.fmod)(x, y), torch.fmod(x.double(), y.double()).to(dtype), tolerance=0)
+    exponents, limits = torch.randn(5000, dtype=dtype) * 4, torch.finfo(dtype)
+    expected = (x.abs().double() ** exponents.double()).to(dtype)
+    torch.testing.assert_close(
+        tx.compile(torch.pow)(x.abs(), exponents), expected, rtol=2 * limits.eps, atol=limits.tiny
+    )
+    whole = torch.arange(11, dtype=dtype)
+    assert_same(
+        tx.compile(lambda n: ((10**n).log10(), (2**n).log2(), 3**n))(whole),
+        (whole, whole, (3 ** whole.long()).to(dtype)),
+        tolerance=0,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_nan_and_infinity(dtype):
     binary = ["add", "mul", "div", "maximum", "minimum", "fmax", "pow", "fmod", "remainder", "floor_divide", "atan2"]
     binary += ["hypot", "logaddexp", "copysign", "lt", "ne"]

@@ -109,13 +109,19 @@ class Math {
     Operand result = as_float(instruction(out_, "xor", as_word(size), sign));
     if (!is_cosine) result = where("oeq", x, 0, x, result);
 
-    const Operand is_moderate = compare(out_, "ule", abs(x), number(pick(1e5, 1e9)));
-    const Operand all = lanes_ == 1
-                            ? is_moderate
-                            : Operand{out_.call("i1", "llvm.vector.reduce.and." + type_suffix(DType::Bool, lanes_),
-                                                {{is_moderate.type(), is_moderate.name}})};
-    return choose(
-        all.name, true, [&] { return result; }, [&] { return select(out_, is_moderate, result, library(name, {x})); });
+    return or_library(compare(out_, "ule", abs(x), number(pick(1e5, 1e9))), result, name, {x});
+  }
+
+  // float64 holds a float32 times a quotient below 2^24 exactly.
+  Operand fmod(const Operand& x, const Operand& divisor) {
+    if (!is_single_) return library("fmod", {x, divisor});
+    const Operand a = widened(abs(x)), b = widened(abs(divisor));
+    Math wide(out_, a);
+    const Operand quotient = intrinsic(out_, "floor", {wide.div(a, b)}), rest = wide.sub(a, wide.mul(quotient, b));
+    const Operand is_exact = instruction(out_, "and", compare(out_, "olt", quotient, wide.number(1 << 24)),
+                                         compare(out_, "ord", rest, rest));
+    return or_library(is_exact, intrinsic(out_, "copysign", {cast(out_, "fptrunc", rest, dtype_), x}), "fmod",
+                      {x, divisor});
   }
 
   // The exponent is usually one Python number, and usually a small one.
@@ -133,7 +139,7 @@ class Math {
         {-2, [&] { return div(number(1), squared()); }},
     };
     const std::function<Operand(size_t)> try_from = [&](size_t k) {
-      if (k == shortcuts.size() || (lanes_ > 1 && exponent.uniform.empty())) return library("pow", {x, exponent});
+      if (k == shortcuts.size() || (lanes_ > 1 && exponent.uniform.empty())) return general_pow(x, exponent);
       const Operand matches =
           compare(out_, "oeq", lane_of(out_, exponent, 0), constant(bits_of(shortcuts[k].first, dtype_), dtype_));
       return choose(matches.name, false, shortcuts[k].second, [&] { return try_from(k + 1); });
@@ -165,6 +171,29 @@ class Math {
     Rounded turns;
     Operand expm1;
   };
+
+  Operand widened(const Operand& x) { return cast(out_, "fpext", x, DType::Float64); }
+
+  // `result` in the lanes where it is valid. The library is called only if there are others.
+  Operand or_library(const Operand& is_valid, const Operand& result, const std::string& name,
+                     const std::vector<Operand>& operands) {
+    const std::string all = lanes_ == 1 ? is_valid.name
+                                        : out_.call("i1", "llvm.vector.reduce.and." + type_suffix(DType::Bool, lanes_),
+                                                    {{is_valid.type(), is_valid.name}});
+    return choose(
+        all, true, [&] { return result; }, [&] { return select(out_, is_valid, result, library(name, operands)); });
+  }
+
+  // float64 has the bits to spare that exp(y * log(x)) loses.
+  Operand general_pow(const Operand& x, const Operand& exponent) {
+    if (!is_single_) return library("pow", {x, exponent});
+    const Operand base = widened(x);
+    Math wide(out_, base);
+    const Operand result = cast(out_, "fptrunc", wide.exp(wide.mul(widened(exponent), wide.log(base))), dtype_);
+    const Operand is_plain =
+        instruction(out_, "and", compare(out_, "sge", as_word(x), integer(0)), compare(out_, "ord", result, result));
+    return or_library(is_plain, result, "pow", {x, exponent});
+  }
 
   double pick(double single, double wide) const { return is_single_ ? single : wide; }
   // ln(2) in two parts. The first is so short that its product with an exponent is exact.
@@ -259,7 +288,7 @@ Operand apply_math(FunctionWriter& out, Op op, const std::vector<Operand>& opera
     case Op::Sin: return math.sine(x, /*is_cosine=*/false);
     case Op::Cos: return math.sine(x, /*is_cosine=*/true);
     case Op::Pow: return math.pow(x, operands[1]);
-    case Op::Rem: return math.library("fmod", operands);
+    case Op::Rem: return math.fmod(x, operands[1]);
     case Op::Atan2: return math.library("atan2", operands);
     default: TX_ASSERT(false, "no code for ", name_of(op));
   }

@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import torch
+
 from torch_ext._ops.promotion import promote_to_float
 from torch_ext._ops.registry import elementwise
 from torch_ext._record.arithmetic import copysign
@@ -40,6 +42,8 @@ _real("exp2")(lambda x: apply("pow", 2, x))
 
 def _log_to_base(x: Array, base: int) -> Array:
     """Exact at the powers of the base, since people take the floor of it."""
+    if x.dtype is torch.float32:
+        return (log(x.to(torch.float64)) / math.log(base)).to(x.dtype)
     result = log(x) / math.log(base)
     whole = apply("round", result)
     return where(apply("pow", base, whole).eq(x), whole, result)
