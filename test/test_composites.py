@@ -153,6 +153,12 @@ def test_gradient_is_the_decompositions(device, name):
     assert (gradient.tolist(), x.grad.tolist()) == ([6, 24], [12, 24])
 
 
+def test_gradient_of_a_random_composite_on_the_device_is_refused(name):
+    op = tx.composite(name)(lambda x: x * torch.rand_like(x))
+    with pytest.raises(tx.Error, match="draws random numbers"):
+        op(torch.ones(2, device=tx.device(), requires_grad=True)).sum().backward()
+
+
 def test_gradient_through_a_loop_of_composites_is_refused():
     w = torch.ones(2, requires_grad=True)
     with pytest.raises(tx.Error, match="backward"):

@@ -1,6 +1,6 @@
-// exp, expm1, log, log1p, tanh, erf, sin and cos as branch-free vector code, within a few units in the last
-// place. A scalar takes the same steps as a lane, so both give the same bits. So are pow and fmod in float32. Their
-// rare cases, atan2 and the sine of a huge angle call the C library lane by lane.
+// exp, expm1, log, log1p, tanh, erf, sin and cos, and in float32 pow and fmod, as vector code that is right to a few
+// units in the last place. A scalar takes the same steps as a lane, so both give the same bits. atan2, and rare cases
+// such as the sine of a huge angle, call the C library lane by lane.
 #pragma once
 
 #include "codegen/llvm_writer.h"

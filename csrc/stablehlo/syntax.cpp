@@ -43,6 +43,8 @@ std::string dense_literal(Bits bits, DType dtype) {
   return "dense<\"0x" + std::string(2 * size_of(dtype), '0') + "\">";
 }
 
+std::string bracketed(const Ints& values) { return "[" + join(values) + "]"; }
+
 std::string int_array(const Ints& values) { return values.empty() ? "array<i64>" : "array<i64: " + join(values) + ">"; }
 
 std::string string_literal(const std::string& text) {

@@ -32,6 +32,7 @@ class _Use:
 
     def __init__(self, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.definition = definition
+        self.draws = False  # known once it is recorded
         parameters = _parameters_of(definition.body)
         by_position = [name for name, x in parameters.items() if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
         defaults = {
@@ -71,6 +72,7 @@ class _Use:
         ]
         call = Call(self.structure, tuple(kind and kind._replace(on_device=False) for kind in kinds), self.attributes)
         body, results = record_use(self.definition, call, values)
+        self.draws = body.draws
         on_device = any(kind and kind.on_device for kind in kinds)
         return result_from(body, [recording.new_tensor(result, on_device=on_device) for result in results])
 
@@ -80,19 +82,18 @@ class _OnDevice(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, use: _Use, whole: list[Any], *operands: Any) -> tuple[torch.Tensor, ...]:
-        ctx.use, ctx.random_state = use, torch.get_rng_state()
+        ctx.use = use
         ctx.save_for_backward(*(operand if isinstance(operand, torch.Tensor) else None for operand in operands))
         recording = OpRecording()
         with recording.activated():
             whole.append(use.record(recording))
             recording.commit()
-        ctx.draws = not torch.equal(ctx.random_state, torch.get_rng_state())
         use.operands = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
         return tuple(leaf for leaf in private.tree_leaves(whole) if isinstance(leaf, torch.Tensor))
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if ctx.draws:
+        if ctx.use.draws:
             raise gradients.gradient_error(f"backward through {ctx.use.definition.name}, which draws random numbers,")
         is_differentiated_again = torch.is_grad_enabled()
         with torch.enable_grad():

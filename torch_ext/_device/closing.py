@@ -1,11 +1,12 @@
 """Closes the pending graph behind some tensors into a program with declared inputs, without running it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_ext import _C
+from torch_ext import _torch_private as private
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import OpRecording
@@ -34,7 +35,7 @@ class Closed(NamedTuple):
 
 
 def _require_tensors(role: str, tensors: Sequence[Any]) -> list[torch.Tensor]:
-    listed = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+    listed: list[Any] = private.tree_leaves(list(tensors) if isinstance(tensors, Iterator) else tensors)
     for k, tensor in enumerate(listed):
         if not (isinstance(tensor, torch.Tensor) and storages.is_on_device(tensor)):
             found = f"on {tensor.device}" if isinstance(tensor, torch.Tensor) else f"a {type(tensor).__name__}"

@@ -1,0 +1,178 @@
+#include "stablehlo/primitives.h"
+
+#include <map>
+#include <span>
+
+#include "ir/error.h"
+#include "ir/type_rules.h"
+#include "stablehlo/syntax.h"
+
+namespace tx::stablehlo {
+namespace {
+
+// Where StableHLO's name is not ours.
+std::string spelling_of(Op op, DType dtype) {
+  static const std::map<Op, const char*> kNames = {
+      {Op::Neg, "negate"},         {Op::Round, "round_nearest_even"},
+      {Op::Exp, "exponential"},    {Op::Expm1, "exponential_minus_one"},
+      {Op::Log1p, "log_plus_one"}, {Op::Sin, "sine"},
+      {Op::Cos, "cosine"},         {Op::Bitcast, "bitcast_convert"},
+      {Op::Sub, "subtract"},       {Op::Mul, "multiply"},
+      {Op::Div, "divide"},         {Op::Rem, "remainder"},
+      {Op::Pow, "power"},          {Op::Max, "maximum"},
+      {Op::Min, "minimum"},        {Op::UpdateSlice, "dynamic_update_slice"},
+  };
+  if (op == Op::ShiftRight) return is_signed(dtype) ? "shift_right_arithmetic" : "shift_right_logical";
+  return kNames.contains(op) ? kNames.at(op) : std::string(name_of(op));
+}
+
+OpWriter::RegionWriter combining(OpWriter& out, Op combiner, DType dtype) {
+  return [=, &out] {
+    const Type scalar{dtype, {}};
+    const Names pair = out.start_block({scalar, scalar});
+    out.terminate("stablehlo.return",
+                  {combiner == Op::Copy ? pair[1] : out.write_one(spelling_of(combiner, dtype), pair, scalar)});
+  };
+}
+
+std::string slice_attributes(const Attributes& attributes, const Shape& source) {
+  Ints starts, limits;
+  for (size_t dim = 0; dim < source.size(); ++dim) {
+    const int64_t count = attributes.shape[dim];
+    starts.push_back(count ? attributes.starts[dim] : 0);
+    limits.push_back(count ? starts[dim] + (count - 1) * attributes.steps[dim] + 1 : 0);
+  }
+  return str("start_indices = ", int_array(starts), ", limit_indices = ", int_array(limits),
+             ", strides = ", int_array(attributes.steps));
+}
+
+std::string pad_attributes(const Attributes& attributes, const Shape& source) {
+  Ints after;
+  for (size_t dim = 0; dim < source.size(); ++dim)
+    after.push_back(attributes.shape[dim] - attributes.starts[dim] - source[dim]);
+  return str("edge_padding_low = ", int_array(attributes.starts), ", edge_padding_high = ", int_array(after),
+             ", interior_padding = ", int_array(Ints(source.size(), 0)));
+}
+
+// Without HIGHEST, GPUs and TPUs multiply float32 at a lower precision.
+std::string dot_attributes(int64_t rank) {
+  const std::string batch = bracketed(count_up(rank - 2));
+  return str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", batch,
+             ", rhs_batching_dimensions = ", batch, ", lhs_contracting_dimensions = [", rank - 1,
+             "], rhs_contracting_dimensions = [", rank - 2,
+             "]>, precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]");
+}
+
+// Each window reaches back to the start of its row.
+std::string window_attributes(const Shape& shape, int64_t along) {
+  Ints window(shape.size(), 1);
+  window[along] = shape[along];
+  const std::string padding = join(window, [](int64_t extent) { return bracketed({extent - 1, 0}); });
+  return str("window_dimensions = ", int_array(window), ", padding = dense<[", padding, "]> : tensor<", shape.size(),
+             "x2xi64>");
+}
+
+// The index tensors, joined along a new last dimension.
+Name index_vectors(OpWriter& out, std::span<const Name> indices) {
+  Type type = indices[0].type;
+  type.shape.push_back(1);
+  Names columns;
+  for (const Name& index : indices) columns.push_back(out.write_one("reshape", {index}, type));
+  if (columns.size() == 1) return columns[0];
+  type.shape.back() = std::ssize(columns);
+  return out.write_one("concatenate", columns, type, str("dimension = ", type.rank() - 1, " : i64"));
+}
+
+Ints window_dims(int64_t index_rank, int64_t part_rank) {
+  Ints dims = count_up(part_rank);
+  dims.erase(dims.begin(), dims.begin() + index_rank);
+  return dims;
+}
+
+Name write_gather(OpWriter& out, const Node& node, const Names& operands) {
+  const Ints& dims = node.attributes.dims;
+  const int64_t index_rank = operands[1].type.rank();
+  Shape sizes = operands[0].type.shape;
+  for (const int64_t dim : dims) sizes[dim] = 1;
+  return out.write_one("gather", {operands[0], index_vectors(out, std::span(operands).subspan(1))}, node.type(),
+                       str("dimension_numbers = #stablehlo.gather<offset_dims = ",
+                           bracketed(window_dims(index_rank, node.type().rank())),
+                           ", collapsed_slice_dims = ", bracketed(dims), ", start_index_map = ", bracketed(dims),
+                           ", index_vector_dim = ", index_rank, ">, slice_sizes = ", int_array(sizes)));
+}
+
+Name write_scatter(OpWriter& out, const Node& node, const Names& operands) {
+  const std::string dims = bracketed(node.attributes.dims);
+  const int64_t index_rank = operands[2].type.rank();
+  return out.write_one(
+      "scatter", {operands[0], index_vectors(out, std::span(operands).subspan(2)), operands[1]}, node.type(),
+      str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",
+          bracketed(window_dims(index_rank, operands[1].type.rank())), ", inserted_window_dims = ", dims,
+          ", scatter_dims_to_operand_dims = ", dims, ", index_vector_dim = ", index_rank, ">"),
+      {combining(out, node.attributes.combiner, node.type().dtype)});
+}
+
+Name write_order(OpWriter& out, const Node& node, const Name& keys) {
+  const Type all{DType::Int64, keys.type.shape}, key{keys.type.dtype, {}}, position{DType::Int64, {}},
+      flag{DType::Bool, {}};
+  const std::string last = str(all.rank() - 1, " : i64");
+  const OpWriter::RegionWriter precedes = [&] {
+    Names pair = out.start_block({key, key, position, position});
+    if (!node.attributes.dims.empty()) std::swap(pair[0], pair[1]);
+    Name less = out.compare("LT", {pair[0], pair[1]});
+    if (is_float(key.dtype)) {
+      const Names nan_is_second = {out.compare("EQ", {pair[0], pair[0]}), out.compare("NE", {pair[1], pair[1]})};
+      less = out.write_one("or", {less, out.write_one("and", nan_is_second, flag)}, flag);
+    }
+    out.terminate("stablehlo.return", {less});
+  };
+  const Name positions = out.write_one("iota", {}, all, "iota_dimension = " + last);
+  const Name sorted = out.write("stablehlo.sort", {keys, positions}, {keys.type, all},
+                                "is_stable = true, dimension = " + last, {precedes})[1];
+  if (all == node.type()) return sorted;
+  const Attributes first{.shape = node.type().shape, .starts = Ints(all.rank(), 0), .steps = Ints(all.rank(), 1)};
+  return out.write_one("slice", {sorted}, node.type(), slice_attributes(first, all.shape));
+}
+
+}  // namespace
+
+Name write_primitive(OpWriter& out, const Node& node, Names operands) {
+  const Attributes& attributes = node.attributes;
+  const Type& type = node.type();
+  const Shape source = operands.empty() ? Shape() : operands[0].type.shape;
+  const auto plain = [&](const std::string& op, const std::string& text) {
+    return out.write_one(op, operands, type, text);
+  };
+  switch (node.op) {
+    case Op::Constant: return out.constant(attributes.number, type.dtype);
+    case Op::Iota: return plain("iota", str("iota_dimension = ", attributes.dims[0], " : i64"));
+    case Op::Eq: return out.compare("EQ", operands);
+    case Op::Ne: return out.compare("NE", operands);
+    case Op::Lt: return out.compare("LT", operands);
+    case Op::Le: return out.compare("LE", operands);
+    case Op::Broadcast: return plain("broadcast_in_dim", "broadcast_dimensions = " + int_array(attributes.dims));
+    case Op::Transpose: return plain("transpose", "permutation = " + int_array(attributes.dims));
+    case Op::Reverse: return plain("reverse", "dimensions = " + int_array(attributes.dims));
+    case Op::DynamicSlice: return plain("dynamic_slice", "slice_sizes = " + int_array(type.shape));
+    case Op::Concat: return plain("concatenate", str("dimension = ", attributes.dims[0], " : i64"));
+    case Op::Slice: return plain("slice", slice_attributes(attributes, source));
+    case Op::Pad: return plain("pad", pad_attributes(attributes, source));
+    case Op::Dot: return plain("dot_general", dot_attributes(type.rank()));
+    case Op::Order: return write_order(out, node, operands[0]);
+    case Op::Shard:
+      return out.write("sdy.sharding_constraint", operands, {type},
+                       "sharding = #sdy.sharding<@mesh, " + attributes.texts[1] + ">")[0];
+    case Op::Gather: return write_gather(out, node, operands);
+    case Op::Scatter: return write_scatter(out, node, operands);
+    case Op::Reduce:
+    case Op::Cumulative:
+      operands.push_back(out.constant(identity_of(attributes.combiner, type.dtype), type.dtype));
+      return out.write_one(node.op == Op::Reduce ? "reduce" : "reduce_window", operands, type,
+                           node.op == Op::Reduce ? "dimensions = " + int_array(attributes.dims)
+                                                 : window_attributes(source, attributes.dims[0]),
+                           {combining(out, attributes.combiner, type.dtype)});
+    default: return plain(spelling_of(node.op, type.dtype), "");
+  }
+}
+
+}  // namespace tx::stablehlo
