@@ -40,6 +40,11 @@ def test_negative_powers_from_zero(agrees):
     agrees(lambda cf, x: cf.fori_loop(0, 6, lambda i, c: c + 2**-i, x), torch.zeros(2), tolerance=0)
 
 
+def test_bounds_do_not_change_the_type_of_a_negative_power():
+    totals = [tx.fori_loop(0, upper, lambda i, c: c + 2**-i, torch.zeros(())).item() for upper in (0, 1, 2, 3)]
+    assert (totals, tx.metrics.counter("compiles")) == ([0, 1, 1.5, 1.75], 1)
+
+
 def test_powers_stay_integers(agrees):
     agrees(lambda cf, x: cf.fori_loop(0, 39, lambda i, c: c + 3**i + x[2 ** (i % 2)], x), torch.arange(3))
 

@@ -82,7 +82,15 @@ class Plain:
         self.t = 0.0
 
 
-@pytest.mark.parametrize("make", [Slotted, Plain, lambda: Plain, lambda: types.SimpleNamespace(t=0.0)])
+def tensor_with_attribute():
+    tensor = torch.ones(1)
+    tensor.t = 0.0
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "make", [Slotted, Plain, tensor_with_attribute, lambda: Plain, lambda: types.SimpleNamespace(t=0.0)]
+)
 def test_object_attribute(make):
     holders = [{"clock": make()}]
 
@@ -104,6 +112,14 @@ def test_optimizer_setting():
     with pytest.raises(tx.Error, match=r"optimizer.param_groups\[0\]\['lr'\]"):
         tx.fori_loop(0, 3, body, 0)
     assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+@pytest.mark.filterwarnings("ignore:Detected call")
+def test_scheduler_that_changes_the_rate_only_much_later():
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1), 50)
+    with pytest.raises(tx.Error, match="last_epoch"):
+        tx.fori_loop(0, 100, lambda i, c: scheduler.step(), None)
+    assert scheduler.last_epoch == 0
 
 
 @pytest.mark.parametrize("start", [1.5, torch.ones(2)])

@@ -1,5 +1,6 @@
 """Finds the Python variables, attributes and containers that some code can reach."""
 
+import argparse
 import collections
 import functools
 import sys
@@ -16,6 +17,7 @@ _PLAIN_TYPES = frozenset((type(None), bool, int, float, complex, str, bytes, tor
 _MAX_ITEMS = 10_000
 # A library's objects lead everywhere, so they are followed for this many steps from the user's.
 _MAX_LIBRARY_STEPS = 2
+_HOLDERS_OF_USER_STATE = (types.SimpleNamespace, argparse.Namespace, torch.optim.lr_scheduler.LRScheduler)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MISSING: Any = object()
 
@@ -135,7 +137,7 @@ class Reach:
         seen = {}
         while self._pending:
             name, value, library_steps = self._pending.popleft()
-            if id(value) not in seen and not isinstance(value, torch.Tensor):
+            if id(value) not in seen:
                 seen[id(value)] = value
                 self._visit(name, value, library_steps)
 
@@ -173,6 +175,10 @@ class Reach:
     def _visit(self, name: str, value: Any, steps: int) -> None:
         # Such as a composite's definition, whose body is recorded once whatever calls it.
         if type(value).__module__.startswith("torch_ext."):
+            return
+        if isinstance(value, torch.Tensor):
+            if any(not key.startswith("_") for key in vars(value)):
+                self._add(value, Place(vars(value), name + ".{}", is_variable=True), steps)
             return
         if isinstance(value, dict | list | tuple | collections.deque) and len(value) <= _MAX_ITEMS:
             self._add(value, (Place if isinstance(value, dict) else _Items)(value, name + "[{}]"), steps)
@@ -216,7 +222,7 @@ class Reach:
     def _visit_object(self, name: str, value: Any, steps: int) -> None:
         cls = type(value)
         is_module, is_optimizer = isinstance(value, torch.nn.Module), isinstance(value, torch.optim.Optimizer)
-        is_users = self._is_users(cls.__module__) or cls.__name__ in ("SimpleNamespace", "Namespace")
+        is_users = self._is_users(cls.__module__) or isinstance(value, _HOLDERS_OF_USER_STATE)
         package = cls.__module__.partition(".")[0]
         if is_users or is_module or is_optimizer:
             steps = 0

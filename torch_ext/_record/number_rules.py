@@ -144,7 +144,8 @@ def _comparison(name: str, *, swapped: bool = False) -> Rule:
 
 def negate(x: Quantity) -> Quantity:
     x = widen(x)
-    return Quantity(-x.array, Span(-x.span.highest, -x.span.lowest))
+    # Also where `i` is only ever 0, so that the type of 2 ** -i does not depend on the bounds.
+    return Quantity(-x.array, Span(-max(x.span.highest, 1) if x.span.lowest >= 0 else -x.span.highest, -x.span.lowest))
 
 
 def absolute(x: Quantity) -> Quantity:
