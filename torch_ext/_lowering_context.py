@@ -17,7 +17,7 @@ from torch_ext._function import record_function
 from torch_ext._options import check_option, current_options
 from torch_ext._record.dtypes import DTYPES
 from torch_ext._record.recording import active
-from torch_ext._record.sources import Captured, Lifted, RandomState, TensorArgument, geometry_of
+from torch_ext._record.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
 
 Types = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
 
@@ -105,9 +105,7 @@ class LoweringContext:
         if isinstance(leaf.source, RandomState):
             leaf.source.freeze()
         tensor = leaf.source.fetch(self._arguments).detach()
-        # A tensor whose elements overlap is passed as the stretch of memory that it covers.
-        whole: torch.Tensor = tensor if list(tensor.shape) == leaf.shape else tensor.as_strided(leaf.shape, (1,))
-        return whole.clone(memory_format=torch.contiguous_format)
+        return as_parameter(tensor, leaf.shape).clone(memory_format=torch.contiguous_format)
 
     def device_parameter_id_tensor_mapping(self) -> dict[int, torch.Tensor]:
         """The same, as tensors on the device."""

@@ -240,10 +240,9 @@ class NestWriter {
     }
     write_reduced_loops(0, blocked_level, tile, accumulators);
 
-    const bool sums_lanes = std::ranges::any_of(schedule_.reduced, [](const Axis& axis) { return axis.lanes > 1; });
     for (size_t k = 0; k < tile.size(); ++k) {
       Reg result = blocked_level >= 0 ? total_of(accumulators[k]) : join_partial_results(accumulators[k]);
-      if (sums_lanes) result = builder_.across(combiner, result);
+      if (schedule_.reduces_lanes()) result = builder_.across(combiner, result);
       write_result(tile[k], converted(result, dtype));
     }
   }
@@ -310,7 +309,6 @@ class NestWriter {
   void accumulate(const Tile& tile, const std::vector<Accumulator>& accumulators) {
     const size_t terms_each = tile.size() / accumulators.size();
     const DType dtype = nest_.reduction->type().dtype;
-    const bool sums_lanes = std::ranges::any_of(schedule_.reduced, [](const Axis& axis) { return axis.lanes > 1; });
     for (size_t k = 0; k < tile.size(); ++k) {
       const Point& point = tile[k];
       Evaluator evaluator = evaluator_at(point);
@@ -326,7 +324,7 @@ class NestWriter {
         const Reg term = evaluator.evaluate(nest_.reduction->operands[0], point.indices);
         after = builder_.apply(nest_.reduction->attributes.combiner, before, term);
       }
-      if (sums_lanes && point.active < schedule_.lanes) {
+      if (schedule_.reduces_lanes() && point.active < schedule_.lanes) {
         const Reg lane = builder_.value_of({.per_lane = 1}, schedule_.lanes);
         const Reg counts = builder_.apply(Op::Lt, {lane, builder_.constant(point.active)}, DType::Bool);
         after = builder_.apply(Op::Select, {counts, after, before}, dtype);

@@ -2,6 +2,8 @@
 // along vectors, and the tile that is kept in registers.
 #pragma once
 
+#include <algorithm>
+
 #include "ir/target.h"
 #include "ir/type.h"
 
@@ -50,6 +52,11 @@ struct Schedule {
   int partial_results = 1;  // independent accumulators for each result
   bool is_straight = false;
   int64_t cycles = 0;
+
+  // Whether vectors run along a reduced axis, so that their lanes are combined at the end.
+  bool reduces_lanes() const {
+    return std::ranges::any_of(reduced, [](const Axis& axis) { return axis.lanes > 1; });
+  }
 };
 
 Schedule choose_schedule(const Survey& survey, const Target& target);

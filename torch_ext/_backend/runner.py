@@ -13,14 +13,7 @@ from torch_ext._backend.xla_backend import XlaLaunch
 from torch_ext._errors import ArgumentError
 from torch_ext._record.array import Array
 from torch_ext._record.overlaps import refuse_clashes
-from torch_ext._record.sources import Captured, Lifted, Source
-
-
-def _resolved(tensor: torch.Tensor) -> torch.Tensor:
-    """A lazily conjugated or negated tensor, with the same strides and the values really in memory."""
-    source = Captured(tensor)
-    source.freeze()
-    return source.tensor
+from torch_ext._record.sources import Lifted, Source, strided_copy
 
 
 class Runner:
@@ -60,7 +53,7 @@ class Runner:
     def _run_natively(self, inputs: list[torch.Tensor], addresses: list[int]) -> list[torch.Tensor]:
         for k, tensor in enumerate(inputs):
             if tensor.is_conj() or tensor.is_neg():
-                inputs[k] = _resolved(tensor)
+                inputs[k] = strided_copy(tensor)
                 addresses[k] = inputs[k].data_ptr()
         outputs = [allocate() for allocate in self._allocators]
         self._invocation.run(addresses + [tensor.data_ptr() for tensor in outputs], self.handlers)

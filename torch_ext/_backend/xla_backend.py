@@ -12,7 +12,7 @@ from torch_ext import _C
 from torch_ext._backend import xla
 from torch_ext._errors import UnsupportedError
 from torch_ext._record.dtypes import DTYPES
-from torch_ext._record.sources import Lifted, Source
+from torch_ext._record.sources import Lifted, Source, as_parameter
 
 _CALL_FAILED = -1
 _run_numbers = itertools.count(1)
@@ -92,9 +92,7 @@ class XlaLaunch:
             source.on_xla = place(position, held)
             return source.on_xla
         assert tensor is not None
-        shape = self._types[position][1]
-        # A tensor whose elements overlap is passed as the stretch of memory that it covers.
-        return place(position, xla.to_numpy(tensor if tensor.shape == shape else tensor.as_strided(shape, (1,))))
+        return place(position, xla.to_numpy(as_parameter(tensor, self._types[position][1])))
 
     def run(
         self, sources: Sequence[Source], tensors: Sequence[torch.Tensor | None], handlers: Sequence[Any]

@@ -10,13 +10,11 @@ from torch_ext import _torch_private as private
 from torch_ext._errors import ArgumentError, CarryMismatchError
 from torch_ext._record import gradients
 from torch_ext._record.array import Array, Shape, literal
-from torch_ext._record.dtypes import NATIVE, NUMBER_DTYPES, code_of, python_type, type_text
+from torch_ext._record.dtypes import NATIVE, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
 from torch_ext._record.fallback import call_aten
 from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import Recording
 from torch_ext._record.tensor import RecordedTensor
-
-_NUMBER_RANKS = {bool: 0, int: 1, float: 2}
 
 
 class LeafType(NamedTuple):
@@ -62,7 +60,7 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
     if dtype.is_floating_point or dtype.is_complex:
         return type(number) is not int or float(number) == number
     if isinstance(number, Number):
-        return _NUMBER_RANKS[python_type(number.dtype)] <= _NUMBER_RANKS[python_type(dtype)]
+        return kind_rank(number.dtype) <= kind_rank(dtype)
     lowest, highest = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return bool(lowest <= number <= highest and number == int(number))
 
@@ -70,7 +68,7 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
 def joined(first: LeafType, first_leaf: Any, second: LeafType, second_leaf: Any) -> LeafType | None:
     """The type that holds both, or None. A number takes the type of a tensor."""
     if first.is_number and second.is_number:
-        wider = max(first, second, key=lambda kind: _NUMBER_RANKS[python_type(kind.dtype)])
+        wider = max(first, second, key=lambda kind: kind_rank(kind.dtype))
         return wider if _fits(first_leaf, wider.dtype) and _fits(second_leaf, wider.dtype) else None
     if first.is_number:
         return second if _fits(first_leaf, second.dtype) else None

@@ -7,14 +7,9 @@ import torch
 
 from torch_ext._errors import IndexRangeError, NumberRangeError, OperandError
 from torch_ext._record.array import Array, NotLoweredError, Weak, check, literal
-from torch_ext._record.dtypes import python_type
+from torch_ext._record.dtypes import kind_rank, python_type
 
 Operand: TypeAlias = Array | float
-_RANKS = {bool: 0, int: 1, float: 2}
-
-
-def _rank(dtype: torch.dtype) -> int:
-    return 3 if dtype.is_complex else _RANKS[python_type(dtype)]
 
 
 def number_dtype(number: Operand) -> torch.dtype:
@@ -35,7 +30,7 @@ def result_type(*operands: Operand) -> torch.dtype:
             tier, dtype = 2, number_dtype(operand)
         known = tiers[tier]
         tiers[tier] = dtype if known is None or known is dtype else torch.promote_types(known, dtype)
-    return max((dtype for dtype in tiers if dtype is not None), key=_rank)
+    return max((dtype for dtype in tiers if dtype is not None), key=kind_rank)
 
 
 def float_type(*operands: Operand) -> torch.dtype:

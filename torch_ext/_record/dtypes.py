@@ -26,5 +26,10 @@ def python_type(dtype: torch.dtype) -> type:
     return float if dtype.is_floating_point else bool if dtype is torch.bool else int
 
 
+def kind_rank(dtype: torch.dtype) -> int:
+    """bool, integer, float and complex, in the order in which they promote."""
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else 0 if dtype is torch.bool else 1
+
+
 def type_text(dtype: torch.dtype, shape: Sequence[int]) -> str:
     return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"

@@ -16,6 +16,17 @@ def geometry_of(tensor: torch.Tensor) -> Geometry:
     return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
+def as_parameter(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor whose elements overlap is passed as the stretch of memory that it covers."""
+    return tensor if tuple(tensor.shape) == tuple(shape) else tensor.as_strided(shape, (1,))
+
+
+def strided_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, gaps included, and with any lazy conjugation or negation carried out."""
+    stretch = tensor.detach().as_strided((geometry_of(tensor).span,), (1,))
+    return stretch.clone().as_strided(tensor.shape, tensor.stride())
+
+
 class Source:
     name = "a tensor"
 
@@ -41,8 +52,7 @@ class Captured(Source):
 
     def freeze(self) -> None:
         """Keeps the tensor as it is now, for a program that runs later."""
-        tensor, span = self.tensor.detach(), geometry_of(self.tensor).span
-        self.tensor = tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+        self.tensor = strided_copy(self.tensor)
 
     def is_like(self, other: Source) -> bool:
         return isinstance(other, Captured) and other.tensor is self.tensor
