@@ -1,6 +1,6 @@
 """Compile PyTorch loops to one native program."""
 
-from torch_ext import debug, metrics, sharding
+from torch_ext import debug, kernel, metrics, planner, sharding
 from torch_ext._compile import compile
 from torch_ext._composites.api import composite
 from torch_ext._composites.registry import register_lowering
@@ -19,9 +19,11 @@ __all__ = [
     "debug",
     "device",
     "fori_loop",
+    "kernel",
     "lower",
     "metrics",
     "options",
+    "planner",
     "register_lowering",
     "scalar",
     "scan",

@@ -11,4 +11,6 @@ PYBIND11_MODULE(_C, module) {
   bind_device(module);
   bind_lowering(module);
   bind_runtime(module);
+  bind_planner(module.def_submodule("planner"));
+  bind_nest(module.def_submodule("nest"));
 }

@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 
+from torch_ext._C import nest as nest
+from torch_ext._C import planner as planner
+
 DTYPE_NAMES: list[str]
 OP_NAMES: list[str]
 

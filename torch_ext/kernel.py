@@ -1,0 +1,1 @@
+"""Loop nests that are written and scheduled by hand."""
