@@ -90,3 +90,11 @@ class DivisionByZeroError(Error, ZeroDivisionError):
 
 class NumberRangeError(Error, OverflowError):
     """A number does not fit the type that must hold it."""
+
+
+class AllocationError(Error):
+    """A buffer cannot be placed: its size depends on a loop variable, or its memory is too small."""
+
+
+class LoopAllocationWarning(UserWarning):
+    """A buffer is allocated at every step of a loop, because its size depends on the loop's variable."""

@@ -15,6 +15,7 @@ using runtime::Services;
 
 // A loop asks the runtime about interrupts after about this much work.
 constexpr int64_t kCyclesBetweenPolls = 1 << 20;
+constexpr int64_t kHeapCycles = 100;
 
 class ProgramEmitter {
  public:
@@ -26,6 +27,8 @@ class ProgramEmitter {
       const Buffer& buffer = program_.buffers[id];
       if (buffer.space == Space::Registers) {
         pointers_[id] = out_.allocate(str("[", buffer.type.bytes(), " x i8]"), buffer.type.bytes() > 16 ? 64 : 16);
+      } else if (buffer.space == Space::Heap) {
+        heap_variables_[static_cast<BufferId>(id)] = out_.allocate("ptr", 8);
       }
     }
     poll_budget_ = out_.allocate("i64", 8);
@@ -58,6 +61,7 @@ class ProgramEmitter {
     const Buffer& buffer = program_.buffers[id];
     if (!pointers_[id].empty()) return pointers_[id];
     if (buffer.space == Space::Caller) return load_pointer("%pointers", buffer.offset);
+    if (buffer.space == Space::Heap) return out_.assign("load ptr, ptr " + heap_variables_.at(id));
     return out_.assign(str("getelementptr i8, ptr %arena, i64 ", buffer.offset));
   }
 
@@ -201,6 +205,18 @@ class ProgramEmitter {
     return 1;
   }
 
+  int64_t emit(const Allocate& allocate) {
+    const std::string elements = out_.assign("load i64, ptr " + pointer(allocate.elements));
+    call_service(offsetof(Services, allocate), str(", ptr ", heap_variables_.at(allocate.buffer), ", i64 ", elements,
+                                                   ", i64 ", size_of(program_.buffers[allocate.buffer].type.dtype)));
+    return kHeapCycles;
+  }
+
+  int64_t emit(const Free& free) {
+    call_service(offsetof(Services, release), ", ptr " + pointer(free.buffer));
+    return kHeapCycles;
+  }
+
   int64_t emit(const HostCall& call) {
     fill_table(pointers(call.buffers));
     call_service(offsetof(Services, call), str(", i64 ", call.handler, ", ptr %table, i64 ", call.buffers.size()));
@@ -235,7 +251,8 @@ class ProgramEmitter {
   const Program& program_;
   ModuleWriter module_;
   FunctionWriter out_;
-  std::vector<std::string> pointers_;  // of the buffers in registers, and of those in a ring
+  std::vector<std::string> pointers_;               // of the buffers in registers, and of those in a ring
+  std::map<BufferId, std::string> heap_variables_;  // where the pointer of each is kept
   std::string poll_budget_;
   size_t table_size_ = 1;  // %table passes pointers to kernels and services
 };

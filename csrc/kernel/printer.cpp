@@ -62,6 +62,15 @@ std::string names(const std::vector<BufferId>& buffers) {
   return join(buffers, [](BufferId buffer) { return "b" + std::to_string(buffer); });
 }
 
+std::string location_text(const Buffer& buffer) {
+  switch (buffer.space) {
+    case Space::Caller: return str("pointer ", buffer.offset);
+    case Space::Arena: return str("arena at ", buffer.offset);
+    case Space::Registers: return "registers";
+    default: return "the heap, at most";
+  }
+}
+
 void print_block(const Block& block, const std::string& indent, std::string& text) {
   const std::string inner = indent + "  ";
   for (const Statement& statement : block) {
@@ -86,6 +95,8 @@ void print_block(const Block& block, const std::string& indent, std::string& tex
           print_block(branch.on_false, inner, text);
         },
         [&](const Check& check) { text += str("check b", check.flag, "\n"); },
+        [&](const Allocate& allocate) { text += str("allocate b", allocate.buffer, "[b", allocate.elements, "]\n"); },
+        [&](const Free& free) { text += str("free b", free.buffer, "\n"); },
         [&](const HostCall& call) { text += str("call ", call.name, "(", names(call.buffers), ")\n"); },
         [&](const Ordering& ordering) {
           text += str("order(", names({ordering.positions, ordering.keys}), ") first ", ordering.count, "\n");
@@ -110,10 +121,7 @@ std::string print(const Program& program) {
   text += str("program, with an arena of ", program.arena_bytes, " bytes:\n");
   for (size_t id = 0; id < program.buffers.size(); ++id) {
     const Buffer& buffer = program.buffers[id];
-    text += str("  allocate b", id, ": ", buffer.type.text(), " in ");
-    text += buffer.space == Space::Registers
-                ? "registers\n"
-                : str(buffer.space == Space::Arena ? "arena at " : "pointer ", buffer.offset, "\n");
+    text += str("  allocate b", id, ": ", buffer.type.text(), " in ", location_text(buffer), "\n");
   }
   print_block(program.body, "  ", text);
   return text;

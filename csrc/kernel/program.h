@@ -14,6 +14,7 @@ enum class Space : uint8_t {
   Caller,     // a parameter or an output; `offset` is its place in the table of pointers
   Arena,      // a temporary; the planner sets `offset`
   Registers,  // small enough for LLVM to keep out of memory
+  Heap,       // exists from an Allocate to its Free; `type` is an upper bound
 };
 
 struct Buffer {
@@ -85,7 +86,18 @@ struct Ordering {
   bool is_falling;
 };
 
-struct Statement : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct, Ordering> {
+// Gives a buffer in Space::Heap its memory: aligned to 64 bytes, and with 64 to spare after the last element.
+struct Allocate {
+  BufferId buffer;
+  BufferId elements;  // an int64 scalar
+};
+
+// What has not been freed when the run ends is freed then.
+struct Free {
+  BufferId buffer;
+};
+
+struct Statement : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct, Ordering, Allocate, Free> {
   using variant::variant;
 };
 

@@ -33,6 +33,7 @@ class Lifetimes {
           [&](const Check& check) { use({check.flag, check.detail}); },
           [&](const MatrixProduct& product) { use({product.left.buffer, product.right.buffer, product.result}); },
           [&](const Ordering& ordering) { use({ordering.keys, ordering.positions}); },
+          [&](const Allocate& allocate) { use({allocate.elements}); }, [](const Free&) {},
           [&](const Branch& branch) {
             use({branch.flag});
             walk(branch.on_true);

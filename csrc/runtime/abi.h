@@ -23,6 +23,9 @@ struct Services {
                int64_t count, int64_t is_falling);
   // `table`: where the `count` buffers of a ring are now, then where each belongs. See kernel::Rotation.
   int (*bring_home)(Services*, void** table, int64_t count, int64_t carries, int64_t bytes);
+  // See kernel::Allocate.
+  int (*allocate)(Services*, void** memory, int64_t elements, int64_t element_bytes);
+  int (*release)(Services*, void* memory);
 };
 
 using Entry = int (*)(void* const* pointers, void* arena, Services* services);

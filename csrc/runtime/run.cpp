@@ -8,6 +8,7 @@
 #include "ir/error.h"
 #include "runtime/arena.h"
 #include "runtime/aten.h"
+#include "runtime/heap.h"
 #include "runtime/ordering.h"
 #include "runtime/thread_pool.h"
 
@@ -24,6 +25,7 @@ struct Run : Services {
   Host& host;
   std::exception_ptr failure;
   Clock::time_point last_interrupt_check;
+  Heap heap;
   Team team;
   int threads = 0;
 };
@@ -100,11 +102,19 @@ int bring_home(Services*, void** table, int64_t count, int64_t carries, int64_t 
   return 0;
 }
 
+int allocate(Services* services, void** memory, int64_t elements, int64_t element_bytes) {
+  return guarded(services, [&](Run& run) { *memory = run.heap.allocate(elements, element_bytes); });
+}
+
+int release(Services* services, void* memory) {
+  return guarded(services, [&](Run& run) { run.heap.release(memory); });
+}
+
 }  // namespace
 
 void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host) {
   const Arena arena(arena_bytes);
-  Run run{{share, poll, fail, call, multiply, order, bring_home}, host};
+  Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release}, host};
   if (entry(pointers, arena.memory(), &run) == 0) return;
   TX_ASSERT(run.failure, "a program failed without a reason");
   std::rethrow_exception(run.failure);

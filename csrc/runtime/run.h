@@ -15,7 +15,7 @@ class Host {
   virtual void call(int64_t handler, std::span<void* const> buffers) = 0;
 };
 
-// Runs a program to its end, or throws what the host threw. Throws std::bad_alloc if there is no arena.
+// Runs a program to its end, or throws what the host threw. Throws std::bad_alloc if memory runs out.
 void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host);
 
 }  // namespace tx::runtime
