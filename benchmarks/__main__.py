@@ -3,23 +3,36 @@
 import argparse
 import os
 import tempfile
+from pathlib import Path
 
 import torch
 
-from benchmarks import loop_suite, op_suite
+from benchmarks import loop_suite, memory_suite, op_suite, packing_suite
 from benchmarks.loops import WORKLOADS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help="loops, recording or top-k; all by default")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help="loops, memory, packing, recording or top-k; all by default"
+    )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
     parser.add_argument("--skip", nargs="+", choices=["jax", "inductor"], default=[], help="Inductor takes minutes")
     parser.add_argument("--rounds", type=int, default=5, help="the median of this many runs is reported")
+    parser.add_argument(
+        "--problems",
+        type=Path,
+        default=Path("../shared/planner"),
+        metavar="FOLDER",
+        help="the CSV files of the packing suite, relative to the checkout; by default %(default)s",
+    )
+    parser.add_argument("--time-limit", type=float, default=5, metavar="S", help="for each packing problem")
     arguments = parser.parse_args()
 
     suites = {
         "loops": lambda: loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds),
+        "memory": lambda: memory_suite.run(arguments.workloads, "jax" not in arguments.skip),
+        "packing": lambda: packing_suite.run(arguments.problems, arguments.time_limit),
         "top-k": lambda: op_suite.top_k(arguments.rounds),
         # Last, so that the other suites run in a process that has no device.
         "recording": lambda: op_suite.recording(arguments.rounds),

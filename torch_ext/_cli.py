@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Sequence
 
 from torch_ext._composites.registry import Definition, registry
+from torch_ext._planner import command as plan_command
 
 
 def _describe(definition: Definition) -> str:
@@ -48,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--import", dest="imports", action="append", default=[], metavar="MODULE", help="one that defines more ops"
     )
     ops.set_defaults(run=_list_ops)
+    plan_command.declare(commands.add_parser("plan", help="give offsets to the buffers of a CSV file"))
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments)

@@ -15,6 +15,7 @@ from torch_ext._device.closing import Pending, close_graph
 from torch_ext._errors import ArgumentError, UnsupportedError
 from torch_ext._function import record_function
 from torch_ext._options import check_option, current_options
+from torch_ext._planner.memory_plan import MemoryPlan, memory_plan_of
 from torch_ext._record.dtypes import DTYPES
 from torch_ext._record.recording import active
 from torch_ext._record.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
@@ -141,6 +142,10 @@ class LoweringContext:
     def kernel_text(self) -> str:
         """The kernels and buffers that this machine would run."""
         return to_kernels(self._computation()).text()
+
+    def memory_plan(self) -> MemoryPlan:
+        """Where the temporaries of `kernel_text` lie in the arena, and when each is live."""
+        return memory_plan_of(to_kernels(self._computation()))
 
     def dot(self) -> str:
         """The graph in Graphviz's language."""

@@ -1,20 +1,24 @@
 #include "planner/plan_storage.h"
 
-#include <algorithm>
-
-#include "planner/offsets.h"
+#include "planner/problem.h"
 
 namespace tx::planner {
 namespace {
 
 using namespace kernel;
 
+// A few milliseconds for a small program. For a large one, the time of two or three more greedy plans.
+constexpr int64_t kBaseSteps = 2'000'000;
+constexpr int64_t kStepsPerBuffer = 3'000;
+
+struct Interval {
+  int64_t lower = -1, upper = -1;
+};
+
 // Numbers the statements in order, and finds the stretch of them over which each buffer is needed.
 class Lifetimes {
  public:
-  explicit Lifetimes(const Program& program) : intervals(program.buffers.size(), Interval{-1, -1, 0}) {
-    walk(program.body);
-  }
+  explicit Lifetimes(const Program& program) : intervals(program.buffers.size()) { walk(program.body); }
 
   std::vector<Interval> intervals;
 
@@ -72,19 +76,23 @@ class Lifetimes {
 
 }  // namespace
 
-void plan_storage(Program& program) {
+Temporaries find_temporaries(const Program& program) {
   const Lifetimes lifetimes(program);
-  std::vector<Buffer*> placed;
-  std::vector<Interval> intervals;
-  for (size_t id = 0; id < program.buffers.size(); ++id) {
-    Buffer& buffer = program.buffers[id];
-    if (buffer.space != Space::Arena || lifetimes.intervals[id].lower < 0) continue;
-    placed.push_back(&buffer);
-    intervals.push_back(lifetimes.intervals[id]);
-    intervals.back().size = round_up(buffer.type.bytes(), kArenaAlignment);
+  Temporaries temporaries;
+  for (BufferId id = 0; id < std::ssize(program.buffers); ++id) {
+    const Buffer& buffer = program.buffers[id];
+    const auto [lower, upper] = lifetimes.intervals[id];
+    if (buffer.space != Space::Arena || lower < 0) continue;
+    temporaries.ids.push_back(id);
+    temporaries.requests.push_back({lower, upper, align_up(buffer.type.bytes(), kArenaAlignment), kArenaAlignment});
   }
-  const Packing packing = pack_greedily(intervals);
-  for (size_t k = 0; k < placed.size(); ++k) placed[k]->offset = packing.offsets[k];
+  return temporaries;
+}
+
+void plan_storage(Program& program) {
+  const auto [ids, requests] = find_temporaries(program);
+  const Packing packing = pack(requests, {.steps = kBaseSteps + kStepsPerBuffer * std::ssize(ids)});
+  for (size_t k = 0; k < ids.size(); ++k) program.buffers[ids[k]].offset = packing.offsets[k];
   program.arena_bytes = packing.height;
 }
 

@@ -1,0 +1,1 @@
+"""The Python side of the offset search: buffers, CSV files, pictures and the `plan` command."""
