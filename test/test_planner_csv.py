@@ -94,6 +94,7 @@ def test_hints_are_followed_only_where_they_do_no_harm(saved):
         ("b,0,3,4.97E+11", "may have lost digits"),
         (f"b,0,3,{2**63}", r"column 4 \(size\): does not fit 64 bits"),
         ("b,0,3," + "9" * 5000, "fits 64 bits"),
+        ("b,1,2,5\nTotal,1,5,9", "line 5, column 1 .*looks like a row of sums"),
         ("b,0,3,4,0", r"column 5 \(alignment\): must be at least 1"),
         ("b,0,3,4,1,1-", r"column 6 \(gaps\): '1-' is neither"),
         ("b,0,3,4,1,2-9", r"column 6 \(gaps\): has \[2, 9\)"),

@@ -160,11 +160,12 @@ Offsets place_pinned(const Problem& problem, Occupancy& occupancy) {
 
 }  // namespace
 
-Offsets fill_valleys(const Problem& problem, const Order& order, Budget& budget) {
+std::optional<Offsets> fill_valleys(const Problem& problem, const Order& order, bool must_finish, Budget& budget) {
   Occupancy pinned(problem.sections(), budget);
   Offsets offsets = place_pinned(problem, pinned);
   Skyline skyline(problem.sections());
   for (Waiting waiting(problem, order, budget); !waiting.is_empty(); budget.spend(200)) {
+    if (!must_finish && budget.is_over()) return std::nullopt;
     const Skyline::Stretch valley = skyline.lowest();
     if (const std::optional<int> rank = waiting.take(valley.begin, valley.end)) {
       const Item& item = problem.items[order[*rank]];

@@ -1,4 +1,5 @@
 // Two ways to place items one by one, without taking any back. An order lists the items, most urgent first.
+// Both give nothing if the budget runs out.
 #pragma once
 
 #include <algorithm>
@@ -24,11 +25,10 @@ Order order_by(const Problem& problem, const Key& key) {
 
 // Builds from the bottom up: the lowest stretch of the skyline takes the most urgent item whose lifetime lies
 // within it, and is given up if there is none. It makes no use of gaps. Its time is near n log n however many items
-// are live together, and it finishes even if the budget is over.
-Offsets fill_valleys(const Problem& problem, const Order& order, Budget& budget);
+// are live together, so it can be told to finish whatever the budget.
+std::optional<Offsets> fill_valleys(const Problem& problem, const Order& order, bool must_finish, Budget& budget);
 
 // Each item in turn takes the lowest offset that is free, or its hint if `follows_hints` and that is free.
-// Nothing if the budget runs out.
 std::optional<Offsets> first_fit(const Problem& problem, const Order& order, bool follows_hints, Budget& budget);
 
 }  // namespace tx::planner

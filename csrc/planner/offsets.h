@@ -49,7 +49,7 @@ struct Packing {
 // The first greedy plan is always finished. The limits bound the work after it.
 struct Limits {
   std::optional<int64_t> capacity;  // without one, the goal is the lowest plan
-  std::optional<int64_t> steps;     // a step is a nanosecond or two of work; the same steps give the same plan
+  std::optional<int64_t> steps;     // a step is one to five nanoseconds; the same steps give the same plan
   std::optional<double> seconds;
   // Called about every 50 ms with the best height so far, if any, and the lower bound. It may throw.
   std::function<void(std::optional<int64_t> height, int64_t lower_bound)> poll;

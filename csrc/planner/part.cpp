@@ -24,7 +24,7 @@ bool is_small_enough_to_search(const Problem& problem) {
 }  // namespace
 
 Part::Part(const Problem& problem, int64_t goal, Budget& budget) : problem_(problem), budget_(budget) {
-  offsets_ = fill_valleys(problem, order_by_shape(1, 1), budget);
+  offsets_ = *fill_valleys(problem, order_by_shape(1, 1), true, budget);
   height_ = problem.height_of(offsets_);
   if (std::ranges::none_of(problem.items, [](const Item& item) { return item.hint.has_value(); })) return;
 
@@ -39,7 +39,7 @@ Part::Part(const Problem& problem, int64_t goal, Budget& budget) : problem_(prob
 void Part::try_greedy_plans(int64_t goal) {
   const auto goes_on = [&] { return height_ > goal && !budget_.is_over(); };
   if (goes_on()) offer(first_fit(problem_, order_by_shape(0, 1), false, budget_));
-  if (goes_on()) offer(fill_valleys(problem_, order_by_shape(1, 0), budget_));
+  if (goes_on()) offer(fill_valleys(problem_, order_by_shape(1, 0), false, budget_));
   if (goes_on()) offer(first_fit(problem_, order_by_shape(1, 1), false, budget_));
 }
 
@@ -65,7 +65,7 @@ void Part::try_random_orders(int64_t goal, int64_t steps) {
     const int power = 1 + static_cast<int>(4 * random_.next());
     const double noise = random_.next();
     if (random_.next() < 0.75) {
-      offer(fill_valleys(problem_, order_by_shape(power, 1, noise), budget_));
+      offer(fill_valleys(problem_, order_by_shape(power, 1, noise), false, budget_));
     } else {
       offer(first_fit(problem_, order_by_shape(power > 2, power, noise), false, budget_));
     }

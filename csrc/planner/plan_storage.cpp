@@ -7,7 +7,7 @@ namespace {
 
 using namespace kernel;
 
-// A few milliseconds for a small program. For a large one, the time of two or three more greedy plans.
+// A few milliseconds for a small program. For a large one, the time of two or three greedy plans.
 constexpr int64_t kBaseSteps = 2'000'000;
 constexpr int64_t kStepsPerBuffer = 3'000;
 
@@ -89,9 +89,13 @@ Temporaries find_temporaries(const Program& program) {
   return temporaries;
 }
 
+Packing pack_temporaries(const std::vector<Request>& requests) {
+  return pack(requests, {.steps = kBaseSteps + kStepsPerBuffer * std::ssize(requests)});
+}
+
 void plan_storage(Program& program) {
   const auto [ids, requests] = find_temporaries(program);
-  const Packing packing = pack(requests, {.steps = kBaseSteps + kStepsPerBuffer * std::ssize(ids)});
+  const Packing packing = pack_temporaries(requests);
   for (size_t k = 0; k < ids.size(); ++k) program.buffers[ids[k]].offset = packing.offsets[k];
   program.arena_bytes = packing.height;
 }

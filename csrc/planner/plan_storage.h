@@ -14,8 +14,10 @@ struct Temporaries {
 };
 Temporaries find_temporaries(const kernel::Program& program);
 
+// Searches for a number of steps that is linear in the buffers. No clock is involved, so plans are repeatable.
+Packing pack_temporaries(const std::vector<Request>& requests);
+
 // Gives every temporary its offset in one arena. Temporaries that are never live together share bytes.
-// The search is limited by steps and not by time, so a program always gets the same plan.
 void plan_storage(kernel::Program& program);
 
 }  // namespace tx::planner

@@ -11,6 +11,7 @@ constexpr int64_t kDeadEndsInShortestRun = 30;
 constexpr double kBlameGrowth = 1.02;
 constexpr double kPriorityNoise = 0.6;
 constexpr double kFlushEdgeBonus = 5;
+constexpr int64_t kLevels = 4096;  // heights count as flush within the capacity over this
 
 // Luby's sequence 1, 1, 2, 1, 1, 2, 4, ... It grows without bound, which keeps the search complete.
 int64_t run_length(uint64_t run) {
@@ -28,6 +29,7 @@ StackingSearch::StackingSearch(const Problem& problem, Budget& budget)
     : problem_(problem),
       budget_(budget),
       neighbours_(problem.count()),
+      barriers_(problem.count()),
       items_(problem.count()),
       states_(problem.count()),
       crossings_(problem.sections()),
@@ -46,6 +48,13 @@ StackingSearch::StackingSearch(const Problem& problem, Budget& budget)
     connect(b, of_b, a, of_a);
     budget.spend(20);
   });
+  for (int k = 0; k < problem.count(); ++k) {
+    if (problem.items[k].pin) continue;
+    for (const auto& [other, above, below] : neighbours_[k]) {
+      if (const auto& pin = problem.items[other].pin) barriers_[k].push_back({*pin - above, *pin + below});
+    }
+    std::ranges::sort(barriers_[k], {}, [](const Barrier& barrier) { return std::pair(barrier.from, barrier.to); });
+  }
   can_reorder_stacks_ = std::ranges::all_of(problem.items, [](const Item& item) {
     const auto is_whole = [&](const Piece& piece) { return piece.top - piece.bottom == item.size; };
     return !item.pin && item.alignment == 1 && std::ranges::all_of(item.pieces, is_whole);
@@ -76,7 +85,7 @@ void StackingSearch::restart() {
   const int measure = static_cast<int>(random_.next() * 3);
   for (int k = 0; k < problem_.count(); ++k) {
     const Item& item = problem_.items[k];
-    states_[k] = {item.pin.value_or(0)};
+    states_[k] = {lowest_allowed(k, item.pin.value_or(0))};
     for (int section = item.begin + 1; section < item.end; ++section) ++crossings_[section];
     const double noise = 1 + kPriorityNoise * random_.next();
     const double length = item.length() * noise, size = static_cast<double>(item.size) * noise;
@@ -148,7 +157,7 @@ bool StackingSearch::lift_deferred(Group group) {
     // It could then move to the offset that it was refused, where no plan has it.
     const int64_t refused = states_[item].deferred_from;
     if (free_until - refused >= problem_.items[item].size) return false;
-    if (rest > floor(item)) change(item, {align_up(rest, problem_.items[item].alignment), refused});
+    if (rest > floor(item)) change(item, {lowest_allowed(item, rest), refused});
   }
   return true;
 }
@@ -237,12 +246,27 @@ int StackingSearch::choose(Group group) {
 double StackingSearch::appeal(int k) const {
   const Item& item = problem_.items[k];
   double appeal = priorities_[k];
+  const auto is_nearly_top = [&](int64_t wall) { return std::abs(wall - floor(k) - item.size) <= capacity_ / kLevels; };
   for (const int beside : {item.begin - 1, item.end}) {
     const int64_t wall = beside < begin_ || beside >= end_ ? kTooHigh : lowest_floors_[beside];
     if (wall > floor(k)) appeal *= kFlushEdgeBonus;
-    if (wall == floor(k) + item.size) appeal *= kFlushEdgeBonus;
+    if (is_nearly_top(wall)) appeal *= kFlushEdgeBonus;
+  }
+  for (const Barrier& barrier : barriers_[k]) {
+    if (barrier.from == floor(k)) return appeal * kFlushEdgeBonus * kFlushEdgeBonus;
   }
   return appeal;
+}
+
+// The first from `offset` on that is aligned and clear of the pins.
+int64_t StackingSearch::lowest_allowed(int item, int64_t offset) const {
+  const int64_t alignment = problem_.items[item].alignment;
+  offset = align_up(offset, alignment);
+  for (const auto& [from, to] : barriers_[item]) {
+    if (offset <= from) break;
+    if (offset < to) offset = align_up(to, alignment);
+  }
+  return offset;
 }
 
 // Says whether that may have cut its group in two.
@@ -252,10 +276,11 @@ bool StackingSearch::place(int k) {
   for (const Neighbour& neighbour : neighbours_[k]) {
     const State& state = states_[neighbour.item];
     if (state.is_placed) continue;
-    const int64_t rest = align_up(offset + neighbour.above, problem_.items[neighbour.item].alignment);
-    if (rest > state.floor || state.is_deferred()) change(neighbour.item, {std::max(rest, state.floor)});
+    const int64_t rest = offset + neighbour.above;
+    if (rest <= state.floor && !state.is_deferred()) continue;
+    change(neighbour.item, {lowest_allowed(neighbour.item, std::max(rest, state.floor))});
   }
-  budget_.spend(3 * std::ssize(neighbours_[k]));
+  budget_.spend((3 + std::ssize(barriers_[k])) * std::ssize(neighbours_[k]));
   bool cuts = false;
   for (int section = problem_.items[k].begin + 1; section < problem_.items[k].end; ++section) {
     cuts |= --crossings_[section] == 0;

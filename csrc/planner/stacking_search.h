@@ -32,6 +32,10 @@ class StackingSearch {
     int item;
     int64_t above, below;  // the least distance between the offsets, if the neighbour lies on that side
   };
+  // At an offset strictly between these, an item would overlap a pinned one.
+  struct Barrier {
+    int64_t from, to;
+  };
   struct State {
     int64_t floor = 0;
     int64_t deferred_from = -1;  // the offset that it was refused
@@ -49,6 +53,7 @@ class StackingSearch {
   std::optional<int> find_base(Group group) const;
   int choose(Group group);
   double appeal(int item) const;
+  int64_t lowest_allowed(int item, int64_t offset) const;
   bool place(int item);
   void defer(int item, Group group);
   void change(int item, const State& state);
@@ -58,7 +63,8 @@ class StackingSearch {
   const Problem& problem_;
   Budget& budget_;
   std::vector<std::vector<Neighbour>> neighbours_;
-  bool can_reorder_stacks_;  // there is no pin, alignment or window to prevent it
+  std::vector<std::vector<Barrier>> barriers_;  // of each item, in order of `from`
+  bool can_reorder_stacks_;                     // there is no pin, alignment or window to prevent it
 
   int64_t capacity_ = 0;
   std::vector<int> items_;

@@ -25,6 +25,7 @@ _DELIMITERS = ",;\t|"
 _WHOLE = re.compile(r"([+-]?[0-9]+)(?:[.,](?:0{1,2}|0{4,}))?")  # 1.000 may be a thousand
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([,.'\u2019 \xa0\u202f])[0-9]{3}(\1[0-9]{3})*(?!\1)(?:[.,]00?)?")
 _SCIENTIFIC = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]*)?[eE][+-]?[0-9]+")
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _GAP = re.compile(r"(-?[0-9]{1,19})-(-?[0-9]{1,19})(?:@([0-9]{1,19}):([0-9]{1,19}))?")
 
 
@@ -66,6 +67,7 @@ def read_table(path: str | os.PathLike[str]) -> Table:
     reader = _RowReader(name, header)
     lines = itertools.islice(io.StringIO(text, newline=""), header.line, None)
     buffers = [reader.read(line, cells) for line, cells in _rows(name, lines, header)]
+    reader.refuse_total_row(buffers)
     return Table(buffers, [name for name, field in zip(header.names, header.fields, strict=True) if name and not field])
 
 
@@ -152,6 +154,14 @@ class _RowReader:
             cause = error.__cause__ if isinstance(error, PlanError) else error
             assert isinstance(cause, FieldError)
             raise self._error(line, self._columns[cause.field], cause.complaint) from None
+
+    def refuse_total_row(self, buffers: list[Buffer]) -> None:
+        """A spreadsheet's row of sums looks like one more buffer."""
+        if len(buffers) < 2 or not _TOTAL.fullmatch(name := str(buffers[-1].id)):
+            return
+        if buffers[-1].size == sum(buffer.size for buffer in buffers[:-1]):
+            complaint = f"{name!r} looks like a row of sums. Delete it, or give it another id if it is a buffer"
+            raise self._error(self._lines_by_id[name], self._columns["id"], complaint)
 
     def _buffer(self, line: int, given: dict[str, str]) -> Buffer:
         for field in _REQUIRED:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import reprlib
+import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from torch_ext import _C
@@ -78,6 +79,7 @@ def search(
     steps: int | None = None,
 ) -> Plan:
     """`plan` for arguments that have been checked. Its errors do not name a line of Python."""
+    start = time.monotonic()
     ids: set[Hashable] = set()
     for buffer in buffers:
         if buffer.id in ids:
@@ -85,8 +87,10 @@ def search(
         ids.add(buffer.id)
     _refuse_colliding_pins([buffer for buffer in buffers if buffer.offset is not None])
     requests = [_request(buffer) for buffer in buffers]
+    # Checking the plan and handing it back takes up to twice as long as handing the buffers over did.
+    seconds = max(0.0, seconds_allowed(capacity, time_limit) - 3 * (time.monotonic() - start))
     try:
-        packing = _C.planner.pack(requests, capacity, steps, seconds_allowed(capacity, time_limit), progress)
+        packing = _C.planner.pack(requests, capacity, steps, seconds, progress)
     except _C.RuleError as error:
         raise PlanError(f"The buffers' offsets overflow 64 bits: {error}") from None
     offsets = {buffer.id: offset for buffer, offset in zip(buffers, packing.offsets, strict=True)}
