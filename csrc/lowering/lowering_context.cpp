@@ -38,9 +38,11 @@ void order_leaves_by_use(Region& region, const Values& inputs) {
   note(inputs);
   for (const NodePtr& node : region.nodes) note(node->operands);
   note(region.results);
-  for (const NodePtr& node : region.nodes) note({{node}});
-  std::ranges::stable_sort(region.nodes, {},
-                           [&](const NodePtr& node) { return node->op == Op::Data ? ranks.at(node.get()) : SIZE_MAX; });
+  const auto others =
+      std::ranges::stable_partition(region.nodes, [](const NodePtr& node) { return node->op == Op::Data; });
+  const std::ranges::subrange leaves(region.nodes.begin(), others.begin());
+  for (const NodePtr& leaf : leaves) ranks.emplace(leaf.get(), ranks.size());
+  std::ranges::sort(leaves, {}, [&](const NodePtr& leaf) { return ranks.at(leaf.get()); });
 }
 
 class Closer : public Rewriter {
@@ -162,7 +164,9 @@ Computation LoweringContext::computation(const std::string& name) const {
   const Values leaves = parameters();
   Computation computation = Closer().close(body_, leaves);
   computation.name = name;
-  for (const Value& leaf : written_) computation.written.push_back(std::ranges::find(leaves, leaf) - leaves.begin());
+  ValueMap<int64_t> ids;
+  for (const Value& leaf : leaves) ids.emplace(leaf, std::ssize(ids));
+  for (const Value& leaf : written_) computation.written.push_back(ids.at(leaf));
   verify(computation);
   return computation;
 }
