@@ -177,6 +177,15 @@ def test_a_cut_square_is_put_together_again(seed):
     assert_valid(buffers, result.offsets, 1000)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cut_square_is_put_together_around_pins(seed):
+    buffers = cut_rectangle(random.Random(seed), 60)
+    known = search(buffers, 1000, FOREVER, steps=10**9).offsets
+    # Upside down, so that the pins are not where the search would put them anyway.
+    buffers[::8] = [dataclasses.replace(b, offset=1000 - known[b.id] - b.size) for b in buffers[::8]]
+    assert_valid(buffers, search(buffers, 1000, FOREVER, steps=10**9).offsets, 1000)
+
+
 def test_many_buffers_that_are_all_live_together():
     buffers = [Buffer(k, k, 40_000 - k, 1 + k % 97) for k in range(20_000)]
     result = plan(buffers)
