@@ -1,12 +1,15 @@
 #include "codegen/emit_kernel.h"
 
 #include "codegen/arithmetic.h"
-#include "ir/error.h"
+#include "codegen/services.h"
 
 namespace tx::codegen {
 namespace {
 
 using namespace kernel;
+using runtime::Services;
+
+constexpr int64_t kStepsBetweenPolls = 1024;
 
 // Memory holds a bool as a byte.
 DType in_memory(DType dtype) { return dtype == DType::Bool ? DType::UInt8 : dtype; }
@@ -56,11 +59,36 @@ class KernelEmitter {
         return {};
       case Code::Read:
         return out_.assign("load " + type_name(dtype, lanes) + ", ptr " + operands[0].name, dtype, lanes);
+      case Code::Require:
+        require(out_, operands[0].name, instruction.number, [&] { return operands[1].name; });
+        return {};
+      case Code::Allocate: allocate(instruction, operands[0]); return {};
+      case Code::Free: call_service(out_, offsetof(Services, release), ", ptr " + slots_[instruction.slot]); return {};
+      case Code::Poll: poll(operands[0].name); return {};
       case Code::Variable:
         operands.insert(operands.begin(), Operand{out_.allocate(type_name(dtype, lanes), 64)});
         [[fallthrough]];
       default: out_.line("store " + operands[1].typed() + ", ptr " + operands[0].name); return operands[0];
     }
+  }
+
+  void allocate(const Instruction& instruction, const Operand& elements) {
+    const std::string result = out_.allocate("ptr", 8);
+    call_service(out_, offsetof(Services, allocate),
+                 str(", ptr ", result, ", ", elements.typed(), ", i64 ", size_of(instruction.dtype)));
+    slots_[instruction.slot] = out_.assign("load ptr, ptr " + result);
+  }
+
+  void poll(const std::string& variable) {
+    const std::string due = out_.fresh("due"), done = out_.fresh("polled");
+    const std::string steps = out_.assign("add i64 " + out_.assign("load i64, ptr " + variable) + ", 1");
+    out_.line("store i64 " + steps + ", ptr " + variable);
+    const std::string phase = out_.assign(str("urem i64 ", steps, ", ", kStepsBetweenPolls));
+    out_.branch(out_.assign("icmp ne i64 " + phase + ", 0"), done, due, /*false_is_rare=*/true);
+    out_.label(due);
+    call_service(out_, offsetof(Services, poll), "");
+    out_.jump(done);
+    out_.label(done);
   }
 
   void emit_loop(Reg reg, const Instruction& loop) {
@@ -178,7 +206,7 @@ class KernelEmitter {
 
   FunctionWriter& out_;
   const Kernel& kernel_;
-  const std::vector<std::string>& slots_;
+  std::vector<std::string> slots_;
   const bool is_inlined_;
   std::vector<Operand> values_;
 };

@@ -1,11 +1,9 @@
 #include "codegen/emit_program.h"
 
 #include <algorithm>
-#include <cstddef>
 
 #include "codegen/emit_kernel.h"
-#include "ir/error.h"
-#include "runtime/abi.h"
+#include "codegen/services.h"
 
 namespace tx::codegen {
 namespace {
@@ -52,15 +50,11 @@ class ProgramEmitter {
     return std::min(cycles, kCyclesBetweenPolls);
   }
 
-  std::string load_pointer(const std::string& table, int64_t position) {
-    return out_.assign("load ptr, ptr " + out_.assign(str("getelementptr ptr, ptr ", table, ", i64 ", position)));
-  }
-
   // Made anew at each use, since a function with thousands of live pointers is slow to compile.
   std::string pointer(BufferId id) {
     const Buffer& buffer = program_.buffers[id];
     if (!pointers_[id].empty()) return pointers_[id];
-    if (buffer.space == Space::Caller) return load_pointer("%pointers", buffer.offset);
+    if (buffer.space == Space::Caller) return load_pointer(out_, "%pointers", buffer.offset);
     if (buffer.space == Space::Heap) return out_.assign("load ptr, ptr " + heap_variables_.at(id));
     return out_.assign(str("getelementptr i8, ptr %arena, i64 ", buffer.offset));
   }
@@ -82,15 +76,6 @@ class ProgramEmitter {
     return out_.assign("icmp ne i8 " + out_.assign("load i8, ptr " + pointer(buffer)) + ", 0");
   }
 
-  // `member` is the service's offset in Services. A service that fails ends the run.
-  void call_service(size_t member, const std::string& arguments) {
-    const std::string function = load_pointer("%services", static_cast<int64_t>(member / sizeof(void*)));
-    const std::string status = out_.assign(str("call i32 ", function, "(ptr %services", arguments, ")"));
-    const std::string next = out_.fresh("served");
-    out_.branch(out_.assign("icmp eq i32 " + status + ", 0"), next, "failed", /*false_is_rare=*/true);
-    out_.label(next);
-  }
-
   int64_t emit(const Launch& launch) {
     const Kernel& kernel = program_.kernels[launch.kernel];
     if (launch.is_inlined) {
@@ -99,24 +84,35 @@ class ProgramEmitter {
     }
     const std::string name = str("@kernel", launch.kernel);
     if (module_.is_new(name)) define(name, kernel);
-    fill_table(pointers(launch.buffers));
-    if (kernel.shards > 1) {
-      call_service(offsetof(Services, share),
-                   str(", ptr ", name, ", ptr %table, i64 ", kernel.shards, ", i64 ", kernel.cycles));
+    std::vector<std::string> table = pointers(launch.buffers);
+    if (kernel.calls_services) table.insert(table.begin() + kernel.slots, "%services");
+    fill_table(table);
+    if (kernel.shards > 1 || kernel.shards_slot != kNone) {
+      const std::string shards =
+          kernel.shards_slot == kNone ? str(kernel.shards) : out_.assign("load i64, ptr " + table[kernel.shards_slot]);
+      call_service(out_, offsetof(Services, share),
+                   str(", ptr ", name, ", ptr %table, i64 ", shards, ", i64 ", kernel.cycles));
     } else {
       out_.line(str("call void ", name, "(ptr %table, i64 0, i64 1)"));
     }
+    // A kernel returns nothing, so the runtime is asked whether it failed.
+    if (kernel.calls_services) call_service(out_, offsetof(Services, poll), "");
     return kernel.cycles;
   }
 
   void define(const std::string& name, const Kernel& kernel) {
     FunctionWriter function(module_);
     std::vector<std::string> slots;
-    for (int slot = 0; slot < kernel.slots; ++slot) {
-      slots.push_back(
-          function.assign("load ptr, ptr " + function.assign(str("getelementptr ptr, ptr %table, i64 ", slot))));
+    for (int slot = 0; slot < kernel.slots; ++slot) slots.push_back(load_pointer(function, "%table", slot));
+    if (kernel.calls_services) {
+      function.line("%services = load ptr, ptr " +
+                    function.assign(str("getelementptr ptr, ptr %table, i64 ", kernel.slots)));
     }
     emit_kernel(function, kernel, slots, /*is_inlined=*/false);
+    if (kernel.calls_services) {
+      function.line("ret void");
+      function.label("failed");
+    }
     function.line("ret void");
     function.finish(str("internal void ", name, "(ptr %table, i64 %begin, i64 %end)"));
   }
@@ -163,7 +159,7 @@ class ProgramEmitter {
 
     out_.label(poll);
     out_.line(str("store i64 ", kCyclesBetweenPolls, ", ptr ", poll_budget_));
-    call_service(offsetof(Services, poll), "");
+    call_service(out_, offsetof(Services, poll), "");
     out_.jump(head);
 
     out_.label(done);
@@ -175,7 +171,7 @@ class ProgramEmitter {
     std::vector<std::string> names = pointers(rotation.ring);
     names.insert(names.end(), ring.homes.begin(), ring.homes.end());
     fill_table(names);
-    call_service(offsetof(Services, bring_home),
+    call_service(out_, offsetof(Services, bring_home),
                  str(", ptr %table, i64 ", rotation.ring.size(), ", i64 ", rotation.carries, ", i64 ",
                      program_.buffers[rotation.ring[0]].type.bytes()));
     for (size_t k = 0; k < rotation.ring.size(); ++k) pointers_[rotation.ring[k]] = ring.outer[k];
@@ -195,31 +191,28 @@ class ProgramEmitter {
   }
 
   int64_t emit(const Check& check) {
-    const std::string holds = out_.fresh("holds"), broken = out_.fresh("broken");
-    out_.branch(flag(check.flag), holds, broken, /*false_is_rare=*/true);
-    out_.label(broken);
-    const std::string detail = out_.assign("load i64, ptr " + pointer(check.detail));
-    call_service(offsetof(Services, fail), str(", i64 ", check.handler, ", i64 ", detail));
-    out_.jump("failed");
-    out_.label(holds);
+    require(out_, flag(check.flag), check.handler,
+            [&] { return out_.assign("load i64, ptr " + pointer(check.detail)); });
     return 1;
   }
 
   int64_t emit(const Allocate& allocate) {
     const std::string elements = out_.assign("load i64, ptr " + pointer(allocate.elements));
-    call_service(offsetof(Services, allocate), str(", ptr ", heap_variables_.at(allocate.buffer), ", i64 ", elements,
-                                                   ", i64 ", size_of(program_.buffers[allocate.buffer].type.dtype)));
+    call_service(out_, offsetof(Services, allocate),
+                 str(", ptr ", heap_variables_.at(allocate.buffer), ", i64 ", elements, ", i64 ",
+                     size_of(program_.buffers[allocate.buffer].type.dtype)));
     return kHeapCycles;
   }
 
   int64_t emit(const Free& free) {
-    call_service(offsetof(Services, release), ", ptr " + pointer(free.buffer));
+    call_service(out_, offsetof(Services, release), ", ptr " + pointer(free.buffer));
     return kHeapCycles;
   }
 
   int64_t emit(const HostCall& call) {
     fill_table(pointers(call.buffers));
-    call_service(offsetof(Services, call), str(", i64 ", call.handler, ", ptr %table, i64 ", call.buffers.size()));
+    call_service(out_, offsetof(Services, call),
+                 str(", i64 ", call.handler, ", ptr %table, i64 ", call.buffers.size()));
     return kCyclesBetweenPolls;
   }
 
@@ -229,7 +222,7 @@ class ProgramEmitter {
     const Ints numbers = {static_cast<int64_t>(type.dtype), type.elements() / length, length, ordering.count,
                           ordering.is_falling};
     const std::string buffers = ", ptr " + pointer(ordering.keys) + ", ptr " + pointer(ordering.positions);
-    call_service(offsetof(Services, order),
+    call_service(out_, offsetof(Services, order),
                  buffers + ", " + join(numbers, [](int64_t number) { return str("i64 ", number); }));
     return 10 * type.elements();
   }
@@ -244,7 +237,7 @@ class ProgramEmitter {
     module_.define(str(name, " = private constant [", description.size(), " x i64] [",
                        join(description, [](int64_t number) { return str("i64 ", number); }), "]\n"));
     fill_table(pointers({product.result, product.left.buffer, product.right.buffer}));
-    call_service(offsetof(Services, multiply), ", ptr %table, ptr " + name);
+    call_service(out_, offsetof(Services, multiply), ", ptr %table, ptr " + name);
     return kCyclesBetweenPolls;
   }
 

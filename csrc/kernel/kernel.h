@@ -27,6 +27,11 @@ enum class Code : uint8_t {
   Read,      // operand: a variable
   Write,     // operands: a variable, a value
   For,       // operands: begin, end. The result is the counter.
+  // These call the runtime, and may end the run.
+  Require,   // operands: a flag that must hold, a detail to report. number: the handler
+  Allocate,  // points `slot` at new memory on the heap. operand: its elements
+  Free,      // `slot`
+  Poll,      // now and then, looks whether the run should end. operand: an int64 variable to count in, first 0
 };
 
 struct Instruction {
@@ -50,7 +55,9 @@ struct Kernel {
   std::vector<Instruction> instructions;
   std::vector<Reg> body;
   int slots = 0;
-  int64_t shards = 1;        // above 1, threads may split [0, shards) among them
+  int64_t shards = 1;       // above 1, threads may split [0, shards) among them
+  int shards_slot = kNone;  // if set, the number of shards is the first int64 of that slot's buffer
+  bool calls_services = false;
   int64_t cycles = 0;        // a rough estimate
   bool is_straight = false;  // no loops, and short enough to be written into its caller
 };

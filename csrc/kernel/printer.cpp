@@ -48,6 +48,14 @@ void print_instructions(const Kernel& kernel, const std::vector<Reg>& body, cons
       print_instructions(kernel, instruction.body, indent + "  ", text);
     } else if (instruction.code == Code::Store) {
       text += address_text(kernel, instruction) + " = " + operand(1) + "\n";
+    } else if (instruction.code == Code::Require) {
+      text += str("require ", operand(0), ", or fail ", instruction.number, " with ", operand(1), "\n");
+    } else if (instruction.code == Code::Allocate) {
+      text += str("allocate slot", instruction.slot, ": ", name_of(instruction.dtype), "[", operand(0), "]\n");
+    } else if (instruction.code == Code::Free) {
+      text += str("free slot", instruction.slot, "\n");
+    } else if (instruction.code == Code::Poll) {
+      text += "poll\n";
     } else if (instruction.code == Code::Write) {
       text += operand(0) + " <- " + operand(1) + "\n";
     } else {
@@ -111,6 +119,7 @@ void print_block(const Block& block, const std::string& indent, std::string& tex
 
 std::string print(const Kernel& kernel) {
   std::string text = kernel.shards > 1 ? str("  shards: ", kernel.shards, "\n") : "";
+  if (kernel.shards_slot != kNone) text += str("  shards: slot", kernel.shards_slot, "[0]\n");
   print_instructions(kernel, kernel.body, "  ", text);
   return text;
 }

@@ -8,10 +8,11 @@ namespace tx::runtime {
 
 using KernelFunction = void (*)(void* const* slots, int64_t begin, int64_t end);
 
-// Each returns 0, or 1 to end the run.
+// Each returns 0, or 1 to end the run. A kernel may call poll, fail, allocate and release, from any thread.
 struct Services {
   // Runs the shards [0, count) of a kernel on as many threads as its estimated cycles are worth.
   int (*share)(Services*, KernelFunction, void* const* slots, int64_t count, int64_t cycles);
+  // Ends the run on Ctrl-C, or if another service has failed.
   int (*poll)(Services*);
   int (*fail)(Services*, int64_t handler, int64_t detail);
   int (*call)(Services*, int64_t handler, void* const* buffers, int64_t count);

@@ -1,9 +1,11 @@
 #include "runtime/run.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <exception>
+#include <thread>
 
 #include "ir/error.h"
 #include "runtime/arena.h"
@@ -23,11 +25,18 @@ constexpr int64_t kCyclesPerThread = 3000;
 
 struct Run : Services {
   Host& host;
-  std::exception_ptr failure;
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr failure;  // the first
   Clock::time_point last_interrupt_check;
   Heap heap;
   Team team;
   int threads = 0;
+};
+
+// Carried to the caller's thread, where the host is told.
+struct FailedCheck {
+  int64_t handler, detail;
 };
 
 // No exception may unwind through generated code.
@@ -38,7 +47,7 @@ int guarded(Services* services, Action action) noexcept {
     action(run);
     return 0;
   } catch (...) {
-    run.failure = std::current_exception();
+    if (!run.has_failed.exchange(true)) run.failure = std::current_exception();
     return 1;
   }
 }
@@ -52,7 +61,9 @@ int share(Services* services, KernelFunction kernel, void* const* slots, int64_t
 }
 
 int poll(Services* services) {
+  if (static_cast<Run*>(services)->has_failed.load(std::memory_order_relaxed)) return 1;
   return guarded(services, [](Run& run) {
+    if (std::this_thread::get_id() != run.caller) return;
     const Clock::time_point now = Clock::now();
     if (run.last_interrupt_check == Clock::time_point()) run.last_interrupt_check = now;
     if (now - run.last_interrupt_check < kInterruptInterval) return;
@@ -62,7 +73,7 @@ int poll(Services* services) {
 }
 
 int fail(Services* services, int64_t handler, int64_t detail) {
-  return guarded(services, [&](Run& run) { run.host.report_failed_check(handler, detail); });
+  return guarded(services, [&](Run&) { throw FailedCheck{handler, detail}; });
 }
 
 int call(Services* services, int64_t handler, void* const* buffers, int64_t count) {
@@ -117,7 +128,12 @@ void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host) {
   Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release}, host};
   if (entry(pointers, arena.memory(), &run) == 0) return;
   TX_ASSERT(run.failure, "a program failed without a reason");
-  std::rethrow_exception(run.failure);
+  try {
+    std::rethrow_exception(run.failure);
+  } catch (const FailedCheck& check) {
+    host.report_failed_check(check.handler, check.detail);
+  }
+  TX_ASSERT(false, "a failed check raised nothing");
 }
 
 }  // namespace tx::runtime
