@@ -1,0 +1,1 @@
+"""What `torch_ext.kernel` is made of."""
