@@ -75,6 +75,8 @@ def test_maximum_against_brute_force(kinds, loop_count):
         expr, symbolic_loops, _ = symbolic(source, loops)
         maximum, is_exact = expr.maximum_over(symbolic_loops)
         exact += is_exact
+        if maximum is None and kinds is NONLINEAR:
+            continue
         code = compile(source, "", "eval")
         for n in range(12):
             values = [eval(code, ON_INTS | step) for step in steps_of(loops, {"N": n})]
@@ -186,12 +188,13 @@ def assert_valid(plan):
         return window, last
 
     def is_overwritten_in_place(first, second):
-        reads = [line for line in lines[lifetime(second.name)[0] :] if re.search(rf"\b{first.name}\[", line)]
-        store = re.fullmatch(rf" *{second.name}(\[.*?\]) = .*", reads[-1]) if reads else None
-        return (
-            store
-            and {index for line in reads for index in re.findall(rf"\b{first.name}(\[.*?\])", line)} == {store[1]}
-            and (first.offset, first.dtype.itemsize) == (second.offset, second.dtype.itemsize)
+        start = lifetime(second.name)[0]
+        store = next(k for k in range(start, len(lines)) if lines[k].lstrip().startswith(second.name + "["))
+        written = re.search(r"\[.*?\]", lines[store])[0]
+        return (first.offset, first.dtype.itemsize) == (second.offset, second.dtype.itemsize) and all(
+            k <= store and indents[k] == indents[store] and read == written
+            for k in range(start, len(lines))
+            for read in re.findall(rf"\b{first.name}(\[.*?\])", lines[k])
         )
 
     def end(buffer):

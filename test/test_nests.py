@@ -1,5 +1,6 @@
 """Nests that are written by hand: their values, and where their buffers go."""
 
+import platform
 import warnings
 
 import pytest
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 
 import torch_ext as tx
 from torch_ext import _C, kernel
+from torch_ext._backend import jit
 from torch_ext._errors import LoopAllocationWarning
 
 N, M = kernel.size("N"), kernel.size("M")
@@ -161,6 +163,18 @@ def test_matrix_product_with_caches_at_two_levels():
     assert_close(nest(x, y), x @ y)
 
 
+def test_a_sum_leaves_the_loops_that_it_does_not_depend_on():
+    x = kernel.input("x", N)
+    y = kernel.compute("y", N, lambda i: x[i] / kernel.sum(N, lambda k: x[k]))
+    nest, values = kernel.Nest(x, y), torch.rand(50)
+    nest.parallel(y.loop("i"))
+    assert str(nest).splitlines()[2] == "  for k in range(N):"
+    assert_close(nest(values), values / values.sum())
+    nest.cache_read(x, y.loop("i"))
+    assert nest.plan().buffers["x_l1"].elements == "N"
+    assert_close(nest(values), values / values.sum())
+
+
 def test_a_long_sum_keeps_growing():
     total = kernel.compute("total", (), lambda: kernel.sum(N, lambda k: (k * 0 + 0.1).to(torch.float32)))
     assert_close(kernel.Nest([], total)(N=10**7), torch.tensor(1e6))
@@ -310,7 +324,12 @@ FORMULAS = [
 ]
 
 
-def test_values_follow_torch():
+@pytest.mark.parametrize("cpu", [None, "x86-64-v2"] if platform.machine() == "x86_64" else [None])
+def test_values_follow_torch(cpu, monkeypatch):
+    if cpu:
+        jit.host_jit()
+        narrow = jit.Jit(cpu)
+        monkeypatch.setattr(jit, "host_jit", lambda: narrow)
     x, n = kernel.input("x", N), kernel.input("n", N, torch.int8)
     outputs = [kernel.compute(f"f{k}", N, lambda i: formula(x[i], n[i], i)) for k, formula in enumerate(FORMULAS)]
     given = torch.randn(51), torch.randint(-128, 128, (51,), dtype=torch.int8)

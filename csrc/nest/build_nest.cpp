@@ -50,6 +50,9 @@ class NestBuilder {
   BuiltNest run();
   // Puts before the body whatever is computed or copied at the level.
   void add_producers(Block& body, const Level& level, const Context& context);
+  bool has_placement_at(const Level& level) const {
+    return std::ranges::count(schedule.placements, level, &Placement::level);
+  }
 
   const Schedule& schedule;
   std::vector<DoubtfulRead> doubtful_reads;
@@ -97,12 +100,13 @@ class StageWriter {
     // The loops so far as the stage's definition has them, whatever part of it is computed here.
     Loops declared;
     Facts endless_axes;
+    bool is_reduction = false;
     std::map<FormulaPtr, FormulaPtr> translated;
   };
 
   void open_loop(const Expr& variable, const Expr& begin, const Expr& end, bool is_reduction = false) {
     const OpenLoop& outer = open_.back();
-    OpenLoop inner{{stage_.tensor, variable}, {}, outer.context, outer.declared, outer.endless_axes};
+    OpenLoop inner{{stage_.tensor, variable}, {}, outer.context, outer.declared, outer.endless_axes, is_reduction};
     std::string name = (is_nested_ ? stage_.tensor->name + "." : "") + atom_of(variable).name;
     const auto has_name = [&](const Loop& loop) { return atom_of(loop.variable).name == name; };
     while (std::ranges::any_of(outer.context.loops, has_name)) name += "'";
@@ -187,11 +191,16 @@ class StageWriter {
     }
   }
 
-  // A reduction runs once, in the innermost loop that it depends on.
+  // A reduction leaves the loops that it does not depend on, but for an axis at which something is placed.
+  bool stays_in(const Formula& reduce, const OpenLoop& open) const {
+    return reduce.free_variables.contains(open.level.variable) ||
+           (!open.is_reduction && builder_.has_placement_at(open.level));
+  }
+
   FormulaPtr total_of(const FormulaPtr& reduce) {
     if (totals_.contains(reduce)) return totals_.at(reduce);
     std::vector<OpenLoop> skipped;
-    while (open_.size() > 1 && !reduce->free_variables.contains(open_.back().level.variable)) {
+    while (open_.size() > 1 && !stays_in(*reduce, open_.back())) {
       skipped.push_back(std::move(open_.back()));
       open_.pop_back();
     }
@@ -226,8 +235,7 @@ BuiltNest NestBuilder::run() {
 
 // Consumers come first, since a producer's region follows from the loops that read it.
 void NestBuilder::add_producers(Block& body, const Level& level, const Context& context) {
-  const auto is_here = [&](const Placement& placement) { return placement.level == level; };
-  if (level.stage && std::ranges::none_of(schedule.placements, is_here)) return;
+  if (level.stage && !has_placement_at(level)) return;
   for (auto stage = schedule.stages.rbegin(); stage != schedule.stages.rend(); ++stage) {
     add_copies(body, stage->tensor, level, context);
     add_stage(body, *stage, level, context);

@@ -1,7 +1,5 @@
 #include "nest/lower.h"
 
-#include <algorithm>
-
 #include "nest/frame.h"
 #include "nest/write_kernel.h"
 
@@ -42,9 +40,6 @@ class Lowering {
   }
 
   kernel::Block lower(const Block& block, Surroundings around) {
-    if (std::ranges::none_of(block, has_parallel_loop)) {
-      return {launch(write_statements(block, around, result_.failures))};
-    }
     kernel::Block lowered, frees;
     for (const Statement& statement : block) {
       const auto* loop = std::get_if<For>(&statement);
@@ -63,7 +58,7 @@ class Lowering {
         if (loop && loop->reduction) {
           around.totals[loop->reduction->total] = add_buffer(Space::Registers, {loop->reduction->total->dtype});
         }
-        lowered.push_back(launch(write_statements({&statement, 1}, around, result_.failures)));
+        lowered.push_back(launch(write_statement(statement, around, result_.failures)));
       }
     }
     lowered.insert(lowered.end(), frees.rbegin(), frees.rend());

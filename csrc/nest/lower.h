@@ -13,8 +13,8 @@ struct LoweredNest {
   std::vector<std::string> failures;
 };
 
-// A parallel loop becomes a kernel that threads share, a loop around one becomes a loop of the program, and the other
-// statements become plain kernels.
+// A parallel loop becomes a kernel that threads share, a loop around one becomes a loop of the program, and any other
+// outermost statement becomes a plain kernel.
 LoweredNest lower(const planner::PlacedNest& placed, const Target& target);
 
 }  // namespace tx::nest

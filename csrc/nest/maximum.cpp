@@ -320,14 +320,16 @@ class Maximiser {
 };
 
 // Cruder, but its result stays small.
-Bound loosen_over(Expr expr, const Loops& loops) {
+Bound loosen_over(Expr expr, const Loops& loops, const Facts& outside) try {
   for (auto loop = loops.rbegin(); loop != loops.rend(); ++loop) {
     const auto is_variable = [&](const AtomPtr& atom) { return Expr(atom) == loop->variable; };
     const Bound bound = Loosener(is_variable, loop->begin, loop->end - 1).above(expr);
     if (!bound) return bound;
-    expr = *bound;
+    expr = simplify(*bound, inside(loops, outside));
   }
   return expr;
+} catch (const Overflow&) {
+  return std::nullopt;
 }
 
 }  // namespace
@@ -337,7 +339,7 @@ Maximum maximum_over(const Expr& expr, const Loops& loops, const Facts& outside)
     const Effort effort;
     return Maximiser(loops, outside).run(expr);
   } catch (const Overflow&) {
-    return {loosen_over(expr, loops), false, false};
+    return {loosen_over(expr, loops, outside), false, false};
   }
 }
 

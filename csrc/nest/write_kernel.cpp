@@ -32,13 +32,18 @@ class KernelWriter {
     for (const auto& [variable, buffer] : around.counters) integers_[variable] = Index::of(load(buffer, DType::Int64));
   }
 
-  void write_outermost(std::span<const Statement> statements) {
-    for (const Window& window : around_.windows) write(window);
-    steps_until_poll_ = builder_.variable(builder_.constant(0));
-    write(statements);
-    for (const Statement& statement : statements) {
-      const auto* loop = std::get_if<For>(&statement);
-      if (!loop || !loop->reduction || !around_.totals.contains(loop->reduction->total)) continue;
+  void write_outermost(const Statement& statement) {
+    std::set<TensorPtr> used;
+    for_each_load(statement, [&](const Formula& load, const Loops&) { used.insert(load.tensor); });
+    for_each_statement(statement, [&](const Statement& inner, const Loops&) {
+      if (const auto* store = std::get_if<Store>(&inner)) used.insert(store->tensor);
+    });
+    for (const Window& window : around_.windows) {
+      if (used.contains(window.tensor)) write(window);
+    }
+    steps_taken_ = builder_.variable(builder_.constant(0));
+    write(Block{statement});
+    if (const auto* loop = std::get_if<For>(&statement); loop && loop->reduction) {
       store(around_.totals.at(loop->reduction->total), totals_.at(loop->reduction->total));
     }
   }
@@ -205,7 +210,7 @@ class KernelWriter {
   }
 
   // `at_end` runs while what the block has allocated is still there.
-  void write(std::span<const Statement> block, const std::function<void()>& at_end = [] {}) {
+  void write(const Block& block, const std::function<void()>& at_end = [] {}) {
     for (const Statement& statement : block) {
       std::visit([&](const auto& part) { write(part); }, static_cast<const Statement::variant&>(statement));
     }
@@ -302,7 +307,7 @@ class KernelWriter {
         std::ranges::any_of(loop.body, [](const Statement& inner) { return std::holds_alternative<For>(inner); });
     builder_.loop(builder_.constant(0), in_register(steps), INT64_MAX, [&](Reg counter) {
       integers_[loop.loop.variable] = first + Index::of(counter) * stride;
-      if (has_inner_loop) call_service({.code = Code::Poll, .operands = {steps_until_poll_}});
+      if (has_inner_loop) call_service({.code = Code::Poll, .operands = {steps_taken_}});
       write(loop.body, [&] {
         if (!reduction) return;
         const Reg term = convert(compute(reduction->term), builder_.at(total).dtype);
@@ -321,17 +326,17 @@ class KernelWriter {
   std::map<Expr, Index> integers_;
   std::map<TensorPtr, View> views_;
   std::map<FormulaPtr, Reg> totals_;
-  Reg steps_until_poll_ = kernel::kNone;
+  Reg steps_taken_ = kernel::kNone;
   int lanes_ = 1;
   bool is_shared_ = false;
 };
 
 }  // namespace
 
-WrittenKernel write_statements(std::span<const Statement> statements, const Surroundings& around,
-                               std::vector<std::string>& failures) {
+WrittenKernel write_statement(const Statement& statement, const Surroundings& around,
+                              std::vector<std::string>& failures) {
   KernelWriter writer(around, failures);
-  writer.write_outermost(statements);
+  writer.write_outermost(statement);
   return writer.finish();
 }
 

@@ -1,7 +1,5 @@
-// Writes statements of a nest as one kernel.
+// Writes a statement of a nest as one kernel.
 #pragma once
-
-#include <span>
 
 #include "nest/lower.h"
 
@@ -24,9 +22,9 @@ struct WrittenKernel {
   std::vector<kernel::BufferId> buffers;  // by slot
 };
 
-// Each adds to `failures` the checks that its kernel makes. A parallel loop must be the only statement.
-WrittenKernel write_statements(std::span<const Statement> statements, const Surroundings& around,
-                               std::vector<std::string>& failures);
+// Each adds to `failures` the checks that its kernel makes.
+WrittenKernel write_statement(const Statement& statement, const Surroundings& around,
+                              std::vector<std::string>& failures);
 // Stores an int64.
 WrittenKernel write_integer(kernel::BufferId result, const Expr& value, const Surroundings& around,
                             std::vector<std::string>& failures);
