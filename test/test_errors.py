@@ -172,12 +172,6 @@ def test_integer_division_by_zero(divide):
     message_of(tx.fori_loop, 0, 4, lambda i, c: divide(c, c * 0 + 2 - i), torch.arange(20), error=ZeroDivisionError)
 
 
-@pytest.mark.parametrize("take", [lambda x, i: x[:i], lambda x, i: x[i : i + 2], lambda x, i: x.narrow(0, i, 2)])
-def test_slices_by_the_index_are_refused(take):
-    x = torch.ones(9)
-    assert "slice" in message_of(tx.fori_loop, 0, 3, lambda i, c: c + take(x, i).sum(), 0.0)
-
-
 @pytest.mark.parametrize(
     ("call", "words"),
     [

@@ -142,6 +142,14 @@ void bind_ir(py::module_& module) {
       .def_property_readonly("is_constant", [](const Value& value) { return value.op() == Op::Constant; })
       .def_property_readonly("origin", [](const Value& value) { return value.node->origin; })
       .def_property_readonly("stamp", [](const Value& value) { return std::pair{value.node->stamp, value.index}; })
+      .def_property_readonly("op", [](const Value& value) { return name_of(value.op()); })
+      .def_property_readonly("operands", [](const Value& value) { return value.node->operands; })
+      .def("attribute_key",
+           [](const Value& value) {
+             std::string key;
+             append_attributes(key, value.node->attributes);
+             return py::bytes(key);
+           })
       .def("is_same", &Value::operator==, "other"_a)
       .def("leaves", &leaves_behind);
 

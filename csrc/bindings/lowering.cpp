@@ -62,7 +62,16 @@ void bind_lowering(py::module_& module) {
       .def("outline", &outline)
       .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, py::call_guard<py::gil_scoped_release>())
       .def("stablehlo", &stablehlo::export_text, "inline_composites"_a, py::call_guard<py::gil_scoped_release>())
-      .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true), py::call_guard<py::gil_scoped_release>());
+      .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true), "policy"_a.none(true),
+           py::call_guard<py::gil_scoped_release>());
+
+  const auto line_in = [](Location kernel::VaryingBuffer::* member) {
+    return [member](const kernel::VaryingBuffer& buffer) { return buffer.*member ? *(buffer.*member) : SourceLine{}; };
+  };
+  py::class_<kernel::VaryingBuffer>(module, "VaryingBuffer")
+      .def_readonly("text", &kernel::VaryingBuffer::text)
+      .def_property_readonly("made", line_in(&kernel::VaryingBuffer::made))
+      .def_property_readonly("sliced", line_in(&kernel::VaryingBuffer::sliced));
 
   py::class_<LoweringContext>(module, "LoweringContext")
       .def(py::init([](SpecialScalars policy, Values outputs, const std::vector<Effect>& effects, Values inputs,

@@ -47,7 +47,12 @@ std::shared_ptr<SourceLine> user_line() {
 void bind_source_lines(py::module_& module) {
   py::class_<SourceLine, std::shared_ptr<SourceLine>>(module, "SourceLine")
       .def_readonly("file", &SourceLine::file)
-      .def_readonly("line", &SourceLine::line);
+      .def_readonly("line", &SourceLine::line)
+      .def_readonly("variables", &SourceLine::variables)
+      .def(
+          "about",
+          [](const SourceLine& at, const std::string& variables) { return SourceLine{at.file, at.line, variables}; },
+          "variables"_a);
   module.def("set_library_paths", [](const std::vector<std::string>& paths) { library_paths = paths; }, "paths"_a);
   module.def("user_line", &user_line);
 }

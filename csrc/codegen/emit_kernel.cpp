@@ -55,7 +55,9 @@ class KernelEmitter {
       case Code::Across: return combine_lanes(out_, instruction.op, operands[0]);
       case Code::Load: return apply(out_, Op::Convert, {load(instruction, operands)}, dtype);
       case Code::Store:
-        store(instruction, operands[0], apply(out_, Op::Convert, {operands[1]}, in_memory(dtype)));
+        operands[1] = apply(out_, Op::Convert, {operands[1]}, in_memory(dtype));
+        operands.size() > 2 ? masked_store(instruction, operands[0], operands[1], operands[2])
+                            : store(instruction, operands[0], operands[1]);
         return {};
       case Code::Read:
         return out_.assign("load " + type_name(dtype, lanes) + ", ptr " + operands[0].name, dtype, lanes);
@@ -187,13 +189,23 @@ class KernelEmitter {
     return result;
   }
 
+  void masked_store(const Instruction& access, const Operand& offset, const Operand& value, const Operand& mask) {
+    const bool contiguous = is_contiguous(access, offset);
+    const std::string suffix = type_suffix(value.dtype, value.lanes);
+    out_.call("void",
+              contiguous ? "llvm.masked.store." + suffix + ".p0"
+                         : str("llvm.masked.scatter.", suffix, ".v", access.lanes, "p0"),
+              {{value.type(), value.name},
+               {vector_of("ptr", contiguous ? 1 : access.lanes),
+                contiguous ? first_element(access, offset) : lane_pointers(access, offset)},
+               {mask.type(), mask.name}});
+  }
+
   void store(const Instruction& access, const Operand& offset, const Operand& value) {
     const bool contiguous = is_contiguous(access, offset);
     if (contiguous && access.active == access.lanes) return plain_store(first_element(access, offset), value);
     if (contiguous && !avoids_masks()) {
-      const Operand mask = active_lanes(access);
-      out_.call("void", "llvm.masked.store." + type_suffix(value.dtype, value.lanes) + ".p0",
-                {{value.type(), value.name}, {"ptr", first_element(access, offset)}, {mask.type(), mask.name}});
+      masked_store(access, offset, value, active_lanes(access));
     } else if (contiguous && access.active > 1) {
       plain_store(first_element(access, offset), resized(value, access.active, access.active));
     } else {

@@ -73,6 +73,7 @@ using Payload = std::shared_ptr<void>;
 struct SourceLine {
   std::string file;
   int line = 0;
+  std::string variables;  // for the length of a slice: the loop variables that it depends on
 };
 using Location = std::shared_ptr<const SourceLine>;
 

@@ -2,6 +2,7 @@
 //
 // All primitives but `check` and `call` are total: an index is clamped, and an integer division by zero
 // gives some value. The recorder puts a `check` before them. So passes may move or drop them freely.
+// A window's start and length are not clamped here: the recorder computes them so that they always fit.
 #pragma once
 
 #include <cstdint>
@@ -59,6 +60,8 @@
   X(Reverse,      "reverse",       View,        reverse,       Any)                                       \
   X(Slice,        "slice",         View,        slice,         Any)     /* starts, steps, shape */        \
   X(DynamicSlice, "dynamic_slice", View,        dynamic_slice, Any)     /* x, a start a dimension */      \
+  /* x, fill, then a start and then a length for each of dims; steps, shape. From its length on it is fill. */ \
+  X(Window,       "window",        View,        window,        Any)                                       \
   X(Pad,          "pad",           Cheap,       pad,           Any)     /* x, fill; starts, shape */      \
   /* x, an index tensor for each of dims. The result has the indices' shape, then x's other dimensions. */ \
   X(Gather,       "gather",        Costly,      gather,        Any)                                       \
@@ -72,6 +75,8 @@
   X(Copy,         "copy",          Stored,      unary,         Any)     /* forces dense storage */        \
   X(Dot,          "dot",           Stored,      dot,           Number)  /* [..., m, k] by [..., k, n] */  \
   X(UpdateSlice,  "update_slice",  Update,      update_slice,  Any)     /* x, update, starts; steps */    \
+  /* update_slice, with a length for each of dims after the starts. Only that much is written. */         \
+  X(UpdateWindow, "update_window", Update,      update_window, Any)                                       \
   /* x, updates, indices: gather's mirror. Applied in order by the combiner; `copy` replaces. */          \
   X(Scatter,      "scatter",       Update,      scatter,       Any)                                       \
   X(While,        "while",         Control,     declared,      Any)     /* carries, then captures */      \

@@ -58,10 +58,10 @@ struct Rules {
     require(accepts(info(combiner).domain, at(0).dtype), "a dtype that its combiner supports");
   }
 
-  void scalar_starts(size_t first) const {
-    arity(first + at(0).rank());
+  void scalars_from(size_t first, size_t count) const {
+    arity(first + count);
     for (const Value& start : std::span(operands).subspan(first)) {
-      require(start.type() == Type{DType::Int64, {}}, "int64 scalars as starts");
+      require(start.type() == Type{DType::Int64, {}}, "int64 scalars as starts and lengths");
     }
   }
 
@@ -164,8 +164,22 @@ struct Rules {
   }
 
   Type dynamic_slice() const {
-    scalar_starts(1);
+    scalars_from(1, at(0).rank());
     box_fits(at(0).shape, attributes.shape, Ints(at(0).rank(), 0), Ints(at(0).rank(), 1));
+    return {at(0).dtype, attributes.shape};
+  }
+
+  Type window() const {
+    const Ints& dims = attributes.dims;
+    distinct_dims(at(0).rank());
+    scalars_from(2, 2 * dims.size());
+    require(at(1) == Type{at(0).dtype, {}} && attributes.steps.size() == dims.size(), "a scalar fill, and steps");
+    Ints steps(at(0).rank(), 1);
+    for (size_t k = 0; k < dims.size(); ++k) steps[dims[k]] = attributes.steps[k];
+    box_fits(at(0).shape, attributes.shape, Ints(at(0).rank(), 0), steps);
+    for (int64_t dim = 0; dim < at(0).rank(); ++dim) {
+      require(contains(dims, dim) || attributes.shape[dim] == at(0).shape[dim], "the other dimensions whole");
+    }
     return {at(0).dtype, attributes.shape};
   }
 
@@ -229,10 +243,16 @@ struct Rules {
   }
 
   Type update_slice() const {
-    scalar_starts(2);
+    scalars_from(2, at(0).rank() + attributes.dims.size());
     require(at(0).dtype == at(1).dtype, "an update of the same dtype");
     box_fits(at(0).shape, at(1).shape, Ints(at(0).rank(), 0), attributes.steps);
     return at(0);
+  }
+
+  Type update_window() const {
+    require(!attributes.dims.empty(), "a dimension with a length");
+    distinct_dims(at(0).rank());
+    return update_slice();
   }
 
   Type scatter() const {

@@ -1,9 +1,11 @@
 #include "kernel/build_program.h"
 
 #include <algorithm>
+#include <climits>
 #include <map>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "ir/error.h"
 #include "kernel/fusion.h"
@@ -31,11 +33,25 @@ const Value* in_place_source(const Value& value) {
   return nullptr;
 }
 
+// The limits of a step's loops, which are those of its reduction's operand if it has one.
+Limits loop_limits(const Step& step) {
+  if (!step.reduction) return step.limits;
+  const Limits kept = after_reshape(step.limits, step.node->type().shape, step.reduction->type().shape);
+  Limits limits = step.term_limits;
+  limits.resize(step.reduction->operands[0].type().rank());
+  for (int64_t dim = 0, next = 0; dim < std::ssize(limits); ++dim) {
+    if (!contains(step.reduction->attributes.dims, dim)) limits[dim] = kept[next++];
+  }
+  return limits;
+}
+
 // Shared by all regions.
 struct Shared {
   Fusion fusion;
   ProgramWriter writer;
+  const AllocationPolicy& policy;
   ValueMap<Place> places;
+  int outermost_body = INT_MAX;  // the depth of the outermost loop body around the current step
 };
 
 struct Move {
@@ -123,6 +139,7 @@ class RegionWriter {
       case Op::Order: return write_ordering(value);
       case Op::Concat: return write_concat(value);
       case Op::UpdateSlice:
+      case Op::UpdateWindow:
       case Op::Scatter: return write_update(value);
       case Op::Reshape: return settle(value, dense_buffer_of(node->operands[0]));
       case Op::Check:
@@ -130,8 +147,12 @@ class RegionWriter {
             Check{buffer_of(node->operands[0]), buffer_of(node->operands[1]), node->attributes.number});
       default: break;
     }
-    const BufferId buffer = choose_buffer(value);
-    Nest nest{value, dense(buffer, value.shape()), step_->reduction};
+    const BufferId buffer =
+        is_kept_in_loop(*node) ? writer_.allocate(value.type(), step_->limits, places_) : choose_buffer(value);
+    Nest nest{.value = value,
+              .destination = dense(buffer, value.shape()),
+              .reduction = step_->reduction,
+              .limits = loop_limits(*step_)};
     if (node->op == Op::Cumulative) {
       nest.value = node->operands[0];
       nest.combiner = node->attributes.combiner;
@@ -139,6 +160,15 @@ class RegionWriter {
     }
     launch(nest);
     settle(value, buffer);
+  }
+
+  bool is_kept_in_loop(const Node& node) const {
+    const auto varying = std::ranges::find_if(
+        step_->limits, [&](const Value& limit) { return limit.node && limit.node->depth >= shared_.outermost_body; });
+    if (varying == step_->limits.end() || !shared_.policy) return false;
+    const VaryingBuffer buffer{str(name_of(node.op), " of up to ", node.type().text()), node.location,
+                               varying->node->location};
+    return shared_.policy(buffer) == planner::LoopAllocations::Keep;
   }
 
   void launch(const Nest& nest) { writer_.launch(nest, places_, is_in_loop_); }
@@ -216,12 +246,16 @@ class RegionWriter {
     const BufferId buffer = take_or_copy(node.operands[0], value);
     const Shape& shape = value.shape();
     const Ints strides = dense_strides(shape);
-    Nest nest{.value = node.operands[1], .destination = {buffer}, .combiner = node.attributes.combiner};
+    Nest nest{.value = node.operands[1],
+              .destination = {buffer},
+              .combiner = node.attributes.combiner,
+              .limits = step_->limits};
     if (node.op == Op::Scatter) nest.destination.strides.resize(node.operands[2].shape().size());
     for (int64_t dim = 0; dim < std::ssize(shape); ++dim) {
       const Ints& indexed = node.attributes.dims;
-      if (node.op == Op::UpdateSlice) {
-        const int64_t step = node.attributes.steps[dim], span = (nest.value.shape()[dim] - 1) * step + 1;
+      if (node.op != Op::Scatter) {
+        const int64_t step = node.attributes.steps[dim];
+        const int64_t span = contains(indexed, dim) ? 1 : (nest.value.shape()[dim] - 1) * step + 1;
         nest.destination.strides.push_back(strides[dim] * step);
         nest.displacements.push_back({node.operands[2 + dim], shape[dim] - span, strides[dim]});
       } else if (const auto found = std::ranges::find(indexed, dim); found != indexed.end()) {
@@ -317,6 +351,7 @@ class RegionWriter {
     }
 
     Loop loop;
+    const int outer_body = std::exchange(shared_.outermost_body, std::min(shared_.outermost_body, node->depth + 1));
     writer_.open_block();
     RegionWriter(shared_, node->regions[0], true).write_steps();
     loop.flag = buffer_of(node->regions[0].results[0]);
@@ -332,6 +367,7 @@ class RegionWriter {
     inner.write_steps();
     loop.rotations = inner.hand_over(carries);
     loop.body = writer_.close_block();
+    shared_.outermost_body = outer_body;
 
     writer_.append(std::move(loop));
     for (size_t k = 0; k < results.size(); ++k) settle(results[k], carries[k]);
@@ -391,8 +427,8 @@ class RegionWriter {
 
 }  // namespace
 
-Program build_program(const Computation& computation, const Target& target) {
-  Shared shared{fuse(computation), ProgramWriter(target)};
+Program build_program(const Computation& computation, const Target& target, const AllocationPolicy& policy) {
+  Shared shared{fuse(computation), ProgramWriter(target), policy};
   int64_t position = 0;
   for (const Value& parameter : computation.parameters) {
     const Ints& strides = parameter.node->attributes.steps;

@@ -79,6 +79,7 @@ Reg Evaluator::compute(const Node& node, const Indices& indices) {
     return builder_.value_of(counted, lanes_.count);
   }
   if (node.op == Op::Pad) return pad(node, indices);
+  if (node.op == Op::Window) return window(node, indices);
   return evaluate(node.operands[0], source_indices(node, indices));
 }
 
@@ -122,14 +123,13 @@ Indices Evaluator::source_indices(const Node& view, const Indices& indices) {
   }
 }
 
+void Evaluator::narrow(Reg& mask, Reg holds) { mask = mask == kNone ? holds : builder_.apply(Op::And, mask, holds); }
+
 // Along the vector, lanes outside the operand are masked off. Along other dimensions the index is clamped.
 Reg Evaluator::pad(const Node& node, Indices indices) {
   const Shape& shape = node.operands[0].shape();
   const Reg outer_mask = mask_;
   Reg inside = kNone;
-  const auto narrow = [&](Reg& mask, Reg holds) {
-    mask = mask == kNone ? holds : builder_.apply(Op::And, mask, holds);
-  };
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     if (shape[dim] == node.type().shape[dim]) continue;
     Index& index = indices[dim] = indices[dim] + -node.attributes.starts[dim];
@@ -159,6 +159,36 @@ Reg Evaluator::pad(const Node& node, Indices indices) {
   mask_ = outer_mask;
   const Reg fill = evaluate(node.operands[1], {});
   return inside == kNone ? element : builder_.apply(Op::Select, {inside, element, fill}, node.type().dtype);
+}
+
+// As a pad, but the operand is not even read from the length on, where it may have no memory.
+Reg Evaluator::window(const Node& node, Indices indices) {
+  const Ints& dims = node.attributes.dims;
+  const Reg outer_mask = mask_;
+  Reg inside = kNone;
+  for (size_t k = 0; k < dims.size(); ++k) {
+    Index& index = indices[dims[k]];
+    const Value& length = node.operands[2 + dims.size() + k];
+    const int64_t extent = node.operands[0].shape()[dims[k]];
+    const Index start = evaluate_index(node.operands[2 + k], {}, extent - 1);
+    if (std::ranges::find(below_, std::pair{index, length}) == below_.end()) {
+      context_.sight({index, Purpose::Counted});
+      const Reg position = builder_.value_of(index, lanes_.count), end = evaluate(length, {});
+      const Reg holds = builder_.apply(Op::Lt, {position, end}, DType::Bool);
+      narrow(inside, holds);
+      if (builder_.at(position).lanes > 1) {
+        narrow(mask_, holds);
+      } else if (!context_.sightings) {
+        const Reg last = builder_.apply(Op::Sub, end, builder_.constant(1));
+        index = builder_.clamped(builder_.apply(Op::Min, position, last), node.type().shape[dims[k]] - 1);
+      }
+    }
+    index = index * node.attributes.steps[k] + start;
+  }
+  const Reg element = evaluate(node.operands[0], indices);
+  mask_ = outer_mask;
+  if (inside == kNone) return element;
+  return builder_.apply(Op::Select, {inside, element, evaluate(node.operands[1], {})}, node.type().dtype);
 }
 
 }  // namespace tx::kernel

@@ -39,23 +39,29 @@ Indices before_split(const Shape& from, const Shape& to, const Indices& indices)
 
 class Evaluator {
  public:
-  Evaluator(KernelContext& context, Lanes lanes) : context_(context), builder_(context.builder), lanes_(lanes) {}
+  Evaluator(KernelContext& context, Lanes lanes)
+      : context_(context), builder_(context.builder), lanes_(lanes), mask_(lanes.mask) {}
 
   Reg evaluate(const Value& value, const Indices& indices);
   // An int64 value as an index in [0, highest]. It is read at as many leading indices as it has dimensions.
   Index evaluate_index(const Value& value, const Indices& indices, int64_t highest);
   // Gives `node` this result wherever it is met.
   void assume(const Node* node, Reg result) { assumed_ = {node, result}; }
+  // Says that the loops around keep `index` below `limit`, so a window of that length needs no mask.
+  void assume_below(const Index& index, const Value& limit) { below_.emplace_back(index, limit); }
 
  private:
   Reg compute(const Node& node, const Indices& indices);
   Indices source_indices(const Node& view, const Indices& indices);
   Reg pad(const Node& node, Indices indices);
+  Reg window(const Node& node, Indices indices);
+  void narrow(Reg& mask, Reg holds);
 
   KernelContext& context_;
   KernelBuilder& builder_;
   Lanes lanes_;
-  Reg mask_ = kNone;  // the lanes that lie inside every pad around the current value
+  Reg mask_;  // the lanes that lie inside every pad and window around the current value
+  std::vector<std::pair<Index, Value>> below_;
   std::pair<const Node*, Reg> assumed_{nullptr, kNone};
   std::map<std::tuple<const Node*, Indices, Reg>, Reg> known_;
 };

@@ -49,6 +49,8 @@ bool keeps_indices(const Node& node) {
 
 class Fuser {
  public:
+  explicit Fuser(const Computation& computation) : limits_(computation) {}
+
   Fusion run(const Computation& computation) {
     for_each_node(computation.body, [&](const NodePtr& node) { note_overwrites(*node); });
     for_each_node(computation.body, [&](const NodePtr& node) { note_cost_and_deadline(*node); });
@@ -130,7 +132,8 @@ class Fuser {
     const Deadline deadline = deadlines_[&node];
     const Group* reader = use.group;
     while (reader->step->node->depth > node.depth) reader = reader->parent;
-    return reader->step->node->stamp >= deadline.stamp && node.type().elements() < deadline.elements;
+    const bool is_smaller = node.type().elements() < deadline.elements || !limits_.of(node).empty();
+    return reader->step->node->stamp >= deadline.stamp && is_smaller;
   }
 
   // A sum along rows yields scalars. Costly work on those is better done afterwards, in vectors.
@@ -154,6 +157,8 @@ class Fuser {
     step.node = &node;
     Group* group = groups_.emplace_back(std::make_unique<Group>(Group{&step, parent})).get();
     const Use whole{group, next_path_++, true};
+    step.limits = node.op == Op::UpdateWindow ? lengths_of(node) : limits_.of(node);
+    require_limits(step.limits, group);
 
     switch (kind_of(node.op)) {
       case OpKind::Control:
@@ -185,9 +190,19 @@ class Fuser {
     note_outer_read(use.group->parent, value);
   }
 
+  void require_limits(const Limits& limits, Group* group) {
+    for (const Value& limit : limits) {
+      if (limit.node) require_stored(limit, {group, next_path_++, true});
+    }
+  }
+
   void pass_to_operands(const Node& node, Use use, size_t first) {
     use.group->is_costly |= kind_of(node.op) == OpKind::Costly;
-    if (node.op == Op::Reduce) use.group->step->reduction = &node;
+    if (node.op == Op::Reduce) {
+      use.group->step->reduction = &node;
+      use.group->step->term_limits = limits_.of_terms(node);
+      require_limits(use.group->step->term_limits, use.group);
+    }
     if (!keeps_indices(node)) use.path = paths_.emplace(std::pair{use.path, &node}, next_path_++).first->second;
     for (size_t k = first; k < node.operands.size(); ++k) {
       Use operand_use = use;
@@ -206,7 +221,9 @@ class Fuser {
       case Op::Gather: return position == 0 || elements < node.type().elements();
       case Op::Broadcast: return elements < node.type().elements();
       case Op::Scatter: return elements < node.operands[1].type().elements();
+      case Op::UpdateWindow:
       case Op::UpdateSlice: return position > 1;
+      case Op::Window:
       case Op::DynamicSlice:
       case Op::Pad: return position > 0;
       default: return false;
@@ -231,6 +248,7 @@ class Fuser {
     }
   }
 
+  const LimitAnalysis limits_;
   Fusion fusion_;
   std::vector<std::unique_ptr<Group>> groups_;
   ValueMap<std::vector<Use>> uses_;
@@ -244,7 +262,7 @@ class Fuser {
 
 }  // namespace
 
-Fusion fuse(const Computation& computation) { return Fuser().run(computation); }
+Fusion fuse(const Computation& computation) { return Fuser(computation).run(computation); }
 
 const Value& beneath_transpose(const Value& value) { return value.op() == Op::Transpose ? value.operand(0) : value; }
 

@@ -1,7 +1,7 @@
 // Decides which values get memory. Every other value is computed inside the kernels that read it.
 #pragma once
 
-#include "ir/graph.h"
+#include "kernel/limits.h"
 
 namespace tx::kernel {
 
@@ -20,6 +20,8 @@ struct Step {
   // The first operand of an update, and the operands that start a loop or a cond, are not listed.
   std::vector<Read> reads;
   const Node* reduction = nullptr;  // the one reduction that it holds, which may be the node itself
+  Limits limits;                    // of what it writes
+  Limits term_limits;               // of the reduction
 };
 
 using Fusion = std::unordered_map<const Node*, Step>;

@@ -41,6 +41,7 @@ using Indices = std::vector<Index>;
 struct Lanes {
   int count = 1;
   int active = 1;
+  Reg mask = kNone;  // where that is known only when the kernel runs
 };
 
 }  // namespace tx::kernel

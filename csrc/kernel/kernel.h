@@ -22,7 +22,7 @@ enum class Code : uint8_t {
   Apply,     // an elementwise op of the graph
   Across,    // combines a vector's lanes with `op`
   Load,      // operands: offset, and perhaps a mask
-  Store,     // operands: offset, value
+  Store,     // operands: offset, value, and perhaps a mask in place of `active`
   Variable,  // operand: its first value
   Read,      // operand: a variable
   Write,     // operands: a variable, a value

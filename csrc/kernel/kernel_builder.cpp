@@ -114,6 +114,7 @@ Reg KernelBuilder::load(int slot, DType dtype, const Index& address, Lanes lanes
 void KernelBuilder::store(int slot, const Index& address, Lanes lanes, Reg value) {
   Instruction instruction = access(Code::Store, slot, at(value).dtype, address, lanes);
   instruction.operands.push_back(splat(value, instruction.lanes));
+  if (lanes.mask != kNone && instruction.lanes > 1) instruction.operands.push_back(lanes.mask);
   ordered(std::move(instruction));
 }
 

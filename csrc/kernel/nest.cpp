@@ -12,11 +12,14 @@ namespace {
 constexpr int64_t kParallelCycles = 6000;
 // A float sum is added to a float64 total after this many terms, so its error does not grow with its length.
 constexpr int64_t kTermsPerBlock = 512;
+// Keeps the product of a shard's number and a count of tiles far from overflow.
+constexpr int64_t kMostLimitedShards = 1024;
 
 // One vector of the iteration space.
 struct Point {
   Indices indices;
   int active = 1;
+  Reg mask = kNone;
 };
 using Tile = std::vector<Point>;
 using TileVisitor = std::function<void(const Tile&)>;
@@ -83,6 +86,9 @@ class NestWriter {
     for (const Displacement& displacement : nest_.displacements) {
       if (displacement.index.type().rank() > 0) survey.ordered = count_up(displacement.index.type().rank());
     }
+    for (int64_t dim = 0; dim < std::ssize(nest_.limits); ++dim) {
+      if (nest_.limits[dim].node) survey.limited.push_back(dim);
+    }
     if (nest_.running_dim >= 0) survey.ordered = {nest_.running_dim};
     return survey;
   }
@@ -99,7 +105,7 @@ class NestWriter {
         std::ranges::find_if(kept, [](const Axis& axis) { return !axis.is_ordered && axis.tiles() > 1; });
     if (shared != kept.end() && schedule_.cycles >= kParallelCycles && !schedule_.is_straight) {
       std::rotate(kept.begin(), shared, shared + 1);
-      shards_ = kept[0].tiles();
+      shards_ = kept[0].is_limited ? std::min(kept[0].tiles(), kMostLimitedShards) : kept[0].tiles();
     }
     write_kept_loops(0, {Point{Indices(extents_.size())}});
     Kernel kernel = builder_.finish();
@@ -135,7 +141,31 @@ class NestWriter {
             is_address_arithmetic(builder_.at(instruction.operands[0])));
   }
 
-  Evaluator evaluator_at(const Point& point) { return {context_, {schedule_.lanes, point.active}}; }
+  Lanes lanes_at(const Point& point) const { return {schedule_.lanes, point.active, point.mask}; }
+
+  Evaluator evaluator_at(const Point& point) {
+    Evaluator evaluator(context_, lanes_at(point));
+    for (size_t dim = 0; dim < nest_.limits.size(); ++dim) {
+      if (nest_.limits[dim].node) evaluator.assume_below(point.indices[dim], nest_.limits[dim]);
+    }
+    return evaluator;
+  }
+
+  // It is above the extent only where two sizes differ that a check is about to refuse.
+  Reg limit_of(const Axis& axis) {
+    const Reg limit = Evaluator(context_, {}).evaluate(nest_.limits[axis.dim], {});
+    return builder_.apply(Op::Min, limit, builder_.constant(axis.extent));
+  }
+
+  Reg divided(Reg count, int64_t divisor) { return builder_.apply(Op::Div, count, builder_.constant(divisor)); }
+
+  Reg divided_up(Reg count, int64_t divisor) {
+    return divided(builder_.apply(Op::Add, count, builder_.constant(divisor - 1)), divisor);
+  }
+
+  Reg whole_tiles(const Axis& axis) {
+    return axis.is_limited ? divided(limit_of(axis), axis.step()) : builder_.constant(axis.extent / axis.step());
+  }
 
   // Whole tiles [begin, end) of an axis.
   void sweep_tiles(const Axis& axis, const Tile& tile, Reg begin, Reg end, const TileVisitor& visit) {
@@ -144,21 +174,46 @@ class NestWriter {
   }
 
   void sweep_remainder(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
+    if (axis.is_limited) return sweep_up_to_limit(axis, tile, visit);
     const int64_t remainder = axis.extent % axis.step();
     if (remainder) visit(spread(tile, axis, {axis.extent - remainder}, remainder));
   }
 
+  // What follows the whole tiles, a vector at a time.
+  void sweep_up_to_limit(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
+    if (axis.step() == 1) return;
+    const Reg begin = builder_.apply(Op::Mul, whole_tiles(axis), builder_.constant(axis.unroll));
+    builder_.loop(begin, divided_up(limit_of(axis), axis.lanes), axis.vectors(), [&](Reg counter) {
+      Tile points = spread(tile, axis, Index::of(counter) * axis.lanes, axis.lanes);
+      if (axis.lanes > 1) {
+        const Reg positions = builder_.value_of(points[0].indices[axis.dim], axis.lanes);
+        for (Point& point : points) point.mask = builder_.apply(Op::Lt, {positions, limit_of(axis)}, DType::Bool);
+      }
+      visit(points);
+    });
+  }
+
   void sweep(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
     const int64_t whole = axis.extent / axis.step();
-    if (whole == 1) visit(spread(tile, axis, {}, axis.step()));
-    if (whole > 1) sweep_tiles(axis, tile, builder_.constant(0), builder_.constant(whole), visit);
+    if (whole == 1 && !axis.is_limited) {
+      visit(spread(tile, axis, {}, axis.step()));
+    } else if (whole > 0) {
+      sweep_tiles(axis, tile, builder_.constant(0), whole_tiles(axis), visit);
+    }
     sweep_remainder(axis, tile, visit);
   }
 
   void sweep_shard(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
-    const Reg whole = builder_.constant(axis.extent / axis.step());
-    const Reg begin = builder_.shard_begin(), end = builder_.shard_end();
-    if (axis.extent % axis.step() == 0) return sweep_tiles(axis, tile, begin, end, visit);
+    const Reg whole = whole_tiles(axis);
+    Reg begin = builder_.shard_begin(), end = builder_.shard_end();
+    if (axis.is_limited) {
+      // The shards divide the tiles that there are, not those of the bound.
+      for (Reg* edge : {&begin, &end}) {
+        *edge = divided(builder_.apply(Op::Mul, *edge, divided_up(limit_of(axis), axis.step())), shards_);
+      }
+    } else if (axis.extent % axis.step() == 0) {
+      return sweep_tiles(axis, tile, begin, end, visit);
+    }
     sweep_tiles(axis, tile, begin, builder_.apply(Op::Min, end, whole), visit);
     // This runs once in the shard that holds the remainder, and in no other.
     builder_.loop(builder_.apply(Op::Max, begin, whole), end, axis.tiles(),
@@ -178,7 +233,7 @@ class NestWriter {
   // `reduced` is the reduction's result at this point, if there is one.
   void write_result(const Point& point, Reg reduced) {
     Indices indices = point.indices;
-    Lanes lanes{schedule_.lanes, point.active};
+    const Lanes lanes = lanes_at(point);
     if (nest_.reduction) {
       indices.clear();
       for (int64_t dim = 0; dim < std::ssize(extents_); ++dim) {
@@ -195,7 +250,8 @@ class NestWriter {
     }
     context_.sight({address, Purpose::Store, nest_.value.dtype()});
     if (nest_.combiner != Op::Copy && nest_.running_dim < 0) {
-      value = builder_.apply(nest_.combiner, builder_.load(0, nest_.value.dtype(), address, lanes, kNone, true), value);
+      value = builder_.apply(nest_.combiner, builder_.load(0, nest_.value.dtype(), address, lanes, lanes.mask, true),
+                             value);
     }
     builder_.store(0, address, lanes, value);
   }
@@ -217,8 +273,7 @@ class NestWriter {
         const Reg element = converted(evaluator_at(point).evaluate(nest_.value, point.indices), wide);
         const Reg result = builder_.apply(nest_.combiner, builder_.read(running), element);
         builder_.write(running, result);
-        builder_.store(0, address_in(nest_.destination, point.indices), {schedule_.lanes, point.active},
-                       converted(result, dtype));
+        builder_.store(0, address_in(nest_.destination, point.indices), lanes_at(point), converted(result, dtype));
       }
     });
   }
@@ -283,17 +338,20 @@ class NestWriter {
     };
     if (level != blocked_level) return sweep(axis, tile, inner);
 
-    const int64_t whole = axis.extent / axis.step(), block = std::max<int64_t>(1, kTermsPerBlock / terms_inside(level));
-    const int64_t blocks = ceil_div(whole, block);
-    builder_.loop(builder_.constant(0), builder_.constant(blocks), blocks, [&](Reg counter) {
-      const Index begin = Index::of(counter) * block;
-      const Reg end = builder_.apply(Op::Min, builder_.value_of(begin + block, 1), builder_.constant(whole));
-      sweep_tiles(axis, tile, builder_.value_of(begin, 1), end, inner);
-      for (const Accumulator& accumulator : accumulators) {
-        builder_.write(accumulator.total, total_of(accumulator));
-        for (const Reg variable : accumulator.partial) builder_.write(variable, identity(Op::Add, DType::Float32));
-      }
-    });
+    const int64_t block = std::max<int64_t>(1, kTermsPerBlock / terms_inside(level));
+    const int64_t blocks = ceil_div(axis.extent / axis.step(), block);
+    const Reg whole = whole_tiles(axis);
+    builder_.loop(builder_.constant(0), axis.is_limited ? divided_up(whole, block) : builder_.constant(blocks), blocks,
+                  [&](Reg counter) {
+                    const Index begin = Index::of(counter) * block;
+                    const Reg end = builder_.apply(Op::Min, builder_.value_of(begin + block, 1), whole);
+                    sweep_tiles(axis, tile, builder_.value_of(begin, 1), end, inner);
+                    for (const Accumulator& accumulator : accumulators) {
+                      builder_.write(accumulator.total, total_of(accumulator));
+                      for (const Reg variable : accumulator.partial)
+                        builder_.write(variable, identity(Op::Add, DType::Float32));
+                    }
+                  });
     sweep_remainder(axis, tile, inner);
   }
 
@@ -328,6 +386,9 @@ class NestWriter {
         const Reg lane = builder_.value_of({.per_lane = 1}, schedule_.lanes);
         const Reg counts = builder_.apply(Op::Lt, {lane, builder_.constant(point.active)}, DType::Bool);
         after = builder_.apply(Op::Select, {counts, after, before}, dtype);
+      }
+      if (schedule_.reduces_lanes() && point.mask != kNone) {
+        after = builder_.apply(Op::Select, {point.mask, after, before}, dtype);
       }
       builder_.write(variable, after);
     }

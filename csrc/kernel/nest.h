@@ -3,6 +3,7 @@
 
 #include "ir/graph.h"
 #include "ir/target.h"
+#include "kernel/limits.h"
 #include "kernel/program.h"
 
 namespace tx::kernel {
@@ -22,6 +23,7 @@ struct Nest {
   std::vector<Displacement> displacements;
   Op combiner = Op::Copy;    // joins each element with what the destination holds, or with the running result
   int64_t running_dim = -1;  // if set, the destination gets the running results along it
+  Limits limits;             // of the reduction's operand if there is one, else of `value`. Each has a place.
 };
 
 // The kernel, and its buffers by slot.

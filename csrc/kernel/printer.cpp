@@ -47,7 +47,8 @@ void print_instructions(const Kernel& kernel, const std::vector<Reg>& body, cons
       text += str("for r", reg, " in [", operand(0), ", ", operand(1), "):\n");
       print_instructions(kernel, instruction.body, indent + "  ", text);
     } else if (instruction.code == Code::Store) {
-      text += address_text(kernel, instruction) + " = " + operand(1) + "\n";
+      text += address_text(kernel, instruction) + " = " + operand(1);
+      text += instruction.operands.size() > 2 ? " where " + operand(2) + "\n" : "\n";
     } else if (instruction.code == Code::Require) {
       text += str("require ", operand(0), ", or fail ", instruction.number, " with ", operand(1), "\n");
     } else if (instruction.code == Code::Allocate) {

@@ -1,5 +1,6 @@
 #include "kernel/program_writer.h"
 
+#include "ir/builder.h"
 #include "kernel/fusion.h"
 #include "kernel/printer.h"
 
@@ -25,6 +26,25 @@ BufferId ProgramWriter::temporary(const Type& type, bool is_in_loop) {
   return static_cast<BufferId>(program_.buffers.size()) - 1;
 }
 
+BufferId ProgramWriter::allocate(const Type& type, const Limits& limits, const ValueMap<Place>& places) {
+  // The strides stay those of the bounds, so the memory runs from the first element to the last that counts.
+  Builder builder;
+  const auto integer = [&](int64_t number) { return builder.constant(number, DType::Int64); };
+  const Ints strides = dense_strides(type.shape);
+  Value elements = integer(1);
+  for (size_t dim = 0; dim < limits.size(); ++dim) {
+    const Value count = limits[dim].node ? builder.emit(Op::Max, {limits[dim], integer(1)}) : integer(type.shape[dim]);
+    const Value reach = builder.emit(Op::Mul, {builder.emit(Op::Sub, {count, integer(1)}), integer(strides[dim])});
+    elements = builder.emit(Op::Add, {elements, reach});
+  }
+  const BufferId size = temporary(elements.type(), true);
+  launch({elements, {size}}, places, true);
+  program_.buffers.push_back({Space::Heap, type});
+  const BufferId buffer = static_cast<BufferId>(program_.buffers.size()) - 1;
+  append(Allocate{buffer, size});
+  return buffer;
+}
+
 void ProgramWriter::launch(const Nest& nest, const ValueMap<Place>& places, bool is_in_loop) {
   if (nest.value.type().elements() == 0) return;
   auto [kernel, buffers] = build_kernel(nest, places, target_);
@@ -41,6 +61,9 @@ void ProgramWriter::launch(const Nest& nest, const ValueMap<Place>& places, bool
 Block ProgramWriter::close_block() {
   Block block = std::move(open_.back());
   open_.pop_back();
+  for (size_t k = 0; k < block.size(); ++k) {
+    if (const auto* allocated = std::get_if<Allocate>(&block[k])) block.push_back(Free{allocated->buffer});
+  }
   return block;
 }
 

@@ -12,6 +12,8 @@ class ProgramWriter {
   BufferId caller_buffer(const Type& type, int64_t position);
   // A small value gets registers where that saves time: in and around loops, and if it is a scalar.
   BufferId temporary(const Type& type, bool is_in_loop);
+  // Memory for as many elements of `type` as `limits` leave, until the innermost open block closes.
+  BufferId allocate(const Type& type, const Limits& limits, const ValueMap<Place>& places);
   const Buffer& buffer(BufferId id) const { return program_.buffers[id]; }
 
   void launch(const Nest& nest, const ValueMap<Place>& places, bool is_in_loop);

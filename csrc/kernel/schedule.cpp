@@ -29,12 +29,13 @@ class Scheduler {
     choose_vector_axis();
     const int64_t vectors = count_vectors(), most = schedule_.reduced.empty() ? kStraightVectors : kStraightTerms;
     schedule_.is_straight =
-        vectors == 1 || (vectors <= most && vectors * (survey_.vector_ops + survey_.per_lane_ops) <= kStraightOps);
+        survey_.limited.empty() &&
+        (vectors == 1 || (vectors <= most && vectors * (survey_.vector_ops + survey_.per_lane_ops) <= kStraightOps));
     if (schedule_.is_straight) {
       for (Axis* axis : axes_) axis->unroll = axis->vectors();
     } else if (!schedule_.reduced.empty()) {
       choose_register_tile();
-    } else if (axes_.back()->vectors() <= 4 && survey_.vector_ops <= 16) {
+    } else if (!axes_.back()->is_limited && axes_.back()->vectors() <= 4 && survey_.vector_ops <= 16) {
       axes_.back()->unroll = axes_.back()->vectors();
     }
     if (!schedule_.reduced.empty()) hide_latency();
@@ -44,8 +45,8 @@ class Scheduler {
  private:
   void merge_dimensions() {
     for (int64_t dim = 0; dim < std::ssize(survey_.extents); ++dim) {
-      if (survey_.extents[dim] == 1) continue;
-      Axis axis{dim, survey_.extents[dim], contains(survey_.ordered, dim)};
+      Axis axis{dim, survey_.extents[dim], contains(survey_.ordered, dim), contains(survey_.limited, dim)};
+      if (axis.extent == 1 && !axis.is_limited) continue;
       std::vector<Axis>& group = contains(survey_.reduced, dim) ? schedule_.reduced : schedule_.kept;
       if (!group.empty() && continues(group.back(), axis)) {
         axis.extent *= group.back().extent;
@@ -56,7 +57,8 @@ class Scheduler {
   }
 
   bool continues(const Axis& outer, const Axis& inner) const {
-    return !outer.is_ordered && !inner.is_ordered && std::ranges::all_of(survey_.walks, [&](const Walk& walk) {
+    if (outer.is_ordered || inner.is_ordered || outer.is_limited || inner.is_limited) return false;
+    return std::ranges::all_of(survey_.walks, [&](const Walk& walk) {
       return walk.strides[outer.dim] == walk.strides[inner.dim] * inner.extent;
     });
   }
@@ -116,6 +118,8 @@ class Scheduler {
       axis->lanes = 1;
     }
     if (best) best->lanes = schedule_.lanes;
+    // A limited dimension is on average half as long as its bound.
+    least = std::ldexp(least, -static_cast<int>(survey_.limited.size()));
     schedule_.cycles = static_cast<int64_t>(std::min(least / 2, 1e15)) + 1;
   }
 

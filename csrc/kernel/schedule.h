@@ -27,6 +27,7 @@ struct Survey {
   Shape extents;
   Ints reduced;  // dimensions that are combined into one result
   Ints ordered;  // dimensions that must run one element after another
+  Ints limited;  // dimensions that end before their extent, where only the running kernel knows
   std::vector<Walk> walks;
   int vector_ops = 0;     // the cost of one element or one vector
   int per_lane_ops = 0;   // what costs again for each lane
@@ -37,6 +38,7 @@ struct Axis {
   int64_t dim;  // a merged axis counts on the last of its dimensions, past that one's extent
   int64_t extent;
   bool is_ordered = false;
+  bool is_limited = false;
   int lanes = 1;
   int64_t unroll = 1;
 

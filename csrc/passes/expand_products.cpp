@@ -21,12 +21,19 @@ bool is_contiguous_along(const Value& value, int64_t dim) {
   switch (value.op()) {
     case Op::Transpose: return is_contiguous_along(value.operand(0), attributes.dims[dim]);
     case Op::Slice: return attributes.steps[dim] == 1 && is_contiguous_along(value.operand(0), dim);
+    case Op::Window:
     case Op::DynamicSlice: return is_contiguous_along(value.operand(0), dim);
     case Op::Parameter:
       if (!attributes.steps.empty()) return attributes.steps[dim] == 1;
       [[fallthrough]];
     default: return dense_strides(value.shape())[dim] == 1;
   }
+}
+
+// ATen would multiply the padding too.
+bool has_varying_size(const Value& value) {
+  const bool is_moved = value.op() == Op::Transpose || value.op() == Op::Reshape || value.op() == Op::Broadcast;
+  return value.op() == Op::Window || (is_moved && has_varying_size(value.operand(0)));
 }
 
 class ProductExpander : public Rewriter {
@@ -39,7 +46,7 @@ class ProductExpander : public Rewriter {
     const Shape& shape = node.type().shape;
     const int64_t rows = shape.end()[-2], columns = shape.back(), depth = operands[0].shape().back();
     if (is_float(node.type().dtype) && std::min(rows, columns) > kThinExtent &&
-        rows * columns * depth > kSmallProduct) {
+        rows * columns * depth > kSmallProduct && std::ranges::none_of(operands, has_varying_size)) {
       return Rewriter::rewrite(node, std::move(operands));
     }
     // Vectors run along the columns, so a matrix times a vector is turned around.

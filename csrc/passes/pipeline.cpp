@@ -9,7 +9,8 @@
 
 namespace tx {
 
-kernel::Program compile_to_kernels(Computation computation, const Target& target, const StageLogger& log) {
+kernel::Program compile_to_kernels(Computation computation, const Target& target, const StageLogger& log,
+                                   const kernel::AllocationPolicy& policy) {
   const auto step = [&](const char* name, Computation result) {
     verify(result);
     if (log) log(name, print(result));
@@ -27,7 +28,7 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
   // Last, as it would hide a product that is invariant or shared.
   step("fuse_multiply_adds", fuse_multiply_adds(computation));
 
-  kernel::Program program = kernel::build_program(computation, target);
+  kernel::Program program = kernel::build_program(computation, target, policy);
   planner::plan_storage(program);
   if (log) log("plan_storage", kernel::print(program));
   return program;

@@ -4,7 +4,7 @@
 
 #include "ir/graph.h"
 #include "ir/target.h"
-#include "kernel/program.h"
+#include "kernel/build_program.h"
 
 namespace tx {
 
@@ -12,6 +12,7 @@ namespace tx {
 using StageLogger = std::function<void(const std::string& stage, const std::string& text)>;
 
 // From a computation to planned kernels, ready for codegen::emit_program.
-kernel::Program compile_to_kernels(Computation computation, const Target& target, const StageLogger& log);
+kernel::Program compile_to_kernels(Computation computation, const Target& target, const StageLogger& log,
+                                   const kernel::AllocationPolicy& policy = {});
 
 }  // namespace tx

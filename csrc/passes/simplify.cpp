@@ -128,6 +128,7 @@ class Simplifier : public Rewriter {
       if (std::optional<Value> same = fold_identity(node)) return same;
       return compute_before_broadcast(node);
     }
+    if (node.op == Op::Window) return merge_windows(node);
     if (kind_of(node.op) == OpKind::View && is_splat(source)) return splat(source.operand(0), node.type().shape);
     return fold_movement(node, source);
   }
@@ -230,12 +231,28 @@ class Simplifier : public Rewriter {
       case Op::UpdateSlice:
         if (node.operands[1].shape() == shape) return node.operands[1];
         [[fallthrough]];
+      case Op::UpdateWindow:
       case Op::Scatter:
         if (node.operands[1].type().elements() == 0) return source;
         break;
       default: break;
     }
     return std::nullopt;
+  }
+
+  // A window that only gives another fill to the one beneath it.
+  std::optional<Value> merge_windows(const Node& outer) {
+    const Node& inner = *outer.operands[0].node;
+    const size_t count = outer.attributes.dims.size();
+    if (inner.op != Op::Window || inner.attributes.dims != outer.attributes.dims || inner.type() != outer.type()) {
+      return std::nullopt;
+    }
+    for (size_t k = 2; k < 2 + count; ++k) {
+      if (!equals(outer.operands[k], 0) || outer.operands[k + count] != inner.operands[k + count]) return std::nullopt;
+    }
+    Values operands = inner.operands;
+    operands[1] = outer.operands[1];
+    return make(Op::Window, std::move(operands), inner.attributes);
   }
 
   std::optional<Value> slice_of_one_part(const Node& slice, const Node& concat) {

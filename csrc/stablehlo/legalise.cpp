@@ -3,6 +3,7 @@
 #include "ir/error.h"
 #include "ir/polynomials.h"
 #include "ir/rewriter.h"
+#include "stablehlo/windows.h"
 
 namespace tx::stablehlo {
 namespace {
@@ -31,6 +32,8 @@ class Legaliser : public Rewriter {
       case Op::UpdateSlice:
         if (product(node.attributes.steps) != 1) return strided_update(node, operands);
         break;
+      case Op::Window: return padded_window(builder_, node, operands);
+      case Op::UpdateWindow: return without_steps(padded_update(builder_, node, operands));
       case Op::Scatter:
         // StableHLO skips an update that is out of range.
         for (size_t k = 0; k < node.attributes.dims.size(); ++k) {
@@ -92,6 +95,11 @@ class Legaliser : public Rewriter {
   }
 
   Value magnitude(const Value& x) { return x.dtype() == DType::UInt8 ? x : builder_.emit(Op::Abs, {x}); }
+
+  Value without_steps(const Value& updated) {
+    const Node& node = *updated.node;
+    return rewrite(node, node.op == Op::Slice ? Values{without_steps(node.operands[0])} : node.operands);
+  }
 
   // Reads the span that the update covers, replaces every step-th element, and writes the span back.
   Value strided_update(const Node& node, Values operands) {

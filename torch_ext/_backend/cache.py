@@ -3,12 +3,13 @@
 import collections
 import threading
 import time
+import warnings
 from typing import Any, NamedTuple
 
 from torch_ext import _C, _events
 from torch_ext._backend import jit, reasons
 from torch_ext._backend.xla_backend import XlaProgram
-from torch_ext._errors import line_text, user_line
+from torch_ext._errors import AllocationError, LoopAllocationWarning, line_text, user_line
 from torch_ext._options import current_options
 
 MAX_PROGRAMS = 512
@@ -24,9 +25,25 @@ class NativeProgram(NamedTuple):
 
 Program = NativeProgram | XlaProgram
 _lock = threading.Lock()
-_programs: collections.OrderedDict[tuple[bytes, Constants, str], Program] = collections.OrderedDict()
+_programs: collections.OrderedDict[tuple[bytes, Constants, object], Program] = collections.OrderedDict()
 # For each structure, the literals that have had the same special value in every graph so far.
 _steady_literals: dict[bytes, Constants] = {}
+
+
+def _place(buffer: _C.VaryingBuffer) -> _C.nest.LoopAllocations:
+    """Carries out `loop_allocations` for one buffer."""
+    policy = current_options().loop_allocations
+    cause = (
+        f"The size of the buffer for {buffer.text} ({line_text(buffer.made)}) depends on the loop variable "
+        f"{buffer.sliced.variables or 'in a slice'}"
+    )
+    advice = 'With loop_allocations="relax" its maximum is reserved once, outside the loop.'
+    if policy == "error":
+        raise AllocationError.at(cause, advice, line=buffer.sliced)
+    if policy == "keep":
+        message = f"{cause}, so it is allocated at every step. {advice}"
+        warnings.warn_explicit(message, LoopAllocationWarning, buffer.made.file, buffer.made.line)
+    return _C.nest.LoopAllocations[policy]
 
 
 def to_kernels(computation: _C.Computation) -> _C.Program:
@@ -36,7 +53,7 @@ def to_kernels(computation: _C.Computation) -> _C.Program:
     is_verbose = _events.debug_level() >= 2
     if is_verbose:
         log("lowering", computation.text())
-    return computation.to_kernels(jit.host_jit().target, log if is_verbose else None)
+    return computation.to_kernels(jit.host_jit().target, log if is_verbose else None, _place)
 
 
 def _compile(computation: _C.Computation) -> Program:
@@ -54,7 +71,7 @@ def program_for(context: _C.LoweringContext, what: str) -> Program:
         earlier = _steady_literals.get(structure)
         if adapts and earlier is not None:
             context.keep_constant_only(earlier)
-        key = structure, tuple(context.constants()), backend
+        key = structure, tuple(context.constants()), (backend, current_options().loop_allocations)
         if key in _programs:
             _programs.move_to_end(key)
             return _programs[key]

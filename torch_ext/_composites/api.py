@@ -21,6 +21,7 @@ from torch_ext._errors import CompositeError, OperandError, user_line
 from torch_ext._record import gradients
 from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import Recording, active
+from torch_ext._varying.tensor import VaryingTensor
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -129,6 +130,9 @@ def _mark_gradient(leaf: Any) -> Any:
 @private.hidden_from_dynamo
 def call_composite(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     use = _Use(definition, args, kwargs)
+    if any(isinstance(operand, VaryingTensor) for operand in use.operands):
+        # A decomposition has one signature, whose sizes are fixed.
+        return definition.body(*args, **kwargs)
     if active.recording is not None:
         with active.recording.running(user_code=False):
             result = use.record(active.recording)

@@ -20,6 +20,8 @@ from torch_ext._ops.special import sqrt
 from torch_ext._record.array import Array, NotLoweredError, constant, zeros
 from torch_ext._record.functions import handles
 from torch_ext._record.recording import Recording, current
+from torch_ext._varying.ops import largest_of_rows
+from torch_ext._varying.tensor import VaryingTensor
 
 
 def _record(name: str, *operands: Array | None, **attributes: Any) -> list[Array]:
@@ -133,7 +135,7 @@ def attention(
         scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(), -math.inf)
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
-    largest = scores.amax(-1, keepdim=True)
+    largest = largest_of_rows(scores) if isinstance(scores, VaryingTensor) else scores.amax(-1, keepdim=True)
     sees_nothing = largest == -math.inf
     weights = (scores - largest.masked_fill(sees_nothing, 0)).exp()
     return (weights @ value) / weights.sum(-1, keepdim=True).masked_fill(sees_nothing, 1)
@@ -163,9 +165,15 @@ def _lower_attention(
 # torch's own code should have.
 
 
+def _sizes(tensor: Tensor) -> Sequence[object]:
+    return tensor.sizes if isinstance(tensor, VaryingTensor) else tensor.shape
+
+
 def _are_plain_floats(*tensors: Tensor) -> bool:
     is_native = tensors[0].dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
-    return is_native and all(x.dtype is tensors[0].dtype and x.numel() and x.ndim for x in tensors)
+    return is_native and all(
+        x.dtype is tensors[0].dtype and x.ndim and all(size != 0 for size in _sizes(x)) for x in tensors
+    )
 
 
 def _as_rms_norm(

@@ -54,6 +54,11 @@ class LoopSpec(NamedTuple):
     cond: Callable[[list[Array], Any], Array]  # counters, carry
     body: Callable[[list[Array], Any, Appender], tuple[list[Array], Any]]
     has_outputs: bool = False  # results other than the carry
+    index_name: str = "i"
+
+    @property
+    def counter_names(self) -> list[str]:
+        return [self.index_name] * len(self.counters)
 
 
 class CondWritesError(Exception):
@@ -132,6 +137,8 @@ class _LoopRecorder:
         arguments = iter(self.arguments)
         counters = [next(arguments) for _ in self.spec.counters]
         given = [slot.initial if slot.kind is None else self._leaf(slot, next(arguments)) for slot in self.slots]
+        names = [*self.spec.counter_names, *(slot.path for slot in self.slots if slot.kind is not None)]
+        scope.variables = [(name, argument.value) for name, argument in zip(names, self.arguments, strict=False)]
         for cell in self.written:
             scope.bind(cell, next(arguments))
         return counters, given

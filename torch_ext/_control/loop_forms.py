@@ -1,5 +1,6 @@
 """fori_loop, while_loop and scan, each as a use of the one recorded loop."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,10 @@ def record_fori_loop(recording: Recording, lower: Any, upper: Any, body: Functio
         return [index + 1, bound], carry
 
     counters = [_bound(recording, lower, "lower"), _bound(recording, upper, "upper")]
-    return record_loop(recording, LoopSpec("fori_loop", [("body", body)], counters, _is_below_bound, step), init)[1]
+    spec = LoopSpec("fori_loop", [("body", body)], counters, _is_below_bound, step)
+    if inspect.isfunction(body) and body.__code__.co_argcount:
+        spec = spec._replace(index_name=body.__code__.co_varnames[0])
+    return record_loop(recording, spec, init)[1]
 
 
 def record_while_loop(recording: Recording, cond: Function, body: Function, init: Any) -> Any:
@@ -149,7 +153,7 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         return [count + 1, bound], carry
 
     counters = [literal(count, torch.int64, _C.Origin.DEVICE_DATA) for count in (0, length)]
-    spec = LoopSpec("scan", [("step", step)], counters, _is_below_bound, body, has_outputs=True)
+    spec = LoopSpec("scan", [("step", step)], counters, _is_below_bound, body, has_outputs=True, index_name="x")
     stacked, carry = record_loop(recording, spec, init)
 
     def stack(leaf: Any) -> Any:

@@ -9,7 +9,7 @@ from torch_ext._errors import IndexRangeError, OperandError
 from torch_ext._ops.promotion import Operand, cast, float_type, require_float, wrap_dim, wrap_dims
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import exp, log, sqrt
-from torch_ext._record.array import Array, NotLoweredError, apply, emit, iota, where
+from torch_ext._record.array import Array, NotLoweredError, apply, emit, ignores_padding, iota, where
 
 Dims = int | Sequence[int] | None
 
@@ -39,7 +39,7 @@ def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtyp
     x = x.to(dtype or x.dtype)
     require_float("mean", x)
     dims = wrap_dims(dim, x.ndim)
-    return x.reduce("add", dims, keepdim=keepdim) / _count(x, dims)
+    return x.reduce("add", dims, keepdim=keepdim) / x.count(dims, x.dtype)
 
 
 def _extreme(combiner: str, x: Array, dim: Dims, keepdim: bool) -> Array:
@@ -107,7 +107,7 @@ def var_mean(
     # torch accumulates in float64, and so loses nothing when the spread is small beside the mean.
     wide = x.to(torch.float64)
     centred = wide - mean(wide, dims, True)
-    freedom = (_count(x, dims) - cast(1 if correction is None else correction, torch.float64)).max(0)
+    freedom = (x.count(dims, torch.float64) - cast(1 if correction is None else correction, torch.float64)).max(0)
     variance = (centred * centred).reduce("add", dims, keepdim=keepdim) / freedom
     return variance.to(x.dtype), mean(wide, dims, keepdim).to(x.dtype)
 
@@ -139,7 +139,7 @@ def vector_norm(
     if isinstance(ord, Array) or x.size == 0 or (dtype or x.dtype).itemsize < x.dtype.itemsize:
         raise NotLoweredError
     size, dims = abs(x.to(dtype or x.dtype)), wrap_dims(dim, x.ndim)
-    if math.isinf(ord) or (_count(x, dims) == 1 and ord != 0):
+    if math.isinf(ord) or (_count(x, dims) == 1 and ord != 0 and not ignores_padding()):
         return size.reduce("max" if ord > 0 else "min", dims, keepdim=keepdim)
     if ord in (0, 1):
         return (size if ord == 1 else size.ne(0).to(size.dtype)).reduce("add", dims, keepdim=keepdim)

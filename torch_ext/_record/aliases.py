@@ -1,5 +1,6 @@
 """View ops. torch computes the new sizes and strides on a meta tensor, so none needs a lowering of its own."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -26,7 +27,7 @@ def _frozen(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=16384)
-def _geometry_after(
+def geometry_after(
     op: private.OpOverload, dtype: torch.dtype, geometry: Geometry, args: tuple[Any, ...], kwargs: tuple[Any, ...]
 ) -> Any:
     """The geometry and dtype of the result, or a list of them."""
@@ -44,7 +45,7 @@ def _view_after(recording: Recording, op: private.OpOverload, args: tuple[Any, .
     source.cell.require_live()
     recording.uses_storage_offsets |= schema.name.startswith("as_strided")
     frozen = tuple(map(_frozen, args[1:])), tuple((name, _frozen(value)) for name, value in kwargs.items())
-    result = _geometry_after(op, source.dtype, source.geometry, *frozen)
+    result = geometry_after(op, source.dtype, source.geometry, *frozen)
     if isinstance(result, list):
         return [source._replace(geometry=geometry) for geometry, _ in result]
     geometry, dtype = result
@@ -55,11 +56,14 @@ def _view_after(recording: Recording, op: private.OpOverload, args: tuple[Any, .
 
 def record_view(recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     views = _view_after(recording, op, args, kwargs)
-    # A view of a normal tensor is a normal tensor, in inference mode too, and the other way round.
-    if torch.is_inference_mode_enabled() != args[0].is_inference():
-        with torch.inference_mode(args[0].is_inference()):
-            return _wrap(recording, views)
-    return _wrap(recording, views)
+    with inference_mode_of(args[0]):
+        return _wrap(recording, views)
+
+
+def inference_mode_of(base: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A view of a normal tensor is a normal tensor, in inference mode too, and the other way round."""
+    differs = torch.is_inference_mode_enabled() != base.is_inference()
+    return torch.inference_mode(base.is_inference()) if differs else contextlib.nullcontext()
 
 
 def _wrap(recording: Recording, views: Any) -> Any:

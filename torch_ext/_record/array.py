@@ -8,7 +8,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -24,6 +24,7 @@ _COMPARISONS = frozenset(("eq", "ne", "lt", "le"))
 class _Graph(threading.local):
     def __init__(self) -> None:
         self.builder = _C.Builder()
+        self.padding: tuple[Shape, Sequence[Array | None]] | None = None
 
 
 graph = _Graph()  # where this thread's new nodes go
@@ -36,6 +37,20 @@ def building(builder: _C.Builder) -> Iterator[None]:
         yield
     finally:
         graph.builder = outer
+
+
+@contextlib.contextmanager
+def ignoring_padding(shape: Shape, lengths: Sequence["Array | None"]) -> Iterator[None]:
+    """Makes each reduction, which must be of this shape, stop at these lengths."""
+    graph.padding = (shape, lengths) if any(length is not None for length in lengths) else None
+    try:
+        yield
+    finally:
+        graph.padding = None
+
+
+def ignores_padding() -> bool:
+    return graph.padding is not None
 
 
 class NotLoweredError(Exception):
@@ -135,8 +150,39 @@ class Array:
 
     def reduce(self, combiner: str, dims: Sequence[int] | None = None, *, keepdim: bool = False) -> "Array":
         dims = range(self.ndim) if dims is None else sorted(dims)
-        result = emit("reduce", [self], dims=dims, combiner=combiner) if dims else self
+        terms = self._up_to_padding(combiner, dims) if graph.padding and dims else self
+        result = emit("reduce", [terms], dims=dims, combiner=combiner) if dims else self
         return result.reshape([1 if k in dims else n for k, n in enumerate(self.shape)]) if keepdim else result
+
+    def _up_to_padding(self, combiner: str, dims: Sequence[int]) -> "Array":
+        assert graph.padding is not None and graph.padding[0] == self.shape
+        start, lengths = constant(0, torch.int64), graph.padding[1]
+        stretches = [Stretch(k, start, length, self.shape[k]) for k in dims if (length := lengths[k]) is not None]
+        return window(self, stretches, constant(_identity(combiner, self.dtype), self.dtype)) if stretches else self
+
+    def count(self, dims: Sequence[int], dtype: torch.dtype) -> "Array":
+        """Of the terms of a reduction."""
+        lengths = [length for k in dims if graph.padding and (length := graph.padding[1][k]) is not None]
+        fixed = math.prod(self.shape[k] for k in dims if not graph.padding or graph.padding[1][k] is None)
+        return math.prod((length.to(dtype) for length in lengths), start=constant(fixed, dtype))
+
+
+def _identity(combiner: str, dtype: torch.dtype) -> float:
+    if combiner in ("add", "mul") or dtype is torch.bool:
+        return combiner in ("mul", "min")
+    if dtype.is_floating_point:
+        return math.inf if combiner == "min" else -math.inf
+    return torch.iinfo(dtype).max if combiner == "min" else torch.iinfo(dtype).min
+
+
+class Stretch(NamedTuple):
+    """`length` elements along one dimension, and never more than `bound`."""
+
+    dim: int
+    start: Array
+    length: Array
+    bound: int
+    step: int = 1
 
 
 class Weak(Array):
@@ -217,6 +263,13 @@ def zeros(shape: Shape, dtype: torch.dtype) -> Array:
 
 def iota(shape: Sequence[int], dim: int) -> Array:
     return emit("iota", [], shape=shape, dims=[dim], dtype=torch.int64)
+
+
+def window(x: Array, stretches: Sequence[Stretch], fill: Array) -> Array:
+    """Each stretch, followed by `fill` up to its bound."""
+    dims, starts, lengths, bounds, steps = zip(*stretches, strict=True)
+    shape = [bounds[dims.index(dim)] if dim in dims else extent for dim, extent in enumerate(x.shape)]
+    return emit("window", [x, fill, *starts, *lengths], shape=shape, dims=dims, steps=steps)
 
 
 def concat(parts: Sequence[Array], dim: int) -> Array:

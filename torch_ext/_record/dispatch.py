@@ -83,7 +83,7 @@ class Dispatcher(private.DispatchMode):
 
     def compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = _with_known_integers(op, args, kwargs)
-        on_device = _runs_on_device(op, args, kwargs)
+        on_device = runs_on_device(op, args, kwargs)
         lowering = _ops.lowering_for(op)
         if lowering is not None:
             try:
@@ -97,12 +97,18 @@ class Dispatcher(private.DispatchMode):
                 return result
         if lowering is None:
             try:
-                return self._decompose(op, args, kwargs)
+                return self.decompose(op, args, kwargs)
             except NotLoweredError:
                 pass
         if not decomposing.may_call_aten:
             raise NotLoweredError
         return self._call_aten(op, args, kwargs, on_device)
+
+    def compute_by_lowering(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        lowering = _ops.lowering_for(op)
+        if lowering is None:
+            raise NotLoweredError
+        return self._lower(lowering, op, args, kwargs, runs_on_device(op, args, kwargs))
 
     def _call_aten(self, op: Op, args: Args, kwargs: Kwargs, on_device: bool) -> Any:
         return record_aten_call(self.recording, op, args, kwargs, on_device)
@@ -155,7 +161,7 @@ class Dispatcher(private.DispatchMode):
                 f"to a tensor of shape {list(view.geometry.sizes)}"
             )
 
-    def _decompose(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def decompose(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """Uses torch's decomposition, unless that needs ATen anyway: one call is better than several."""
         schema = private.schema_of(op)
         is_required = schema.name in _ALWAYS_DECOMPOSED
@@ -245,7 +251,7 @@ def require_known_device(device: torch.device) -> None:
         raise ArgumentError.at(f"There is no device {device}", f"The only one is {storages.NAME}:0.")
 
 
-def _runs_on_device(op: Op, args: Args, kwargs: Kwargs) -> bool:
+def runs_on_device(op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Refuses a mix of devices, as torch's own kernels do. 0-dim tensors and indices may be on the CPU."""
     if kwargs.get("layout") not in (None, torch.strided):
         raise UnsupportedError.at(f"Compiled code cannot make a {kwargs['layout']} tensor")

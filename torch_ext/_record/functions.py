@@ -19,6 +19,7 @@ from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
 from torch_ext._record.tensor import RecordedTensor
+from torch_ext._varying.tensor import VaryingTensor, sizes_as_numbers, sizes_of
 
 Function = Callable[..., Any]
 _HANDLERS: dict[Function, Function] = {}
@@ -50,7 +51,8 @@ class FunctionInterceptor(TorchFunctionMode):
                 return form(*args, **kwargs)
         try:
             if handler is None:
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                return sizes_as_numbers(result) if recording.has_varying_sizes and recording.is_user_code else result
             recording.builder.set_line(user_line())
             return handler(recording, func, *args, **kwargs)
         except private.ValueNeededError:
@@ -69,7 +71,47 @@ def _get_item(recording: Recording, func: Function, tensor: Tensor, index: Any) 
 
 @handles(Tensor.__setitem__)
 def _set_item(recording: Recording, func: Function, tensor: Tensor, index: Any, value: Any) -> None:
-    func(*indexing.resolve(recording, tensor, index), value)
+    part, rest = indexing.resolve(recording, tensor, index)
+    is_basic = all(x is None or x is Ellipsis or isinstance(x, int | slice) for x in private.tree_leaves(rest))
+    if not (is_basic and any(isinstance(x, VaryingTensor) for x in (part, value))):
+        func(part, rest, value)
+    elif isinstance(value, Tensor):
+        # torch's own assignment would ask whether the sizes are equal.
+        part = part[rest]
+        while value.ndim > part.ndim and sizes_of(value)[0].bound == 1:
+            value = value.squeeze(0)
+        part.copy_(value)
+    else:
+        part[rest].fill_(value)
+
+
+@handles(Tensor.__len__)
+def _length(recording: Recording, func: Function, tensor: Tensor) -> Any:
+    return tensor.sizes[0].assume_usual("len()") if isinstance(tensor, VaryingTensor) else func(tensor)
+
+
+def _folds_badly(left: Any, right: Any) -> bool:
+    """torch would join the left operand's leading dimensions, which moves its padding."""
+    is_by_matrix = isinstance(left, VaryingTensor) and isinstance(right, Tensor) and right.ndim <= 2
+    return is_by_matrix and any(size.known is None for size in left.sizes[1:-1])
+
+
+@handles(torch.matmul, Tensor.matmul, Tensor.__matmul__)
+def _matmul(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 2 or kwargs or not _folds_badly(*args):
+        return func(*args, **kwargs)
+    left, right = args
+    matrix = right if right.ndim == 2 else right[:, None]
+    product = left @ matrix.expand(*left.shape[:-2], -1, -1)
+    return product if right.ndim == 2 else product.squeeze(-1)
+
+
+@handles(torch.nn.functional.linear)
+def _linear(recording: Recording, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not _folds_badly(input, weight):
+        return func(input, weight, bias)
+    product = _matmul(recording, torch.matmul, input, weight.t())
+    return product if bias is None else product + bias
 
 
 @handles(Tensor.select, torch.select)
@@ -79,11 +121,16 @@ def _select(recording: Recording, func: Function, input: Tensor, dim: int, index
 
 @handles(Tensor.narrow, torch.narrow)
 def _narrow(recording: Recording, func: Function, input: Tensor, dim: int, start: Any, length: Any) -> Any:
-    return func(input, dim, indexing.known_bound(recording, start), indexing.known_bound(recording, length))
+    start, length = (indexing.known_if_possible(recording, bound) for bound in (start, length))
+    if any(isinstance(x, Tensor) for x in (start, length)) or isinstance(input, VaryingTensor):
+        return indexing.narrowed(recording, input, dim, start, length)
+    return func(input, dim, start, length)
 
 
 @handles(Tensor.item)
 def _item(recording: Recording, func: Function, tensor: Tensor) -> Any:
+    if isinstance(tensor, VaryingTensor):
+        tensor = RecordedTensor.over(tensor.fixed_view("item()"))
     if tensor.numel() != 1:
         raise OperandError.at(f"item() needs one element, but the tensor has {tensor.numel()}")
     if tensor.dtype.is_complex:

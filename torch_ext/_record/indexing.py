@@ -1,18 +1,24 @@
-"""`x[i]` where `i` is recorded. torch would ask for the index's value before any op is dispatched."""
+"""`x[i]` and `x[:i]` where `i` is recorded. torch would ask for the index's value before any op is dispatched."""
 
+import operator
 from typing import Any
 
 import torch
 
 from torch_ext._errors import IndexRangeError, OperandError, UnsupportedError
 from torch_ext._ops.indexing import checked_index
-from torch_ext._record.array import Array
+from torch_ext._ops.promotion import wrap_dim
+from torch_ext._record.array import Array, check, where
 from torch_ext._record.dtypes import MASK_DTYPES
 from torch_ext._record.inspection import evaluate, is_knowable
-from torch_ext._record.number import Number
+from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import Recording
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._record.views import Pick
+from torch_ext._torch_private.sizes import as_size
+from torch_ext._varying.bounds import extent_of, literal_extent
+from torch_ext._varying.extent import Extent
+from torch_ext._varying.tensor import VaryingTensor, sizes_of
 
 
 def is_scalar_index(index: object) -> bool:
@@ -26,6 +32,8 @@ def is_scalar_index(index: object) -> bool:
 
 def select(recording: Recording, tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
     """`tensor.select(dim, index)`: a view, so writing to it writes to the tensor."""
+    if isinstance(tensor, VaryingTensor):
+        return torch.ops.aten.select.int(tensor, dim, as_size(extent_of(recording.read(index))))  # type: ignore[no-any-return]
     return pick(tensor, dim, checked_index(recording.read(index), tensor.size(dim), dim, wraps=True))
 
 
@@ -44,18 +52,46 @@ def pick(tensor: torch.Tensor, dim: int, position: Array) -> torch.Tensor:
     return result
 
 
-def known_bound(recording: Recording, bound: Any) -> Any:
-    if not isinstance(bound, torch.Tensor):
+def known_if_possible(recording: Recording, bound: Any) -> Any:
+    """A bound of a slice as a Python number, unless only the running program knows it."""
+    if not isinstance(bound, torch.Tensor) or not is_knowable(value := recording.read(bound)):
         return bound
-    value = recording.read(bound)
-    if not is_knowable(value):
-        raise UnsupportedError.at(
-            "A slice whose bounds depend on the loop is not supported",
-            "Index with a tensor, as in x[i + torch.arange(k)], or mask with torch.where.",
-        )
     known = evaluate(recording, value, "A slice")
     with recording.running(user_code=False):
         return known.item()
+
+
+def _is_recorded(part: Any) -> bool:
+    return isinstance(part, slice) and any(isinstance(x, torch.Tensor) for x in (part.start, part.stop, part.step))
+
+
+def _recorded_bound(recording: Recording, bound: Any) -> Extent:
+    if not isinstance(bound, torch.Tensor):
+        return literal_extent(operator.index(bound))
+    if bound.numel() != 1 or bound.dtype.is_floating_point or bound.dtype.is_complex:
+        raise OperandError.at("A slice's bound must be one integer", "Use // to divide.")
+    return extent_of(recording.read(bound).reshape(()))
+
+
+def sliced(recording: Recording, tensor: torch.Tensor, dim: int, part: slice) -> torch.Tensor:
+    if isinstance(part.step, torch.Tensor):
+        raise UnsupportedError.at("A slice's step cannot depend on the loop", "Index with i * torch.arange(k).")
+    bounds = [part.start, part.stop]
+    if _is_recorded(part):
+        recording.has_varying_sizes = True
+        bounds = [None if bound is None else as_size(_recorded_bound(recording, bound)) for bound in bounds]
+    return torch.ops.aten.slice.Tensor(tensor, dim, *bounds, 1 if part.step is None else part.step)  # type: ignore[no-any-return]
+
+
+def narrowed(recording: Recording, tensor: torch.Tensor, dim: int, start: Any, length: Any) -> torch.Tensor:
+    """`narrow`, which refuses what a slice would clamp."""
+    first, count = (_recorded_bound(recording, bound) for bound in (start, length))
+    size = sizes_of(tensor)[wrap_dim(dim, tensor.ndim)].array()
+    position = where(first.array() < 0, first.array() + size, first.array())
+    fits = (position >= 0) & (count.array() >= 0) & (count.array() <= size - position)
+    check(fits, IndexRangeError, "narrow from {} does not fit the tensor", detail=first.array())
+    begin = Number.holding(position)
+    return sliced(recording, tensor, dim, slice(begin, begin + length))
 
 
 def _dims_taken(index: Any) -> int:
@@ -86,17 +122,19 @@ def tensor_from(data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 
 def resolve(recording: Recording, tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
-    """Applies the recorded integers of an index. Returns the view and what is left of the index."""
+    """Applies the recorded integers and slices of an index. Returns the view and what is left of the index."""
     parts = []
     for part in index if isinstance(index, tuple) else (index,):
         if isinstance(part, slice):
-            part = slice(*(known_bound(recording, bound) for bound in (part.start, part.stop, part.step)))
+            part = slice(*(known_if_possible(recording, bound) for bound in (part.start, part.stop, part.step)))
         elif isinstance(part, Number) and part.dtype.is_floating_point:
             raise OperandError.at("An index must be an integer, but this one is a float", "Use // to divide.")
         elif type(part) in (list, tuple) and holds_tensor(part):
             part = tensor_from(part)
         parts.append(part)
-    if not any(map(is_scalar_index, parts)):
+    # torch's own indexing would compare its integers with the sizes.
+    varies = isinstance(tensor, VaryingTensor) or any(map(_is_recorded, parts))
+    if not varies and not any(map(is_scalar_index, parts)):
         return tensor, tuple(parts) if isinstance(index, tuple) else parts[0]
 
     taken = [_dims_taken(part) for part in parts]
@@ -106,7 +144,11 @@ def resolve(recording: Recording, tensor: torch.Tensor, index: Any) -> tuple[tor
     for part, count in zip(parts, taken, strict=True):
         if is_scalar_index(part):
             tensor = select(recording, tensor, dim, part)
+        elif varies and type(as_python_number(part)) is int:
+            tensor = tensor.select(dim, part)
         else:
+            if varies and isinstance(part, slice):
+                tensor, part = sliced(recording, tensor, dim, part), slice(None)
             dim += skipped if part is Ellipsis else count
             rest.append(part)
     return tensor, tuple(rest)

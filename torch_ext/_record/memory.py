@@ -1,11 +1,12 @@
 """Storage while it is being recorded. Aliasing is exact, because views share a cell as they share memory."""
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 
+from torch_ext import _C
 from torch_ext._errors import AliasError, OperandError, StateError
 from torch_ext._record.array import Array, graph
 from torch_ext._record.strides import Geometry
@@ -32,6 +33,10 @@ class Scope:
         self.before: dict[Cell, Array] = {}  # what outer cells held
         self.last_reads: dict[Cell, int] = {}
         self.first_writes: dict[Cell, int] = {}
+        self.variables: list[tuple[str, _C.Value]] = []  # of its loop, by the names that errors use
+        # Sizes that vary, by their keys, as they were first computed here.
+        self.extents: dict[Hashable, Array] = {}
+        self.size_numbers: dict[Hashable, Any] = {}
 
     def inherit_reads(self, inner: "Scope") -> None:
         """Counts what a closed region read as read now, since a loop's later steps follow its writes."""

@@ -112,6 +112,8 @@ class Recording:
         # What a reused recording must verify before each run.
         self.assumptions: list[Callable[[], bool]] = []
         self.uses_storage_offsets = False
+        self.has_varying_sizes = False
+        self.extent_by_stamp: dict[tuple[int, int], Any] = {}  # the Extent that each such node computes
         self.handles: dict[int, Handle] = {}  # by the tensor's id
         # A captured tensor that lies inside one of these is a view of it, rather than an input of its own.
         self._covers = covers
@@ -164,6 +166,7 @@ class Recording:
         for scope in self._all_scopes:
             scope.last_reads.clear()
             scope.first_writes.clear()
+            scope.size_numbers.clear()
 
     def add_input(self, source: Source, like: torch.Tensor, geometry: Geometry) -> View:
         """A view of memory outside the program, which is arranged as `geometry` says."""

@@ -10,7 +10,7 @@ from torch_ext._record.array import Array, check, constant
 from torch_ext._record.memory import View
 from torch_ext._record.strides import as_run, have_crossing_elements, walk_of
 
-_MESSAGE = ("An op writes in place to memory that it also reads at other positions", "Clone the operand first.")
+MESSAGE = ("An op writes in place to memory that it also reads at other positions", "Clone the operand first.")
 
 
 def _start_of(view: View) -> Array:
@@ -27,7 +27,7 @@ def _check_runs(read: View, written: View) -> None:
     if stride > 1:
         is_apart = is_apart | distance.rem(stride).ne(0)
     is_aligned = walk_of(read.geometry) == walk_of(written.geometry)
-    check(is_apart | distance.eq(0) if is_aligned else is_apart, AliasError, *_MESSAGE)
+    check(is_apart | distance.eq(0) if is_aligned else is_apart, AliasError, *MESSAGE)
 
 
 def refuse_crossing(read: View, written: View) -> None:
@@ -36,4 +36,4 @@ def refuse_crossing(read: View, written: View) -> None:
     if read.picks or written.picks:
         _check_runs(read, written)
     elif have_crossing_elements(read.geometry, written.geometry):
-        raise AliasError.at(*_MESSAGE)
+        raise AliasError.at(*MESSAGE)

@@ -133,6 +133,7 @@ class Box(NamedTuple):
     steps: Shape
     view_dims: Shape
     picked_axes: Shape  # for each pick, the axis of `shape` that it moves along
+    view_axes: Shape  # the same for each of `view_dims`
 
 
 class _Stretch(NamedTuple):
@@ -143,7 +144,7 @@ class _Stretch(NamedTuple):
     dims: Shape
 
 
-def _merged(stretches: Sequence[_Stretch], apart: range = range(0)) -> list[_Stretch]:
+def _merged(stretches: Sequence[_Stretch], apart: Shape = ()) -> list[_Stretch]:
     merged: list[_Stretch] = []
     for inner in stretches:
         outer = merged[-1] if merged else None
@@ -183,12 +184,12 @@ def _split_run(run: _Stretch, start: int, parts: Sequence[_Stretch]) -> list[_Ax
 
 
 def _axes_by_run(
-    runs: Sequence[_Stretch], view: Sequence[_Stretch], offset: int, picks: range
+    runs: Sequence[_Stretch], view: Sequence[_Stretch], offset: int, apart: Shape
 ) -> list[list[_Axis]] | None:
     divided = []
     remaining = list(view)
     for run in runs:
-        parts = _merged(list(itertools.takewhile(lambda part: part.stride >= run.stride, remaining)), picks)  # noqa: B023
+        parts = _merged(list(itertools.takewhile(lambda part: part.stride >= run.stride, remaining)), apart)  # noqa: B023
         remaining = remaining[sum(len(part.dims) for part in parts) :]
         start, offset = divmod(offset, run.stride)
         axes = _split_run(run, start, parts) if 0 <= start < run.length else None
@@ -199,14 +200,17 @@ def _axes_by_run(
 
 
 @functools.lru_cache(maxsize=16384)
-def find_box(base: Geometry, view: Geometry, pick_count: int) -> Box | None:
-    """The view as a slice of the base, if it is one. The view's last `pick_count` dimensions are picks."""
+def find_box(base: Geometry, view: Geometry, pick_count: int, apart: Shape = ()) -> Box | None:
+    """The view as a slice of the base, if it is one.
+
+    The view's last `pick_count` dimensions are picks. Each of those, and each of `apart`, gets an axis of its own.
+    """
     picks = range(len(view.sizes) - pick_count, len(view.sizes))
     wanted = [_Stretch(view.sizes[dim], view.strides[dim], (dim,)) for dim in view.moving_dims()]
     own = [_Stretch(base.sizes[dim], base.strides[dim], (dim,)) for dim in base.moving_dims()]
     # The base's own dimensions come first, since they need no copy of it in another order.
     for runs in (own, _merged(own)):
-        divided = _axes_by_run(runs, wanted, view.offset - base.offset, picks)
+        divided = _axes_by_run(runs, wanted, view.offset - base.offset, (*apart, *picks))
         if divided is None:
             continue
         groups = list(zip((run.dims for run in runs), divided, strict=True))
@@ -226,5 +230,6 @@ def find_box(base: Geometry, view: Geometry, pick_count: int) -> Box | None:
             tuple(axis.step for axis in axes),
             tuple(dim for axis in axes for dim in axis.dims if dim not in picks),
             tuple(next(k for k, axis in enumerate(axes) if dim in axis.dims) for dim in picks),
+            tuple(k for k, axis in enumerate(axes) for dim in axis.dims if dim not in picks),
         )
     return None

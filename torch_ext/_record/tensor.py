@@ -17,6 +17,10 @@ def _escaped(*_args: Any, **_kwargs: Any) -> NoReturn:
     raise escaped_error()
 
 
+def device_of(view: View) -> torch.device:
+    return torch.device(storages.NAME, 0) if view.cell.is_on_device else _CPU
+
+
 class RecordedTensor(torch.Tensor):
     recorded_view: View
     # Only here may the object itself change shape or storage, since the change is not carried.
@@ -26,8 +30,7 @@ class RecordedTensor(torch.Tensor):
 
     @classmethod
     def over(cls, view: View, made_in: Scope | None = None) -> Self:
-        device = torch.device(storages.NAME, 0) if view.cell.is_on_device else _CPU
-        tensor = private.hollow_tensor(cls, view.dtype, *view.geometry, device)
+        tensor = private.hollow_tensor(cls, view.dtype, *view.geometry, device_of(view))
         tensor.recorded_view = view
         tensor.made_in = made_in
         return tensor

@@ -15,10 +15,10 @@ from torch_ext._errors import user_line
 from torch_ext._options import current_options
 from torch_ext._record import gradients, overlaps
 from torch_ext._record.array import Array
-from torch_ext._record.dispatch import Dispatcher
 from torch_ext._record.functions import FunctionInterceptor
 from torch_ext._record.recording import Recording
 from torch_ext._record.sources import Captured, RandomState, Source
+from torch_ext._varying.dispatch import VaryingDispatcher
 
 
 class Trace:
@@ -117,7 +117,7 @@ def make_trace(
     covers: list[torch.Tensor] = []
     while True:
         recording = Recording(is_reused=is_reused, covers=covers)
-        with recording.activated(), FunctionInterceptor(recording), Dispatcher(recording):
+        with recording.activated(), FunctionInterceptor(recording), VaryingDispatcher(recording):
             recording.builder.set_line(user_line())
             made = record(recording)
             if covers or not (covers := _missing_covers(recording)):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torch_ext._errors import UnsupportedError
-from torch_ext._record.array import Array, check, constant, emit, iota, zeros
+from torch_ext._record.array import Array, Stretch, check, constant, emit, iota, zeros
 from torch_ext._record.strides import Box, Geometry, find_box
 
 
@@ -87,10 +87,47 @@ def write_view(value: Array, base: Geometry, view: Geometry, picks: Sequence[Pic
     box = find_box(base, _with_picks(view, picks), len(picks))
     if box is None:
         return emit("scatter", [value, update, *_element_indices(base, view, picks)], dims=range(value.ndim))
-    moving = sorted(box.view_dims)
-    part = update.reshape([view.sizes[dim] for dim in moving])
-    part = part.transpose([moving.index(dim) for dim in box.view_dims]).reshape(box.counts)
+    part = _in_order_of(box, update).reshape(box.counts)
     if box.counts != box.shape:
         whole = value.transpose(box.order).reshape(box.shape)
         part = emit("update_slice", [whole, part, *_starts(box, picks)], steps=box.steps)
-    return part.reshape([base.sizes[dim] for dim in box.order]).transpose(inverse(box.order))
+    return _as_base(base, box, part)
+
+
+def _in_order_of(box: Box, update: Array) -> Array:
+    moving = sorted(box.view_dims)
+    part = update.reshape([update.shape[dim] for dim in moving])
+    return part.transpose([moving.index(dim) for dim in box.view_dims])
+
+
+def _as_base(base: Geometry, box: Box, whole: Array) -> Array:
+    return whole.reshape([base.sizes[dim] for dim in box.order]).transpose(inverse(box.order))
+
+
+def _update_window(whole: Array, part: Array, starts: list[Array], steps: list[int], along: Sequence[Stretch]) -> Array:
+    for stretch in along:
+        moved = stretch.start if steps[stretch.dim] == 1 else stretch.start * steps[stretch.dim]
+        starts[stretch.dim] = starts[stretch.dim] + moved
+        steps[stretch.dim] *= stretch.step
+    lengths = [stretch.length for stretch in along]
+    return emit("update_window", [whole, part, *starts, *lengths], dims=[stretch.dim for stretch in along], steps=steps)
+
+
+def write_window(
+    value: Array, base: Geometry, view: Geometry, picks: Sequence[Pick], stretches: Sequence[Stretch], update: Array
+) -> Array:
+    """`write_view` for the part of the view that lies in the stretches."""
+    if update.size == 0:
+        return value
+    dims = tuple(stretch.dim for stretch in stretches)
+    box = find_box(base, _with_picks(view, picks), len(picks), dims)
+    if box is None or not set(dims) <= set(box.view_dims):
+        starts = [constant(0, torch.int64)] * update.ndim
+        whole = _update_window(read_view(value, base, view, picks), update, starts, [1] * update.ndim, stretches)
+        return write_view(value, base, view, picks, whole)
+    along = [stretch._replace(dim=box.view_axes[box.view_dims.index(stretch.dim)]) for stretch in stretches]
+    counts = list(box.counts)
+    for stretch in along:
+        counts[stretch.dim] = stretch.bound
+    whole, part = value.transpose(box.order).reshape(box.shape), _in_order_of(box, update).reshape(counts)
+    return _as_base(base, box, _update_window(whole, part, _starts(box, picks), list(box.steps), along))

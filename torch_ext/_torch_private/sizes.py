@@ -1,0 +1,134 @@
+"""Takes sizes that only the running program knows through torch's C++, as the nodes of SymInts and SymBools.
+
+So torch's own code for `linear` or `einsum` cannot mistake such a size for a number.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+
+class _Node:
+    """`held` is an Extent or a Condition."""
+
+    def __init__(self, held: Any) -> None:
+        self.held = held
+
+    def _false(self) -> bool:
+        return False
+
+    is_int = is_bool = is_float = is_nested_int = is_constant = has_hint = _false
+
+    def nested_int(self) -> None:
+        return None
+
+    def clone(self) -> "_Node":
+        return self
+
+    def str(self) -> Any:
+        return repr(self.held)
+
+    _graph_repr = __repr__ = str
+
+    def __getattr__(self, name: Any) -> Any:
+        if name.startswith("_") or name == "shape_env":
+            raise AttributeError(name)
+        raise self.held.unknown_error()
+
+
+def _forwarded(result: Callable[[Any], _Node], function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *nodes: result(function(*(node.held for node in nodes)))
+
+
+class ConditionNode(_Node):
+    def is_bool(self) -> bool:
+        return True
+
+    def wrap_bool(self, truth: bool) -> "ConditionNode":
+        return ConditionNode(self.held.constant(truth))
+
+    def guard_bool(self, *_where: object) -> Any:
+        return self.held.assume(self.held.guess)
+
+    bool_ = guard_bool
+
+    def expect_true(self, *_where: object) -> Any:
+        return self.held.assume(True)
+
+    def guard_or_false(self, *_where: object) -> bool:
+        return self.held.known is True
+
+    statically_known_true = guard_or_false
+
+    def guard_or_true(self, *_where: object) -> bool:
+        return self.held.known is not False
+
+    def guard_size_oblivious(self, *_where: object) -> Any:
+        return self.held.guess
+
+    sym_and = and_ = _forwarded(lambda held: ConditionNode(held), operator.and_)
+    sym_or = or_ = _forwarded(lambda held: ConditionNode(held), operator.or_)
+    sym_not = _forwarded(lambda held: ConditionNode(held), operator.invert)
+
+
+class SizeNode(_Node):
+    def is_int(self) -> bool:
+        return True
+
+    @property
+    def number(self) -> Any:
+        """As for a `SymbolicNumber`, where it stands for a Scalar."""
+        return self.held.as_number()
+
+    def maybe_as_int(self) -> Any:
+        return self.held.known if self.held.source is None else None
+
+    def guard_int(self, *_where: object) -> Any:
+        return self.held.assume_usual()
+
+    int_ = guard_int
+
+    def wrap_int(self, number: int) -> "SizeNode":
+        return SizeNode(self.held.constant(number))
+
+    def wrap_bool(self, truth: bool) -> ConditionNode:
+        return ConditionNode(self.held.compare("eq", self.held).constant(truth))
+
+    def _is_dense(self, sizes: Sequence["SizeNode"], strides: Sequence["SizeNode"]) -> ConditionNode:
+        expected = self.held.constant(1)
+        for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
+            if size.held.known != 1 and stride.held != expected:
+                return self.wrap_bool(False)
+            expected *= size.held
+        return self.wrap_bool(True)
+
+    def _no(self, *_geometry: object) -> ConditionNode:
+        return self.wrap_bool(False)
+
+    is_contiguous = is_non_overlapping_and_dense = _is_dense
+    is_channels_last_contiguous_2d = is_channels_last_contiguous_3d = _no
+    is_channels_last_strides_2d = is_channels_last_strides_3d = _no
+
+
+for _name, _function in {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
+    "int_floordiv": operator.floordiv,
+    "sym_min": lambda a, b: a.min(b),
+    "sym_max": lambda a, b: a.max(b),
+}.items():
+    setattr(SizeNode, _name, _forwarded(SizeNode, _function))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(SizeNode, _name, _forwarded(ConditionNode, lambda a, b, name=_name: a.compare(name, b)))
+
+
+def as_size(extent: Any) -> Any:
+    """What torch takes for an Extent."""
+    node = SizeNode(extent)
+    return torch.SymInt(node) if node.maybe_as_int() is None else extent.known
+
+
+def extent_in(value: object) -> Any:
+    """The Extent that `as_size` was given, or None."""
+    return value.node.held if isinstance(value, torch.SymInt) and isinstance(value.node, SizeNode) else None

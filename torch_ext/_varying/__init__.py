@@ -1,0 +1,1 @@
+"""Tensors whose sizes only the running program knows, such as `x[:i]`."""

@@ -1,0 +1,85 @@
+"""Records an op that meets a size which varies: by a rule, as simpler ops, or checked to have its usual size."""
+
+from typing import Any
+
+import torch
+
+from torch_ext import _torch_private as private
+from torch_ext._record.aliases import inference_mode_of
+from torch_ext._record.array import NotLoweredError, ignores_padding
+from torch_ext._record.dispatch import Args, Dispatcher, Handler, Kwargs, Op, decomposing, runs_on_device
+from torch_ext._record.number import Number
+from torch_ext._record.tensor import RecordedTensor
+from torch_ext._torch_private.sizes import as_size, extent_in
+from torch_ext._varying.bounds import extent_of, is_size
+from torch_ext._varying.ops import Call, rule_for
+from torch_ext._varying.tensor import VaryingTensor
+from torch_ext._varying.views import VIEW_RULES
+
+
+def _varies(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(map(_varies, value))
+    return isinstance(value, VaryingTensor) or extent_in(value) is not None
+
+
+class VaryingDispatcher(Dispatcher):
+    def record(self, handler: Handler, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if self.recording.has_varying_sizes and (_varies(args) or _varies(list(kwargs.values()))):
+            return super().record(lambda *_: self._record_varying(handler, op, args, kwargs), op, args, kwargs)
+        if self.recording.has_varying_sizes and op is torch.ops.aten._local_scalar_dense.default:
+            # A size that the user has read goes back to torch as one.
+            is_integer = isinstance(args[0], Number) and args[0].dtype is torch.int64
+            if is_integer and is_size(extent := extent_of(args[0].array())):
+                return as_size(extent)
+        return super().record(handler, op, args, kwargs)
+
+    def _record_varying(self, handler: Handler, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        schema = private.schema_of(op)
+        if handler is Dispatcher._metadata:
+            return handler(self, op, args, kwargs)
+        is_scalar_only = not any(
+            _varies(value) and (name in schema.integers or not isinstance(value, torch.SymInt))
+            for name, value in (*zip(schema.parameters, args, strict=False), *kwargs.items())
+        )
+        if is_scalar_only and schema.name != "arange":
+            return handler(self, op, args, kwargs)
+        for attempt in (self._by_rule, self._as_simpler_ops):
+            try:
+                return attempt(op, args, kwargs)
+            except NotLoweredError:
+                pass
+        targets = {id(x): x for x in private.tree_leaves((args, kwargs)) if isinstance(x, VaryingTensor)}
+        fixed = {key: RecordedTensor.over(x.fixed_view(str(op))) for key, x in targets.items()}
+        args, kwargs = private.tree_map(
+            lambda x: extent.assume_usual(str(op)) if (extent := extent_in(x)) is not None else fixed.get(id(x), x),
+            (args, kwargs),
+        )
+        originals = {id(twin): targets[key] for key, twin in fixed.items()}
+        return private.tree_map(lambda x: originals.get(id(x), x), handler(self, op, args, kwargs))
+
+    def _by_rule(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        schema = private.schema_of(op)
+        if view_rule := VIEW_RULES.get(schema.name) or VIEW_RULES.get(f"{schema.name}.{schema.overload}"):
+            with inference_mode_of(args[0]):
+                return view_rule(op, *args, **kwargs)
+        rule = rule_for(op)
+        if rule is None:
+            raise NotLoweredError
+        named = dict(zip(schema.parameters, args, strict=False)) | kwargs
+        return rule(Call(op, named, frozenset(kwargs), runs_on_device(op, args, kwargs), self._compute_padded))
+
+    def _compute_padded(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """Only a lowering knows to leave the padding out of a reduction."""
+        return self.compute_by_lowering(op, args, kwargs) if ignores_padding() else self.compute(op, args, kwargs)
+
+    def _as_simpler_ops(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if private.is_composite(op):
+            with self.recording_inner_ops():
+                result = op.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        sizes = [size for x in private.tree_leaves((args, kwargs)) if isinstance(x, VaryingTensor) for size in x.sizes]
+        if all(size.is_usual for size in sizes) and not decomposing.ops:
+            raise NotLoweredError
+        return self.decompose(op, args, kwargs)
