@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import loop_suite, memory_suite, op_suite, packing_suite
+from benchmarks import loop_suite, memory_suite, op_suite, packing_suite, slice_suite
 from benchmarks.loops import WORKLOADS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help="loops, memory, packing, recording or top-k; all by default"
+        "suites", nargs="*", metavar="SUITE", help="loops, memory, packing, recording, slices or top-k; all by default"
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
     parser.add_argument("--skip", nargs="+", choices=["jax", "inductor"], default=[], help="Inductor takes minutes")
@@ -33,6 +33,7 @@ def main() -> None:
         "loops": lambda: loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds),
         "memory": lambda: memory_suite.run(arguments.workloads, "jax" not in arguments.skip),
         "packing": lambda: packing_suite.run(arguments.problems, arguments.time_limit),
+        "slices": lambda: slice_suite.run(arguments.rounds),
         "top-k": lambda: op_suite.top_k(arguments.rounds),
         # Last, so that the other suites run in a process that has no device.
         "recording": lambda: op_suite.recording(arguments.rounds),

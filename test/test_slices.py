@@ -302,8 +302,7 @@ def test_a_written_slice_is_updated_in_place():
 
         tx.fori_loop(0, 9, step, None)
 
-    text = tx.lower(fill, torch.zeros(2, 4, 1000, 16), torch.ones(4, 1, 16)).kernel_text()
-    assert "arena" not in text.partition("loop:")[0].replace("arena of 0", ""), text
+    assert tx.lower(fill, torch.zeros(2, 4, 1000, 16), torch.ones(4, 1, 16)).memory_plan().arena_bytes == 0
 
 
 @pytest.mark.parametrize(

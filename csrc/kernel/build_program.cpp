@@ -75,16 +75,16 @@ class RegionWriter {
       for (const Value& operand : unlisted_reads(*node)) last_reads_[operand] = node->stamp;
     }
     for (const Value& result : region.results) last_reads_[result] = kRegionEnd;
+    for (const auto& [value, last_read] : last_reads_) {
+      const auto place = places_.find(value);
+      if (place == places_.end()) continue;
+      uint64_t& latest = last_reads_of_buffers_[place->second.buffer];
+      latest = std::max(latest, last_read);
+    }
   }
 
   // Lets the region overwrite a buffer once it has read what is in there now.
-  void own(BufferId buffer) {
-    uint64_t& busy_until = busy_until_[buffer];
-    for (const auto& [value, last_read] : last_reads_) {
-      const auto place = places_.find(value);
-      if (place != places_.end() && place->second.buffer == buffer) busy_until = std::max(busy_until, last_read);
-    }
-  }
+  void own(BufferId buffer) { busy_until_[buffer] = last_reads_of_buffers_[buffer]; }
 
   // Asks that a result be computed straight into an owned buffer.
   void prefer(const Value& result, BufferId buffer) {
@@ -418,6 +418,7 @@ class RegionWriter {
   const bool is_in_loop_;
 
   ValueMap<uint64_t> last_reads_;
+  std::unordered_map<BufferId, uint64_t> last_reads_of_buffers_;  // of what they hold as the region starts
   std::unordered_map<BufferId, uint64_t> busy_until_;  // has the buffers that this region may write
   ValueMap<BufferId> preferred_;
   std::set<BufferId> reserved_;  // for the values that prefer them

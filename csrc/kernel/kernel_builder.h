@@ -36,6 +36,8 @@ class KernelBuilder {
   Reg load(int slot, DType dtype, const Index& address, Lanes lanes, Reg mask = kNone, bool fresh = false);
   void store(int slot, const Index& address, Lanes lanes, Reg value);
 
+  // An instruction that stays where it is written.
+  Reg ordered(Instruction instruction);
   Reg variable(Reg first);
   Reg read(Reg variable);
   void write(Reg variable, Reg value);
@@ -54,7 +56,6 @@ class KernelBuilder {
   };
 
   Reg pure(Instruction instruction);
-  Reg ordered(Instruction instruction);
   Reg define(Instruction instruction, int level);
   Instruction access(Code code, int slot, DType dtype, Index address, Lanes lanes);
 

@@ -65,9 +65,8 @@ class KernelWriter {
 
   WrittenKernel finish() {
     kernel::Kernel kernel = builder_.finish();
-    for (auto& [reg, instruction] : services_) kernel.instructions[reg] = std::move(instruction);
     kernel.slots = static_cast<int>(buffers_.size());
-    kernel.calls_services = !services_.empty();
+    kernel.calls_services = calls_services_;
     if (is_shared_) kernel.shards_slot = slot_of(around_.frame);
     kernel.cycles = kAssumedCycles;
     return {std::move(kernel), std::move(buffers_)};
@@ -95,9 +94,9 @@ class KernelWriter {
     return builder_.at(value).dtype == dtype ? value : builder_.apply(Op::Convert, {value}, dtype);
   }
 
-  // The builder holds its place in the order with a variable.
   void call_service(Instruction instruction) {
-    services_.emplace_back(builder_.variable(builder_.constant(0)), std::move(instruction));
+    builder_.ordered(std::move(instruction));
+    calls_services_ = true;
   }
 
   void require_within(Reg value, Reg begin, std::optional<Reg> end, std::string failure) {
@@ -322,7 +321,7 @@ class KernelWriter {
   std::vector<std::string>& failures_;
   kernel::KernelBuilder builder_;
   std::vector<BufferId> buffers_;
-  std::vector<std::pair<Reg, Instruction>> services_;
+  bool calls_services_ = false;
   std::map<Expr, Index> integers_;
   std::map<TensorPtr, View> views_;
   std::map<FormulaPtr, Reg> totals_;
