@@ -17,6 +17,7 @@ void bind_ir(py::module_& module);
 void bind_lowering(py::module_& module);
 void bind_runtime(py::module_& module);
 void bind_planner(py::module_ module);
+void bind_gradient(py::module_ module);
 void bind_nest(py::module_ module);
 
 // The innermost line on Python's stack that is in none of the library paths.

@@ -12,5 +12,6 @@ PYBIND11_MODULE(_C, module) {
   bind_lowering(module);
   bind_runtime(module);
   bind_planner(module.def_submodule("planner"));
+  bind_gradient(module.def_submodule("gradient"));
   bind_nest(module.def_submodule("nest"));
 }

@@ -142,6 +142,7 @@ class RegionWriter {
       case Op::UpdateWindow:
       case Op::Scatter: return write_update(value);
       case Op::Reshape: return settle(value, dense_buffer_of(node->operands[0]));
+      case Op::Undefined: return settle(value, new_buffer(value.type(), false));
       case Op::Check:
         return writer_.append(
             Check{buffer_of(node->operands[0]), buffer_of(node->operands[1]), node->attributes.number});
@@ -237,6 +238,7 @@ class RegionWriter {
 
   // A buffer that holds `source` now and that `result` may overwrite.
   BufferId take_or_copy(const Value& source, const Value& result) {
+    if (source.op() == Op::Undefined) return choose_idle_buffer(result);
     if (is_dense(source) && can_overwrite(buffer_of(source))) return claim(buffer_of(source));
     return copy_to(choose_idle_buffer(result), source);
   }

@@ -17,6 +17,8 @@ class Legaliser : public Rewriter {
     const Type& type = node.type();
     switch (node.op) {
       case Op::Copy: return operands[0];
+      case Op::Undefined:
+        return builder_.emit(Op::Broadcast, {builder_.constant(0, type.dtype)}, {.shape = type.shape});
       case Op::Erf: return erf(operands[0]);
       case Op::MulAdd: return apply(Op::Add, apply(Op::Mul, operands[0], operands[1]), operands[2]);
       case Op::Abs: return magnitude(operands[0]);

@@ -1,0 +1,42 @@
+#include "bindings/bindings.h"
+#include "gradient/accumulate.h"
+#include "gradient/replay.h"
+#include "gradient/residuals.h"
+
+namespace tx::bindings {
+
+void bind_gradient(py::module_ module) {
+  using namespace gradient;
+  module.doc() = "What reverse loops are made with.";
+  py::native_enum<Effects>(module, "Effects", "enum.Enum")
+      .value("ALL", Effects::All)
+      .value("OUTERMOST", Effects::Outermost)
+      .value("NONE", Effects::None)
+      .finalize();
+  module.def(
+      "region_of",
+      [](Values results, const std::vector<Effect>& effects, int depth) {
+        std::vector<NodePtr> nodes;
+        for (const Effect& effect : effects) nodes.push_back(effect.node);
+        return collect_region(std::move(results), nodes, depth);
+      },
+      "results"_a, "effects"_a, "depth"_a);
+  module.def(
+      "effects_in",
+      [](const Region& region) {
+        std::vector<Effect> effects;
+        for (const NodePtr& node : region.nodes) {
+          if (node->has_effects) effects.push_back({node});
+        }
+        return effects;
+      },
+      "region"_a);
+  module.def("results_of", [](const Region& region) { return region.results; }, "region"_a);
+  module.def("replay", &replay, "builder"_a, "region"_a, "substitutions"_a, "successors"_a, "effects"_a);
+  module.def("residuals_of_step", &residuals_of_step, "backward"_a, "forward_end"_a);
+  module.def("residuals_of_program", &residuals_of_program, "backward"_a, "forward_end"_a, "also_forward"_a);
+  module.def("arguments_read", &arguments_read, "region"_a);
+  module.def("accumulate", &accumulate, "builder"_a, "total"_a, "addend"_a);
+}
+
+}  // namespace tx::bindings
