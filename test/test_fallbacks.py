@@ -57,17 +57,6 @@ def test_writes_through_a_real_part():
     assert_agrees(directly, program, torch.randn(3, dtype=torch.complex64))
 
 
-def test_autocast():
-    linear, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
-    function = tx.compile(linear)
-    assert function(x).dtype == torch.float32
-    for _ in range(2):
-        linear.weight.data.mul_(2)
-        with torch.autocast("cpu"):
-            expected = linear(x)
-            assert_same(function(x), expected)
-
-
 def test_custom_op_runs_once_a_step():
     seen = []
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "codegen/half_floats.h"
 #include "codegen/vector_math.h"
 #include "ir/error.h"
 
@@ -27,6 +28,8 @@ Operand float_to_integer(FunctionWriter& out, const Operand& value, DType dtype)
 }
 
 Operand convert(FunctionWriter& out, const Operand& value, DType dtype) {
+  if (is_opaque(value.dtype)) return widen_half(out, value);
+  if (is_opaque(dtype)) return round_to_half(out, value, dtype);
   if (dtype == DType::Bool) return compare(out, by_kind(value, "une", "ne", "ne"), value, like(value, 0));
   const bool widens = value.dtype == DType::Bool || size_of(dtype) > size_of(value.dtype);
   if (is_float(dtype)) return cast(out, by_kind(value, widens ? "fpext" : "fptrunc", "sitofp", "uitofp"), value, dtype);

@@ -113,7 +113,9 @@ struct Rules {
   }
 
   Type convert() const {
-    require(!is_opaque(attributes.dtype), "a supported dtype");
+    const auto [earlier, later] = std::minmax({at(0).dtype, attributes.dtype});
+    const bool is_half = later == DType::Float16 || later == DType::BFloat16;
+    require(!is_opaque(later) || (is_half && earlier == DType::Float32), "supported dtypes");
     return {attributes.dtype, unary().shape};
   }
 
@@ -272,7 +274,8 @@ constexpr Type (Rules::* kRules[])() const = {
 
 Type infer_type(Op op, const Values& operands, const Attributes& attributes) {
   const Rules rules{op, operands, attributes};
-  if (!operands.empty()) rules.require(accepts(info(op).domain, operands[0].dtype()), "another dtype");
+  if (!operands.empty() && op != Op::Convert)
+    rules.require(accepts(info(op).domain, operands[0].dtype()), "another dtype");
   Type type = (rules.*kRules[static_cast<int>(op)])();
   double bytes = size_of(type.dtype);
   for (const int64_t extent : type.shape) {

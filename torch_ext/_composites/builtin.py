@@ -2,6 +2,7 @@
 
 import functools
 import math
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,14 +19,32 @@ from torch_ext._ops.reductions import mean
 from torch_ext._ops.registry import elementwise, lowers
 from torch_ext._ops.special import sqrt
 from torch_ext._record.array import Array, NotLoweredError, constant, zeros
+from torch_ext._record.dtypes import COMPUTED, HALF, computed_as
 from torch_ext._record.functions import handles
 from torch_ext._record.recording import Recording, current
 from torch_ext._varying.ops import largest_of_rows
 from torch_ext._varying.tensor import VaryingTensor
 
+_Function = typing.TypeVar("_Function", bound=Callable[..., Any])
+
 
 def _record(name: str, *operands: Array | None, **attributes: Any) -> list[Array]:
     return record_on_arrays(registry.definitions[f"torch_ext.{name}", 0], operands, **attributes)
+
+
+def _in_float32(decomposition: _Function) -> _Function:
+    """For float16 and bfloat16, which are rounded once, to the dtype of the first operand."""
+
+    @functools.wraps(decomposition)
+    def widened(*operands: Tensor | None, **attributes: Any) -> Any:
+        first = operands[0]
+        if first is None or first.dtype not in HALF:
+            return decomposition(*operands, **attributes)
+        wide = (x.float() if x is not None and x.dtype in HALF else x for x in operands)
+        with torch.autocast(first.device.type, enabled=False):
+            return decomposition(*wide, **attributes).to(first.dtype)
+
+    return typing.cast(_Function, widened)
 
 
 @composite("torch_ext.top_k")
@@ -58,6 +77,7 @@ def _lower_top_k(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: 
 
 
 @composite("torch_ext.gelu")
+@_in_float32
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     """x times the standard normal distribution function at x, or with approximate="tanh" its usual approximation."""
     if approximate == "tanh":
@@ -74,6 +94,7 @@ def _lower_gelu(x: Array, *, approximate: str = "none") -> Array:
 
 
 @composite("torch_ext.softmax")
+@_in_float32
 def softmax(x: Tensor, *, dim: int) -> Tensor:
     """exp(x), divided by its sum along dim."""
     weights = (x - x.amax(dim, keepdim=True)).exp()
@@ -91,6 +112,7 @@ def _last_dims(shape: Sequence[int]) -> list[int]:
 
 
 @composite("torch_ext.layer_norm")
+@_in_float32
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon) * weight + bias.
 
@@ -108,21 +130,26 @@ def _lower_layer_norm(
     affine = [term for term in (weight, bias) if term is not None]
     if not shape or x.size == 0 or {x.shape[-len(shape) :], *(term.shape for term in affine)} != {tuple(shape)}:
         raise NotLoweredError
-    require_float("layer_norm", x, *affine)
+    # float32 parameters go with a float16 or bfloat16 input, and then the moments are float32 too.
+    like_affine = x.widened() if affine and affine[0].dtype is torch.float32 else x
+    require_float("layer_norm", like_affine, *affine)
     weight = constant(1, x.dtype).expand(tuple(shape)) if weight is None else weight
     (result,) = _record("layer_norm", x, weight, zeros(weight.shape, x.dtype) if bias is None else bias, epsilon=eps)
     # Only autograd reads these.
+    x = like_affine
     centre = mean(x, _last_dims(shape), True)
     return result, centre, 1 / sqrt(mean((x - centre) * (x - centre), _last_dims(shape), True) + eps)
 
 
 @composite("torch_ext.rms_norm")
+@_in_float32
 def rms_norm(x: Tensor, weight: Tensor, *, epsilon: float) -> Tensor:
     """x / sqrt(mean(x * x) + epsilon) * weight, with the mean over the last dimensions, those of weight."""
     return x * ((x * x).mean(_last_dims(weight.shape), keepdim=True) + epsilon).rsqrt() * weight
 
 
 @composite("torch_ext.attention")
+@_in_float32
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *, scale: float, is_causal: bool
 ) -> Tensor:
@@ -158,7 +185,7 @@ def _lower_attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     (result,) = _record("attention", query, key, value, attn_mask, scale=scale, is_causal=is_causal)
     # The second result is for autograd, and a gradient through recorded code is refused.
-    return result, constant(math.nan, query.dtype).expand(query.shape[:-1])
+    return result, constant(math.nan, computed_as(query.dtype)).expand(query.shape[:-1])
 
 
 # torch splits these two before dispatch, so they are caught as functions. Each returns NotImplemented for a use that
@@ -170,10 +197,16 @@ def _sizes(tensor: Tensor) -> Sequence[object]:
 
 
 def _are_plain_floats(*tensors: Tensor) -> bool:
-    is_native = tensors[0].dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
-    return is_native and all(
-        x.dtype is tensors[0].dtype and x.ndim and all(size != 0 for size in _sizes(x)) for x in tensors
+    dtype = tensors[0].dtype
+    return (dtype.is_floating_point and dtype in COMPUTED) and all(
+        x.dtype is dtype and x.ndim and all(size != 0 for size in _sizes(x)) for x in tensors
     )
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """As autocast gives it to a product. Functions are caught before autocast sees them."""
+    applies = torch.is_autocast_enabled(x.device.type) and x.is_floating_point() and x.dtype is not torch.float64
+    return x.to(torch.get_autocast_dtype(x.device.type)) if applies else x
 
 
 def _as_rms_norm(
@@ -183,7 +216,7 @@ def _as_rms_norm(
     weight = input.new_ones(shape) if weight is None else weight
     if not (_are_plain_floats(input, weight) and input.shape[-len(shape) :] == weight.shape == shape):
         return NotImplemented
-    return rms_norm(input, weight, epsilon=torch.finfo(input.dtype).eps if eps is None else eps)
+    return rms_norm(input, weight, epsilon=torch.finfo(computed_as(input.dtype)).eps if eps is None else eps)
 
 
 def _as_attention(
@@ -197,6 +230,8 @@ def _as_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    query, key, value = map(_autocast, (query, key, value))
+    attn_mask = None if attn_mask is None else _autocast(attn_mask)
     is_plain_mask = attn_mask is None or (attn_mask.dtype in (torch.bool, query.dtype) and not is_causal)
     if (
         dropout_p

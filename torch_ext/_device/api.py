@@ -11,7 +11,7 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._composites import builtin
 from torch_ext._control.torch_forms import FORMS
-from torch_ext._device import kernels, pending
+from torch_ext._device import autocast, kernels, pending
 from torch_ext._device import storage as storages
 from torch_ext._errors import ArgumentError, UnsupportedError
 from torch_ext._ops.promotion import cast_exactly, number_dtype
@@ -45,7 +45,7 @@ class _DeviceModule:
         sync()
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
-        return []
+        return [torch.bfloat16, torch.float16]
 
     # The device draws its seeds from the CPU's generator, and so has no state of its own.
     def manual_seed_all(self, seed: int) -> None:
@@ -90,6 +90,9 @@ def _register() -> list[torch.library.Library]:
     for op, kernel in above_autograd.items():
         by_name.impl(op, kernel, "AutogradPrivateUse1")
     fallback.fallback(kernels.any_op, "PrivateUse1")
+    for op, kernel in autocast.kernels().items():
+        by_name.impl(op, kernel, "AutocastPrivateUse1")
+    fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     return [by_name, fallback]
 
 

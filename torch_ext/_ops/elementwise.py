@@ -12,16 +12,19 @@ from torch_ext._ops.promotion import (
     Operand,
     cast,
     cast_exactly,
+    float_type,
     promote,
     promote_to_float,
     require_same_dtype,
     result_type,
+    with_factor,
 )
 from torch_ext._ops.registry import elementwise
 from torch_ext._record import arithmetic
 from torch_ext._record.array import Array, NotLoweredError, Weak, apply, check, constant, where
 
 Binary = Callable[[Array, Array], Array]
+_REMAINDERS = (arithmetic.floor_remainder, Array.rem)
 
 
 def _scaled(x: Array, factor: Operand | None) -> Array:
@@ -29,7 +32,7 @@ def _scaled(x: Array, factor: Operand | None) -> Array:
         return x
     if not x.dtype.is_floating_point and result_type(factor).is_floating_point:
         raise OperandError.at("The factor of an op on integers cannot be a float")
-    return times(x, cast(factor, x.dtype))
+    return times(x, cast(factor, x.dtype).rounded())
 
 
 def times(a: Array, b: Array) -> Array:
@@ -57,11 +60,11 @@ def rsub(a: Operand, b: Operand, alpha: Operand | None = None) -> Array:
 
 @elementwise("mul")
 def mul(a: Operand, b: Operand) -> Array:
-    return times(*promote(a, b))
+    return times(*with_factor(a, b, result_type(a, b)))
 
 
 def _dividing(function: Binary, a: Operand, b: Operand) -> Array:
-    dividend, divisor = promote(a, b)
+    dividend, divisor = promote(a, b) if function in _REMAINDERS else with_factor(a, b, result_type(a, b))
     is_safe = (
         dividend.dtype.is_floating_point
         or dividend.size == 0
@@ -75,7 +78,7 @@ def _dividing(function: Binary, a: Operand, b: Operand) -> Array:
 @elementwise("div")
 def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
-        a, b = promote_to_float(a, b)
+        a, b = with_factor(a, b, float_type(a, b))
         return a / b
     if rounding_mode not in ("floor", "trunc"):
         raise OperandError.at(f"rounding_mode must be None, 'trunc' or 'floor', but is {rounding_mode!r}")
@@ -101,7 +104,7 @@ def addcdiv(x: Array, a: Array, b: Array, value: Operand | None = None) -> Array
     if not (a.dtype.is_floating_point or b.dtype.is_floating_point):
         raise OperandError.at("addcdiv does not divide integers")
     x, a, b = promote(x, a, b)
-    return x + _scaled(a, value) / b
+    return x + (a if value is None else a * cast(value, a.dtype)) / b
 
 
 @elementwise("lerp")
@@ -123,8 +126,9 @@ def power(base: Operand, exponent: Operand) -> Array:
     x = cast(base, dtype)
     is_number = isinstance(exponent, Weak) or not isinstance(exponent, Array)
     if type(exponent) is int and exponent in (2, 3):
-        return x * x if exponent == 2 else x * x * x
-    y = cast(exponent, dtype)
+        square = x * x
+        return square if exponent == 2 else (square.rounded() if dtype is torch.bfloat16 else square) * x
+    x, y = x.rounded(), cast(exponent, dtype).rounded()
     if is_number and not dtype.is_floating_point:
         check(cast(exponent, torch.int64) >= 0, OperandError, "Integers to negative integer powers are not allowed")
     result = apply("pow", x, y)

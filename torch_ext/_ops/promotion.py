@@ -39,8 +39,10 @@ def float_type(*operands: Operand) -> torch.dtype:
 
 
 def cast(operand: Operand, dtype: torch.dtype) -> Array:
-    """As an operand of arithmetic, where an integer that does not fit wraps."""
-    return operand.to(dtype) if isinstance(operand, Array) else literal(operand, dtype)
+    """As an operand of arithmetic, where an integer that does not fit wraps. A number keeps float32's precision."""
+    if not isinstance(operand, Array):
+        return literal(operand, dtype)
+    return operand.to(dtype) if isinstance(operand, Weak) or operand.dtype is dtype else operand.to(dtype).rounded()
 
 
 def cast_exactly(value: Operand, dtype: torch.dtype) -> Array:
@@ -63,14 +65,22 @@ def cast_exactly(value: Operand, dtype: torch.dtype) -> Array:
     return cast(value, dtype)
 
 
+def _in_common(operands: Sequence[Operand], dtype: torch.dtype) -> list[Array]:
+    # An operand that has the dtype already may be a part of the same op, which is not to be rounded.
+    return [x if isinstance(x, Array) and x.dtype is dtype else cast(x, dtype).rounded() for x in operands]
+
+
 def promote(*operands: Operand) -> list[Array]:
-    dtype = result_type(*operands)
-    return [cast(operand, dtype) for operand in operands]
+    return _in_common(operands, result_type(*operands))
 
 
 def promote_to_float(*operands: Operand) -> list[Array]:
-    dtype = float_type(*operands)
-    return [cast(operand, dtype) for operand in operands]
+    return _in_common(operands, float_type(*operands))
+
+
+def with_factor(x: Operand, factor: Operand, dtype: torch.dtype) -> list[Array]:
+    """torch multiplies and divides by one value without rounding it to float16 or bfloat16 first."""
+    return [cast(x, dtype), factor.to(dtype) if isinstance(factor, Array) and factor.size == 1 else cast(factor, dtype)]
 
 
 def require_same_dtype(name: str, *operands: Array) -> None:

@@ -14,6 +14,7 @@ from torch_ext._ops.reductions import position_of_extreme
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import cos, log, sqrt
 from torch_ext._record.array import Array, NotLoweredError, broadcast_shape, check, constant, iota, where
+from torch_ext._record.dtypes import computed_as
 from torch_ext._record.recording import current
 
 # SplitMix64 (Steele, Lea and Flood, 2014): the step between counters, and the rounds of its finaliser.
@@ -40,11 +41,16 @@ def _words(size: Sequence[int]) -> Array:
     return _mixed(iota([math.prod(size)], 0).reshape(size) * _STEP + fresh_key())
 
 
+def _precision(dtype: torch.dtype) -> int:
+    """In bits."""
+    return 1 - round(math.log2(torch.finfo(dtype).eps))
+
+
 def _uniform(size: Sequence[int], dtype: torch.dtype) -> Array:
     """In [0, 1), with as many bits as the dtype holds."""
     if not dtype.is_floating_point:
         raise OperandError.at(f"This random draw needs a floating-point dtype, but received {dtype}")
-    bits = 24 if dtype is torch.float32 else 53
+    bits = _precision(dtype)
     return _top_bits(_words(size), bits).to(dtype) * 2.0**-bits
 
 
@@ -56,7 +62,7 @@ def _exponential(size: Sequence[int], dtype: torch.dtype) -> Array:
 
 def _normal(size: Sequence[int], dtype: torch.dtype) -> Array:
     """Box and Muller's transform."""
-    angle = _uniform(size, dtype) * (2 * math.pi)
+    angle = _uniform(size, computed_as(dtype)).to(dtype) * (2 * math.pi)
     above_zero = (_top_bits(_words(size), 53) + 1).to(dtype) * 2.0**-53
     return sqrt(-2 * log(above_zero)) * cos(angle)
 
@@ -80,9 +86,9 @@ def uniform(x: Array, low: float = 0.0, high: float = 1.0) -> Array:
     if not 0 <= high - low <= torch.finfo(torch.float32).max:
         raise NotLoweredError
     first, last = cast(low, x.dtype), cast(high, x.dtype)
-    value = first + (last - first) * _uniform(x.shape, x.dtype)
+    value = (first + (last - first) * _uniform(x.shape, x.dtype)).rounded()
     # Rounding can reach the upper end, which is excluded.
-    return where(value < last, value, first)
+    return where(value < last.rounded(), value, first)
 
 
 def _shifted_normal(size: Sequence[int], dtype: torch.dtype, mean: Operand, std: Operand) -> Array:
@@ -138,7 +144,13 @@ def dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
 
 def _integers(size: Sequence[int], bounds: Sequence[int | None], dtype: torch.dtype) -> Array:
     low, high = bounds if len(bounds) == 2 else (0, bounds[0] if bounds else None)
-    limit = 2 if dtype is torch.bool else 2**24 if dtype.is_floating_point else torch.iinfo(dtype).max + 1
+    limit = (
+        2
+        if dtype is torch.bool
+        else 2 ** min(_precision(dtype), 24)
+        if dtype.is_floating_point
+        else torch.iinfo(dtype).max + 1
+    )
     # Over a wider range, a remainder of 63 bits would be noticeably uneven.
     if (
         not isinstance(low, int)

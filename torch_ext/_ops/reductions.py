@@ -17,7 +17,7 @@ Dims = int | Sequence[int] | None
 def _widened(x: Array, dtype: torch.dtype | None) -> Array:
     if dtype is torch.bool:
         raise NotLoweredError
-    return x.to(dtype or (x.dtype if x.dtype.is_floating_point else torch.int64))
+    return cast(x, dtype or (x.dtype if x.dtype.is_floating_point else torch.int64))
 
 
 def _count(x: Array, dims: Sequence[int]) -> int:

@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 
 from torch_ext import _torch_private as private
 from torch_ext._record.array import Array, NotLoweredError
-from torch_ext._record.dtypes import NATIVE
+from torch_ext._record.dtypes import COMPUTED
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Already checked, or without meaning for a recorded tensor.
 _PLACEMENT = ("layout", "device", "pin_memory", "non_blocking")
 
 
-def _has_only_native(value: Any) -> bool:
+def _is_computed(value: Any) -> bool:
     if isinstance(value, Array):
-        return value.dtype in NATIVE
-    return all(map(_has_only_native, value)) if type(value) is list else not isinstance(value, complex)
+        return value.dtype in COMPUTED
+    return all(map(_is_computed, value)) if type(value) is list else not isinstance(value, complex)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Lowering:
                 for name, value in kwargs.items()
                 if name not in _PLACEMENT and (value is not None or name in self._keywords)
             }
-            if not self._keywords.issuperset(kwargs) or kwargs.get("dtype") not in (None, *NATIVE):
+            if not self._keywords.issuperset(kwargs) or kwargs.get("dtype") not in (None, *COMPUTED):
                 raise NotLoweredError
-        if not (self.any_dtype or _has_only_native([*args, *kwargs.values()])):
+        if not (self.any_dtype or _is_computed([*args, *kwargs.values()])):
             raise NotLoweredError
         result: Array | tuple[Array, ...] = self.function(*args, **kwargs)
-        return result
+        return tuple(x.rounded() for x in result) if isinstance(result, tuple) else result.rounded()
 
 
 _LOWERINGS: dict[str, Lowering] = {}

@@ -42,7 +42,7 @@ _real("exp2")(lambda x: apply("pow", 2, x))
 
 def _log_to_base(x: Array, base: int) -> Array:
     """Exact at the powers of the base, since people take the floor of it."""
-    if x.dtype is torch.float32:
+    if x.dtype is not torch.float64:
         return (log(x.to(torch.float64)) / math.log(base)).to(x.dtype)
     result = log(x) / math.log(base)
     whole = apply("round", result)

@@ -7,7 +7,7 @@ from torch_ext._record.array import Array, apply, where
 
 def word_dtype(dtype: torch.dtype) -> torch.dtype:
     """The integer dtype with the size of a float one."""
-    return torch.int32 if dtype is torch.float32 else torch.int64
+    return {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
 
 
 def sign_bit(x: Array) -> Array:

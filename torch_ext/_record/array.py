@@ -2,6 +2,9 @@
 
 Operators broadcast but never promote. A Python number beside an Array is a constant of the program; a number
 that comes from the user must go through `literal`.
+
+float16 and bfloat16 are computed as float32. Such a result remembers what it was rounded from, and the next
+primitive goes on from that. `rounded` forgets it, so an op rounds once however many primitives it takes.
 """
 
 import contextlib
@@ -14,11 +17,13 @@ import torch
 
 from torch_ext import _C
 from torch_ext._errors import Error, OperandError, user_line
-from torch_ext._record.dtypes import DTYPES, NATIVE, code_of
+from torch_ext._record.dtypes import COMPUTED, DTYPES, HALF, NATIVE, code_of
 
 Shape = tuple[int, ...]
 _OPS = {name: code for code, name in enumerate(_C.OP_NAMES)}
 _COMPARISONS = frozenset(("eq", "ne", "lt", "le"))
+_COMBINING = frozenset(("reduce", "cumulative", "dot", "order"))
+_VIEWS = frozenset(("broadcast", "reshape", "transpose", "reverse", "slice", "window", "pad", "gather"))
 
 
 class _Graph(threading.local):
@@ -113,9 +118,21 @@ class Array:
     def to(self, dtype: torch.dtype) -> "Array":
         if dtype is self.dtype:
             return self
-        if dtype not in NATIVE or self.dtype not in NATIVE:
+        if dtype not in COMPUTED or self.dtype not in COMPUTED:
             raise NotLoweredError
+        if self.dtype in HALF:
+            return self.widened().to(dtype)
+        if dtype in HALF:
+            return _Unrounded(self.to(torch.float32), dtype)
         return emit("convert", [self], dtype=dtype)
+
+    def widened(self) -> "Array":
+        """In the dtype in which it is computed."""
+        return emit("convert", [self], dtype=torch.float32) if self.dtype in HALF else self
+
+    def rounded(self) -> "Array":
+        """With no more precision than its dtype holds."""
+        return self
 
     def bitcast(self, dtype: torch.dtype) -> "Array":
         return emit("bitcast", [self], dtype=dtype)
@@ -167,6 +184,22 @@ class Array:
         return math.prod((length.to(dtype) for length in lengths), start=constant(fixed, dtype))
 
 
+class _Unrounded(Array):
+    """A float16 or bfloat16 value, with the float32 one that it is the rounding of."""
+
+    __slots__ = ("_wide",)
+
+    def __init__(self, wide: Array, dtype: torch.dtype) -> None:
+        super().__init__(emit("convert", [wide], dtype=dtype).value, dtype, wide.shape)
+        self._wide = wide
+
+    def widened(self) -> Array:
+        return self._wide
+
+    def rounded(self) -> Array:
+        return Array(self.value, self.dtype, self.shape)
+
+
 def _identity(combiner: str, dtype: torch.dtype) -> float:
     if combiner in ("add", "mul") or dtype is torch.bool:
         return combiner in ("mul", "min")
@@ -206,8 +239,16 @@ def emit(
     dtype: torch.dtype = torch.bool,
     combiner: str = "copy",
 ) -> Array:
+    half = None
+    if (operands and operands[0].dtype in HALF) and (
+        name in _COMBINING or combiner != "copy" or (name in _VIEWS and isinstance(operands[0], _Unrounded))
+    ):
+        half, operands = operands[0].dtype, [operand.widened() for operand in operands]
     values = [operand.value for operand in operands]
-    return Array.of(graph.builder.emit(_OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner]))
+    result = Array.of(
+        graph.builder.emit(_OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner])
+    )
+    return result.to(half) if half and result.dtype is torch.float32 else result
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
@@ -226,6 +267,9 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
 def apply(name: str, *operands: Array | float) -> Array:
     """An elementwise primitive. Its operands have one dtype, a select's mask aside."""
     dtype = next(x.dtype for x in operands[name == "select" :] if isinstance(x, Array))
+    if dtype in HALF:
+        result = apply(name, *(x.widened() if isinstance(x, Array) else x for x in operands))
+        return result if name in _COMPARISONS else result.to(dtype)
     arrays = [x if isinstance(x, Array) else constant(x, dtype) for x in operands]
     shape = broadcast_shape([x.shape for x in arrays])
     value = graph.builder.apply(_OPS[name], [x.expand(shape).value for x in arrays])
@@ -249,11 +293,15 @@ def _fitted(number: Any, dtype: torch.dtype) -> float:
 
 
 def constant(number: float, dtype: torch.dtype) -> Array:
+    if dtype in HALF:
+        return constant(number, torch.float32).to(dtype)
     return Array(graph.builder.constant(_fitted(number, dtype), code_of(dtype)), dtype, ())
 
 
 def literal(number: float, dtype: torch.dtype, origin: _C.Origin = _C.Origin.LITERAL) -> Array:
     """A number from the user's code. The special-scalar policy decides whether it is a parameter."""
+    if dtype in HALF:
+        return literal(number, torch.float32, origin).to(dtype)
     return Array(graph.builder.data((code_of(dtype), ()), origin, _fitted(number, dtype), (), None), dtype, ())
 
 

@@ -9,8 +9,12 @@ from torch_ext._errors import UnsupportedError
 
 DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _C.DTYPE_NAMES]
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-# Generated code computes on these. It only moves the others.
+# The primitives compute on these, and a scalar leaf can hold one.
 NATIVE = frozenset(DTYPES[: _CODES[torch.float64] + 1])
+# These are computed as float32, and rounded.
+HALF = frozenset((torch.float16, torch.bfloat16))
+# Generated code only moves the others.
+COMPUTED = NATIVE | HALF
 MASK_DTYPES = (torch.bool, torch.uint8)  # as an index
 # The dtypes in which Python's numbers compute.
 NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -20,6 +24,10 @@ def code_of(dtype: torch.dtype) -> int:
     if dtype not in _CODES:
         raise UnsupportedError.at(f"{dtype} cannot be used in compiled code", "Convert the tensor first.")
     return _CODES[dtype]
+
+
+def computed_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF else dtype
 
 
 def python_type(dtype: torch.dtype) -> type:

@@ -83,7 +83,7 @@ def _result_slots(
     failures = []
     for device in ("cpu", "meta") if is_pure else ("meta", "cpu"):
         try:
-            with private.plain_torch(), torch.no_grad():
+            with private.plain_torch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 results = function(*(slot.stand_in(device) for slot in operands))
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             failures.append(error)

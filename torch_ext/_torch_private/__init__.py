@@ -65,8 +65,10 @@ def hollow_tensor(
 
 def dtype_settings() -> Hashable:
     """torch's own settings that change the dtypes of results."""
-    is_autocasting = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu")
-    return torch.get_default_dtype(), is_autocasting and torch.get_autocast_dtype("cpu")
+    if not torch._C._is_any_autocast_enabled():
+        return torch.get_default_dtype()
+    devices = "cpu", torch._C._get_privateuse1_backend_name()
+    return torch.get_default_dtype(), *(torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in devices)
 
 
 def mode_signature() -> Hashable:
@@ -258,17 +260,26 @@ def on_cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(op.redispatch, _CPU_KEYS)
 
 
-def ops_with_default_kernels() -> list[OpOverload]:
-    """The ATen ops, views aside, that have a kernel for every device that registers none."""
-    keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+def without_device_autocast() -> contextlib.AbstractContextManager[Any]:
+    keys: Any = torch._C.DispatchKey
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(keys.AutocastPrivateUse1))
+
+
+def _ops_registered_for(*keys: str) -> Iterator[OpOverload]:
     names = {name for key in keys for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)}
-    ops = []
     for name in sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::")):
         packet, _, overload = name.partition(".")
-        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        if not (op.is_view or torch.Tag.inplace_view in op.tags or is_composite(op)):
-            ops.append(op)
-    return ops
+        yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def ops_with_cpu_autocast() -> list[OpOverload]:
+    return list(_ops_registered_for("AutocastCPU"))
+
+
+def ops_with_default_kernels() -> list[OpOverload]:
+    """The ATen ops, views aside, that have a kernel for every device that registers none."""
+    ops = _ops_registered_for("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return [op for op in ops if not (op.is_view or torch.Tag.inplace_view in op.tags or is_composite(op))]
 
 
 def is_primitive_on_cpu(op: OpOverload) -> bool:

@@ -233,7 +233,7 @@ def _softmax(call: Call) -> Any:
             return call.result(call.run(self=x), sizes)
         require_float("softmax", x)
         weights = exp(x - x.reduce("max", dims, keepdim=True))
-        return call.result(weights * (1 / weights.reduce("add", dims, keepdim=True)), sizes)
+        return call.result((weights * (1 / weights.reduce("add", dims, keepdim=True))).rounded(), sizes)
 
 
 def largest_of_rows(x: VaryingTensor) -> torch.Tensor:
