@@ -90,6 +90,19 @@ void bind_builder(py::module_& module) {
             return builder.emit(Op::Shard, {value}, {.texts = {mesh, dimensions}});
           },
           "value"_a, "mesh"_a, "dimensions"_a)
+      .def(
+          "aten",
+          [](Builder& builder, std::string name, Values operands, std::vector<std::string> arguments,
+             int64_t result_count, Ints kept, const TypePair& type) {
+            return builder.emit(Op::Aten, std::move(operands),
+                                {.shape = type.second,
+                                 .dims = std::move(kept),
+                                 .dtype = static_cast<DType>(type.first),
+                                 .number = result_count,
+                                 .name = std::move(name),
+                                 .texts = std::move(arguments)});
+          },
+          "name"_a, "operands"_a, "arguments"_a, "result_count"_a, "kept"_a, "type"_a)
       .def("open_region", &Builder::open_region)
       .def("close_region", &Builder::close_region, "results"_a)
       .def(

@@ -233,12 +233,22 @@ class ProgramEmitter {
     for (const Ints* part : {&shape, &product.left.strides, &product.right.strides}) {
       description.insert(description.end(), part->begin(), part->end());
     }
-    const std::string name = out_.fresh("@product");
-    module_.define(str(name, " = private constant [", description.size(), " x i64] [",
-                       join(description, [](int64_t number) { return str("i64 ", number); }), "]\n"));
     fill_table(pointers({product.result, product.left.buffer, product.right.buffer}));
-    call_service(out_, offsetof(Services, multiply), ", ptr %table, ptr " + name);
+    call_service(out_, offsetof(Services, multiply), ", ptr %table, ptr " + define_words(description));
     return kCyclesBetweenPolls;
+  }
+
+  int64_t emit(const AtenCall& call) {
+    fill_table(pointers(call.buffers));
+    call_service(out_, offsetof(Services, call_aten), ", ptr %table, ptr " + define_words(call.description));
+    return kCyclesBetweenPolls;
+  }
+
+  std::string define_words(const Ints& words) {
+    const std::string name = out_.fresh("@words");
+    module_.define(str(name, " = private constant [", words.size(), " x i64] [",
+                       join(words, [](int64_t number) { return str("i64 ", number); }), "]\n"));
+    return name;
   }
 
   const Program& program_;

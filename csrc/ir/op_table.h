@@ -75,6 +75,9 @@
   X(Shard,        "shard",         Stored,      unary,         Any)     /* texts: mesh, dimensions */     \
   X(Copy,         "copy",          Stored,      unary,         Any)     /* forces dense storage */        \
   X(Dot,          "dot",           Stored,      dot,           Number)  /* [..., m, k] by [..., k, n] */  \
+  /* A chosen kernel: the pure ATen op `name`, with `texts` as its arguments. Of its `number` results, those at */ \
+  /* `dims` are converted to dtype and laid end to end. The recorder gives it only what it accepts. */    \
+  X(Aten,         "aten",          Stored,      declared,      Native)                                    \
   X(UpdateSlice,  "update_slice",  Update,      update_slice,  Any)     /* x, update, starts; steps */    \
   /* update_slice, with a length for each of dims after the starts. Only that much is written. */         \
   X(UpdateWindow, "update_window", Update,      update_window, Any)                                       \

@@ -95,7 +95,7 @@ std::string attribute_text(const Node& node) {
     add(str("version=", attributes.number, " ", attributes.texts[kAttributes]));
     if (!attributes.texts[kSideEffect].empty()) add("side_effect=true");
   }
-  if (node.op == Op::Shard) add(join(attributes.texts));
+  if (node.op == Op::Shard || node.op == Op::Aten) add(join(attributes.texts));
   add_list("dims", attributes.dims);
   add_list("starts", attributes.starts);
   if (node.op == Op::Parameter) {

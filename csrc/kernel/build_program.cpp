@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "ir/error.h"
+#include "kernel/aten_call.h"
 #include "kernel/fusion.h"
 #include "kernel/program_writer.h"
 
@@ -136,6 +137,7 @@ class RegionWriter {
       case Op::Cond: return write_cond(node);
       case Op::Call: return write_call(node);
       case Op::Dot: return write_product(value);
+      case Op::Aten: return write_aten_call(value);
       case Op::Order: return write_ordering(value);
       case Op::Concat: return write_concat(value);
       case Op::UpdateSlice:
@@ -295,6 +297,13 @@ class RegionWriter {
     settle(value, result);
   }
 
+  void write_aten_call(const Value& value) {
+    AtenCall call{{choose_idle_buffer(value)}, value.node->attributes.name, describe_aten_call(*value.node)};
+    for (const Value& operand : value.node->operands) call.buffers.push_back(dense_buffer_of(operand));
+    settle(value, call.buffers[0]);
+    writer_.append(std::move(call));
+  }
+
   void write_ordering(const Value& value) {
     const Value& keys = value.operand(0);
     const Ordering ordering{dense_buffer_of(keys), choose_idle_buffer(value), keys.type(), value.shape().back(),
@@ -421,7 +430,7 @@ class RegionWriter {
 
   ValueMap<uint64_t> last_reads_;
   std::unordered_map<BufferId, uint64_t> last_reads_of_buffers_;  // of what they hold as the region starts
-  std::unordered_map<BufferId, uint64_t> busy_until_;  // has the buffers that this region may write
+  std::unordered_map<BufferId, uint64_t> busy_until_;             // has the buffers that this region may write
   ValueMap<BufferId> preferred_;
   std::set<BufferId> reserved_;  // for the values that prefer them
   const Step* step_ = nullptr;

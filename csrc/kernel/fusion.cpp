@@ -177,8 +177,8 @@ class Fuser {
     }
     if (node.op == Op::Dot) {
       for (const Value& operand : node.operands) require_stored(beneath_transpose(operand), whole);
-    } else if (node.op == Op::Reshape || node.op == Op::Order) {
-      require_stored(node.operands[0], whole);
+    } else if (node.op == Op::Reshape || node.op == Op::Order || node.op == Op::Aten) {
+      for (const Value& operand : node.operands) require_stored(operand, whole);
     } else {
       pass_to_operands(node, {group, kAligned, false}, 0);
     }

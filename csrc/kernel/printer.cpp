@@ -107,6 +107,7 @@ void print_block(const Block& block, const std::string& indent, std::string& tex
         [&](const Allocate& allocate) { text += str("allocate b", allocate.buffer, "[b", allocate.elements, "]\n"); },
         [&](const Free& free) { text += str("free b", free.buffer, "\n"); },
         [&](const HostCall& call) { text += str("call ", call.name, "(", names(call.buffers), ")\n"); },
+        [&](const AtenCall& call) { text += str(call.name, "(", names(call.buffers), ")\n"); },
         [&](const Ordering& ordering) {
           text += str("order(", names({ordering.positions, ordering.keys}), ") first ", ordering.count, "\n");
         },

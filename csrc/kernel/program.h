@@ -78,6 +78,13 @@ struct MatrixProduct {
   int64_t columns;
 };
 
+// The graph's `aten`.
+struct AtenCall {
+  std::vector<BufferId> buffers;  // the result, then the operands, all dense
+  std::string name;
+  Ints description;
+};
+
 // The graph's `order`, which the runtime carries out.
 struct Ordering {
   BufferId keys, positions;
@@ -97,7 +104,8 @@ struct Free {
   BufferId buffer;
 };
 
-struct Statement : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct, Ordering, Allocate, Free> {
+struct Statement
+    : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct, AtenCall, Ordering, Allocate, Free> {
   using variant::variant;
 };
 

@@ -36,6 +36,7 @@ class Lifetimes {
           [&](const HostCall& call) { use(call.buffers); },
           [&](const Check& check) { use({check.flag, check.detail}); },
           [&](const MatrixProduct& product) { use({product.left.buffer, product.right.buffer, product.result}); },
+          [&](const AtenCall& call) { use(call.buffers); },
           [&](const Ordering& ordering) { use({ordering.keys, ordering.positions}); },
           [&](const Allocate& allocate) { use({allocate.elements}); }, [](const Free&) {},
           [&](const Branch& branch) {

@@ -27,6 +27,8 @@ struct Services {
   // See kernel::Allocate.
   int (*allocate)(Services*, void** memory, int64_t elements, int64_t element_bytes);
   int (*release)(Services*, void* memory);
+  // `buffers`: the result, then the operands, all dense. `description`: see kernel::describe_aten_call.
+  int (*call_aten)(Services*, void* const* buffers, const int64_t* description);
 };
 
 using Entry = int (*)(void* const* pointers, void* arena, Services* services);

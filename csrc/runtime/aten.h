@@ -14,4 +14,7 @@ int aten_thread_count();
 // See Services::multiply.
 void aten_multiply(void* const* buffers, const int64_t* description);
 
+// See Services::call_aten.
+void aten_call(void* const* buffers, const int64_t* description);
+
 }  // namespace tx::runtime

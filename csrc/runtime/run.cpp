@@ -90,6 +90,13 @@ int multiply(Services* services, void* const* buffers, const int64_t* descriptio
   });
 }
 
+int call_aten(Services* services, void* const* buffers, const int64_t* description) {
+  return guarded(services, [&](Run& run) {
+    run.team.rest();
+    aten_call(buffers, description);
+  });
+}
+
 int order(Services* services, const void* keys, int64_t* positions, int64_t dtype, int64_t rows, int64_t length,
           int64_t count, int64_t is_falling) {
   return guarded(
@@ -125,7 +132,7 @@ int release(Services* services, void* memory) {
 
 void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host) {
   const Arena arena(arena_bytes);
-  Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release}, host};
+  Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release, call_aten}, host};
   if (entry(pointers, arena.memory(), &run) == 0) return;
   TX_ASSERT(run.failure, "a program failed without a reason");
   try {

@@ -5,6 +5,7 @@
 
 #include "ir/error.h"
 #include "ir/type_rules.h"
+#include "stablehlo/aten_ops.h"
 #include "stablehlo/syntax.h"
 
 namespace tx::stablehlo {
@@ -158,6 +159,7 @@ Name write_primitive(OpWriter& out, const Node& node, Names operands) {
     case Op::Slice: return plain("slice", slice_attributes(attributes, source));
     case Op::Pad: return plain("pad", pad_attributes(attributes, source));
     case Op::Dot: return plain("dot_general", dot_attributes(type.rank()));
+    case Op::Aten: return write_aten_op(out, node, operands);
     case Op::Order: return write_order(out, node, operands[0]);
     case Op::Shard:
       return out.write("sdy.sharding_constraint", operands, {type},

@@ -1,21 +1,25 @@
 """ATen ops as short functions over the primitives. Importing a module registers its lowerings."""
 
 from torch_ext._ops import (
+    convolution,
     creation,
     elementwise,
     indexing,
     movement,
     nn,
     ordering,
+    pooling,
     products,
     random,
     reductions,
+    resampling,
     special,
 )
 from torch_ext._ops.registry import Lowering, lowering_for
 
 __all__ = [
     "Lowering",
+    "convolution",
     "creation",
     "elementwise",
     "indexing",
@@ -23,8 +27,10 @@ __all__ = [
     "movement",
     "nn",
     "ordering",
+    "pooling",
     "products",
     "random",
     "reductions",
+    "resampling",
     "special",
 ]

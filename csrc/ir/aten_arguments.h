@@ -1,0 +1,20 @@
+// The arguments of an `aten` node, in the order of the op's schema. The node holds each as a text:
+//   input=Tensor   bias=None   groups=1   stride=[2, 2]   mode='reduced'
+// A bool is 0 or 1, and each Tensor stands for the next operand.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace tx {
+
+struct AtenArgument {
+  enum class Kind : uint8_t { Tensor, None, Integer, List, String };
+
+  std::string name;
+  Kind kind;
+  Ints numbers;  // the integer, the list, or the string's characters
+};
+
+std::vector<AtenArgument> aten_arguments(const Attributes& attributes);
+
+}  // namespace tx
