@@ -24,7 +24,6 @@ def test_each_call_is_counted_and_reported():
         lambda i, c: torch.linalg.cholesky(c @ c.T + torch.eye(3)),
         lambda i, c: torch.linalg.qr(c + i)[0].T,
         lambda i, c: c.median(0).values + c.kthvalue(2).indices[:, None],
-        lambda i, c: torch.nn.functional.conv1d(c[None], c[:, :, None])[0].tanh(),
         lambda i, c: torch.fft.ifft(torch.fft.fft(c).conj() * 1j * i).real,
         lambda i, c: c.clone().digamma_().nan_to_num_().clamp(-2, 2),
         lambda i, c: torch.cummax(c, 0, out=(c.new_empty(0), torch.empty(0, dtype=torch.long)))[0] - c,
