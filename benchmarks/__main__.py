@@ -7,15 +7,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import loop_suite, memory_suite, op_suite, packing_suite, slice_suite
+from benchmarks import gradient_suite, loop_suite, memory_suite, op_suite, packing_suite, slice_suite
 from benchmarks.loops import WORKLOADS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help="loops, memory, packing, recording, slices or top-k; all by default"
-    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="such as loops or gradients; all by default")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME")
     parser.add_argument("--skip", nargs="+", choices=["jax", "inductor"], default=[], help="Inductor takes minutes")
     parser.add_argument("--rounds", type=int, default=5, help="the median of this many runs is reported")
@@ -33,6 +31,8 @@ def main() -> None:
         "loops": lambda: loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds),
         "memory": lambda: memory_suite.run(arguments.workloads, "jax" not in arguments.skip),
         "packing": lambda: packing_suite.run(arguments.problems, arguments.time_limit),
+        "gradients": lambda: gradient_suite.gradients(arguments.rounds),
+        "training": lambda: gradient_suite.training(arguments.rounds),
         "slices": lambda: slice_suite.run(arguments.rounds),
         "top-k": lambda: op_suite.top_k(arguments.rounds),
         # Last, so that the other suites run in a process that has no device.

@@ -159,10 +159,10 @@ def test_gradient_of_a_random_composite_on_the_device_is_refused(name):
         op(torch.ones(2, device=tx.device(), requires_grad=True)).sum().backward()
 
 
-def test_gradient_through_a_loop_of_composites_is_refused():
+def test_gradient_through_a_loop_of_composites():
     w = torch.ones(2, requires_grad=True)
-    with pytest.raises(tx.Error, match="backward"):
-        tx.fori_loop(0, 2, lambda i, c: c + scaled(w), torch.ones(2)).sum().backward()
+    tx.fori_loop(0, 2, lambda i, c: c + scaled(w), torch.ones(2)).sum().backward()
+    assert torch.equal(w.grad, 2 * torch.autograd.grad(scaled(w).sum(), w)[0])
 
 
 def test_highest_priority_that_accepts_wins(name, backend):

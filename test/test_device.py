@@ -416,10 +416,10 @@ def test_torchs_own_control_flow_is_one_region(device, program, region):
     assert_same(tx.compile(program)(x, w), expected)
 
 
-def test_gradient_through_torchs_loop_is_refused(device):
-    w = torch.ones(3, 3, device=device, requires_grad=True)
-    with pytest.raises(tx.Error, match="backward"):
-        _torch_while(torch.ones(3, device=device), w)[1].sum().backward()
+def test_gradient_through_torchs_loop(device):
+    w = torch.randn(3, 3, requires_grad=True)
+    expected = torch.autograd.grad((((torch.ones(3) @ w).tanh() @ w).tanh() @ w).tanh().sum(), w)
+    assert_same(torch.autograd.grad(_torch_while(torch.ones(3, device=device), w.to(device))[1].sum(), w), expected)
 
 
 def test_ctrl_c_drops_the_endless_loop_and_keeps_the_rest():

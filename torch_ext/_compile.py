@@ -19,6 +19,7 @@ from torch_ext._function import RecordedFunction, record_function
 from torch_ext._options import current_options
 from torch_ext._record.recording import active
 from torch_ext._record.sources import Captured, shardings
+from torch_ext._record.tensor import RecordedTensor
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -94,7 +95,11 @@ class _Variant:
         self._layouts = [(tensor, _layout_of(tensor), tensor.storage_offset()) for tensor in tensors]
         # A tensor that is read through another must stay where it is in that one.
         wholes = {x.cell: x.source.tensor for x in recorded.recording.inputs if isinstance(x.source, Captured)}
-        pairs = [(wholes.get(handle.view.cell), handle.tensor) for handle in recorded.recording.handles.values()]
+        pairs = [
+            (wholes.get(handle.view.cell), handle.tensor)
+            for handle in recorded.recording.handles.values()
+            if not isinstance(handle.tensor, RecordedTensor)
+        ]
         self._parts = [(a, b, b.data_ptr() - a.data_ptr()) for a, b in pairs if a is not None and a is not b]
         self._assumptions = recorded.recording.assumptions
 
@@ -113,7 +118,7 @@ class _Variant:
         for module, training in self._modes:
             if module.training is not training:
                 return False
-        return all(holds() for holds in self._assumptions) if self._assumptions else True
+        return all(holds(arguments) for holds in self._assumptions) if self._assumptions else True
 
 
 class _Recordings:

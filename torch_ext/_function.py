@@ -9,14 +9,12 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._control.python_state import StateWatch
-from torch_ext._record import gradients
 from torch_ext._record.array import Array
 from torch_ext._record.dtypes import code_of
 from torch_ext._record.inspection import FloatsInspected
 from torch_ext._record.number import FloatOfCall
-from torch_ext._record.recording import Handle, Recording, require_plain
+from torch_ext._record.recording import Recording, require_plain
 from torch_ext._record.sources import FloatArgument, TensorArgument, geometry_of
-from torch_ext._record.tensor import RecordedTensor
 from torch_ext._record.trace import Trace, make_trace
 
 
@@ -31,13 +29,9 @@ def _stand_in(recording: Recording, position: int, tensor: torch.Tensor) -> torc
     """Not the argument itself, which the function may also know by another name that later calls do not share."""
     with private.plain_torch():
         require_plain(tensor)
-        geometry, requires_grad = geometry_of(tensor)._replace(offset=0), tensor.requires_grad
-    view = recording.add_input(TensorArgument(position), tensor, geometry)
-    stand_in: torch.Tensor = RecordedTensor.over(view)
-    if requires_grad:
-        stand_in = gradients.mark_result(stand_in)
-    recording.handles[id(stand_in)] = Handle(stand_in, view, recording.inputs[-1].source, stand_in.grad_fn)
-    return stand_in
+        geometry = geometry_of(tensor)._replace(offset=0)
+    source = TensorArgument(position)
+    return recording.stand_in(tensor, recording.add_input(source, tensor, geometry), source)
 
 
 def _record_once(
@@ -62,6 +56,7 @@ def _record_once(
                 declared.append(
                     Array.of(recording.builder.data(kind, _C.Origin.TENSOR, 0, (), FloatArgument(position)))
                 )
+                recording.float_sources.append(declared[-1].value.source)
                 given[position] = FloatOfCall.holding(declared[-1])
         args, kwargs = private.tree_unflatten(given, structure)
         return recording.call(function, *args, **kwargs), declared

@@ -36,6 +36,7 @@ class Replayer : public Rewriter {
  private:
   void find_needed(const Region& region) {
     const auto need = [&](const Value& value) {
+      if (value.op() == Op::Argument) replacements_.emplace(value, value);
       if (!replacements_.contains(value)) needed_.insert(value.node.get());
     };
     std::ranges::for_each(region.results, need);

@@ -361,7 +361,7 @@ class RegionWriter {
       places_[node->arguments[k]] = dense(carries[k], initial.shape());
     }
 
-    Loop loop;
+    Loop loop{.carries = carries};
     const int outer_body = std::exchange(shared_.outermost_body, std::min(shared_.outermost_body, node->depth + 1));
     writer_.open_block();
     RegionWriter(shared_, node->regions[0], true).write_steps();

@@ -51,6 +51,7 @@ struct Loop {
   BufferId flag;  // a bool, valid after `condition`
   Block body;
   std::vector<Rotation> rotations;
+  std::vector<BufferId> carries;  // they hold their contents from step to step, even if nothing writes them first
 };
 
 struct Branch {

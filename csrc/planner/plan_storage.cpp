@@ -49,6 +49,7 @@ class Lifetimes {
   }
 
   void walk(const Loop& loop) {
+    use(loop.carries);
     // Any buffer of a ring may hold a carry at any moment.
     for (const Rotation& rotation : loop.rotations) use(rotation.ring);
     loops_.push_back({++now_, {}});

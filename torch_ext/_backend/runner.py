@@ -1,7 +1,8 @@
 """Runs a closed graph on real tensors, on the back end that the options name."""
 
+import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +23,8 @@ class Runner:
     ) -> None:
         self._program = program_for(context, what)  # owns the machine code
         parameters = context.parameters()
-        self._sources: list[Source] = [source for leaf in parameters if (source := leaf.source) is not None]
-        self._written = [self._sources.index(source) for source in written]
+        self.sources: list[Source] = [source for leaf in parameters if (source := leaf.source) is not None]
+        self._written = [self.sources.index(source) for source in written]
         self._dtypes = [output.dtype for output in outputs]
         self.handlers = context.handlers()
         self.reason: str | None = None  # why it runs, for the report
@@ -34,10 +35,15 @@ class Runner:
         else:
             self.on_xla = XlaLaunch(self._program, parameters)
 
-    def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        inputs = [source.fetch(arguments) for source in self._sources]
+    def __call__(
+        self, arguments: Sequence[Any], fetched: Mapping[Source, torch.Tensor] | None = None
+    ) -> list[torch.Tensor]:
+        if fetched:
+            inputs = [fetched[source] if source in fetched else source.fetch(arguments) for source in self.sources]
+        else:
+            inputs = [source.fetch(arguments) for source in self.sources]
         if self._written:
-            refuse_clashes(inputs, self._written, [source.name for source in self._sources])
+            refuse_clashes(inputs, self._written, [source.name for source in self.sources])
         addresses = [tensor.data_ptr() for tensor in inputs]
         if 0 in addresses and any(tensor.numel() and not tensor.data_ptr() for tensor in inputs):
             raise ArgumentError.at("A tensor's storage has been freed")
@@ -50,6 +56,12 @@ class Runner:
             for k in self._written:
                 torch.autograd.graph.increment_version(inputs[k])
 
+    def without_prints(self) -> "Runner":
+        """For a run that only repeats an earlier one."""
+        quiet = copy.copy(self)
+        quiet.handlers = [x if getattr(x, "is_fallback", True) else lambda _: None for x in self.handlers]
+        return quiet
+
     def _run_natively(self, inputs: list[torch.Tensor], addresses: list[int]) -> list[torch.Tensor]:
         for k, tensor in enumerate(inputs):
             if tensor.is_conj() or tensor.is_neg():
@@ -60,7 +72,7 @@ class Runner:
         return outputs
 
     def _run_on_xla(self, launch: XlaLaunch, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        results = launch.run(self._sources, inputs, self.handlers)
+        results = launch.run(self.sources, inputs, self.handlers)
         for k, result in zip(self._written, results[len(self._dtypes) :], strict=True):
             inputs[k].detach().copy_(xla.to_tensor(result, inputs[k].dtype))
         return [xla.to_tensor(result, dtype) for result, dtype in zip(results, self._dtypes, strict=False)]
@@ -69,5 +81,5 @@ class Runner:
         """For a graph of the device, which has no arguments and writes nothing."""
         assert self.on_xla is not None
         _events.count("executions", self.reason)
-        inputs = [None if isinstance(source, Lifted) else source.fetch(()) for source in self._sources]
-        return self.on_xla.run(self._sources, inputs, self.handlers)
+        inputs = [None if isinstance(source, Lifted) else source.fetch(()) for source in self.sources]
+        return self.on_xla.run(self.sources, inputs, self.handlers)

@@ -18,6 +18,7 @@ from torch_ext._device import pending
 from torch_ext._device.dispatch import OpRecording
 from torch_ext._device.storage import is_on_device
 from torch_ext._errors import CompositeError, OperandError, user_line
+from torch_ext._gradient.composite import CompositeJunction
 from torch_ext._record import gradients
 from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import Recording, active
@@ -122,9 +123,19 @@ class _OnDevice(torch.autograd.Function):
         return None, None, *(next(found) if is_needed else None for is_needed in ctx.needs_input_grad[2:])
 
 
-def _mark_gradient(leaf: Any) -> Any:
-    is_differentiable = isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-    return gradients.mark_result(leaf) if is_differentiable else leaf
+def _with_gradient(use: _Use, recording: Recording, result: Any) -> Any:
+    edges = list(map(recording.edge_of, use.operands))
+    if not (torch.is_grad_enabled() and any(edges)):
+        return result
+    what = f"backward through {use.definition.name}, which draws random numbers or has a side effect,"
+    is_repeatable = not (use.draws or use.definition.side_effect)
+    junction = CompositeJunction(use.run_body, use.operands) if is_repeatable else gradients.Refusal(what, edges)
+    use.operands = []
+    flat, structure = private.tree_flatten(result)
+    for k, leaf in enumerate(flat):
+        if isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
+            flat[k] = gradients.with_history(leaf, gradients.Edge(junction, k))
+    return private.tree_unflatten(flat, structure)
 
 
 @private.hidden_from_dynamo
@@ -135,8 +146,7 @@ def call_composite(definition: Definition, args: tuple[Any, ...], kwargs: dict[s
         return definition.body(*args, **kwargs)
     if active.recording is not None:
         with active.recording.running(user_code=False):
-            result = use.record(active.recording)
-            return private.tree_map(_mark_gradient, result) if any(map(leaves.needs_grad, use.operands)) else result
+            return _with_gradient(use, active.recording, use.record(active.recording))
 
     tensors = [operand for operand in use.operands if isinstance(operand, torch.Tensor)]
     if not any(map(is_on_device, tensors)):

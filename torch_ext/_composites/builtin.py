@@ -19,6 +19,7 @@ from torch_ext._ops.reductions import mean
 from torch_ext._ops.registry import elementwise, lowers
 from torch_ext._ops.special import sqrt
 from torch_ext._record.array import Array, NotLoweredError, constant, zeros
+from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
 from torch_ext._record.dtypes import COMPUTED, HALF, computed_as
 from torch_ext._record.functions import handles
 from torch_ext._record.recording import Recording, current
@@ -157,15 +158,22 @@ def attention(
 
     A bool mask says where a query may look. With is_causal, query i sees keys 0 to i. A query that sees no key gives 0.
     """
+    weights, total = _attention_weights(query, key, mask, scale, is_causal)
+    return (weights @ value) / total
+
+
+def _attention_weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, scale: float, is_causal: bool
+) -> tuple[Tensor, Tensor]:
     scores = (query * scale) @ key.mT
     if is_causal:
         scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(), -math.inf)
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
-    largest = largest_of_rows(scores) if isinstance(scores, VaryingTensor) else scores.amax(-1, keepdim=True)
+    largest = largest_of_rows(scores) if isinstance(scores, VaryingTensor) else scores.detach().amax(-1, keepdim=True)
     sees_nothing = largest == -math.inf
     weights = (scores - largest.masked_fill(sees_nothing, 0)).exp()
-    return (weights @ value) / weights.sum(-1, keepdim=True).masked_fill(sees_nothing, 1)
+    return weights, weights.sum(-1, keepdim=True).masked_fill(sees_nothing, 1)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
@@ -184,8 +192,34 @@ def _lower_attention(
         raise NotLoweredError
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     (result,) = _record("attention", query, key, value, attn_mask, scale=scale, is_causal=is_causal)
-    # The second result is for autograd, and a gradient through recorded code is refused.
+    # The second result is for torch's own backward, which `_attention_backward` replaces.
     return result, constant(math.nan, computed_as(query.dtype)).expand(query.shape[:-1])
+
+
+def _attention_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    _logsumexp: Tensor,
+    _dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    groups = query.size(1) // key.size(1)
+    key, value = (x.repeat_interleave(groups, 1) if groups > 1 else x for x in (key, value))
+    weights, total = _attention_weights(query, key, attn_mask, scale, is_causal)
+    weights = weights / total
+    of_scores = weights * (gradient @ value.mT - (gradient * out).sum(-1, keepdim=True)) * scale
+    of_key, of_value = (x.unflatten(1, (-1, groups)).sum(2) for x in (of_scores.mT @ query, weights.mT @ gradient))
+    return of_scores @ key, of_key, of_value
+
+
+OWN_DECOMPOSITIONS[torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default] = _attention_backward
 
 
 # torch splits these two before dispatch, so they are caught as functions. Each returns NotImplemented for a use that

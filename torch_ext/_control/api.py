@@ -9,6 +9,7 @@ from torch_ext import _events
 from torch_ext import _torch_private as private
 from torch_ext._control import branch, eager, leaves, loop_forms
 from torch_ext._errors import ArgumentError
+from torch_ext._gradient import optimizers  # noqa: F401  (it registers itself)
 from torch_ext._options import current_options
 from torch_ext._record.recording import Recording, active
 from torch_ext._record.trace import make_trace
@@ -33,11 +34,11 @@ def _record_and_run(name: str, record: Callable[..., Any], *args: Any) -> Any:
         with active.recording.running(user_code=False):
             return record(active.recording, *args)
     _events.count("traces")
-    trace, recording = make_trace(lambda recording: (record(recording, *args), ()), is_reused=False)
+    trace, _ = make_trace(lambda recording: (record(recording, *args), ()), is_reused=False)
     try:
         return trace.run(name)
     finally:
-        recording.release()
+        trace.release()
 
 
 def fori_loop(

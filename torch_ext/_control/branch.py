@@ -10,7 +10,9 @@ from torch_ext._control import leaves
 from torch_ext._control.leaves import LeafType
 from torch_ext._control.python_state import StateWatch
 from torch_ext._errors import StateError, user_line
+from torch_ext._gradient.branch import CondJunction
 from torch_ext._record.array import Array
+from torch_ext._record.gradients import Edge
 from torch_ext._record.memory import Cell, Scope
 from torch_ext._record.recording import Recording
 
@@ -25,6 +27,7 @@ class _Branch:
     result: Any
     leaves: Sequence[Any]
     kinds: list[LeafType | None]
+    exits: list[Edge | None]
 
 
 class _CondRecorder:
@@ -74,7 +77,7 @@ class _CondRecorder:
                 shapes = f"result: on_true gives {first}, on_false gives {second}"
                 raise leaves.mismatch(_CAUSE, [shapes], "Return the same containers, lengths and keys from both.")
             kinds = [leaves.type_of(self.recording, leaf, path) for leaf, path in zip(flat, self._paths(), strict=True)]
-            parts.extend((scope, result, flat, kinds))
+            parts.extend((scope, result, flat, kinds, list(map(self.recording.edge_of, flat))))
             pairs = zip(flat, self.kinds or kinds, strict=True)
             results = [leaves.array_of(self.recording, leaf, kind) for leaf, kind in pairs if kind is not None]
             return results + [cell.value for cell in self.written]
@@ -99,15 +102,27 @@ class _CondRecorder:
     def _finish(self, predicate: Array, branches: list[_Branch], kinds: list[LeafType | None]) -> Any:
         recording, scope = self.recording, self.recording.scope
         results = iter(map(Array.of, recording.builder.cond(predicate.value, *(branch.region for branch in branches))))
-        flat = []
-        for kind, *either in zip(kinds, *(branch.leaves for branch in branches), strict=True):
-            if kind is None:
-                flat.append(either[0])
-            else:
-                leaf = leaves.leaf_holding(recording, next(results), kind, any(map(leaves.needs_grad, either)))
-                flat.append(leaves.own(recording, leaf))
+        rewritten = branches[0].scope.histories | branches[1].scope.histories
+        exits = [
+            [
+                *b.exits,
+                *(
+                    b.scope.histories[key].after if key in b.scope.histories else x.before
+                    for key, x in rewritten.items()
+                ),
+            ]
+            for b in branches
+        ]
+        junction = CondJunction(predicate, [b.scope for b in branches], exits) if any(map(any, exits)) else None
+        edges = [Edge(junction, k) if any(either) else None for k, either in enumerate(zip(*exits, strict=True))]
+        flat = [
+            leaf if kind is None else leaves.own(recording, leaves.leaf_holding(recording, next(results), kind, edge))
+            for kind, leaf, edge in zip(kinds, branches[0].leaves, edges, strict=False)
+        ]
         for cell in self.written:
             scope.write(cell, next(results))
+        for history, edge in zip(rewritten.values(), edges[len(kinds) :], strict=True):
+            recording.set_history(history.base, edge)
         for branch in branches:
             scope.inherit_reads(branch.scope)
         return private.tree_unflatten(flat, private.tree_flatten(self.first_result[0])[1])

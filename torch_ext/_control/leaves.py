@@ -8,10 +8,10 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._errors import ArgumentError, CarryMismatchError
-from torch_ext._record import gradients
 from torch_ext._record.array import Array, Shape, literal
 from torch_ext._record.dtypes import NATIVE, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
 from torch_ext._record.fallback import call_aten
+from torch_ext._record.gradients import Edge, with_history
 from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import Recording
 from torch_ext._record.tensor import RecordedTensor
@@ -26,10 +26,6 @@ class LeafType(NamedTuple):
     @property
     def code(self) -> tuple[int, Shape]:
         return code_of(self.dtype), self.shape
-
-    @property
-    def is_differentiable(self) -> bool:
-        return not self.is_number and (self.dtype.is_floating_point or self.dtype.is_complex)
 
     def __str__(self) -> str:
         return (
@@ -94,12 +90,11 @@ def array_of(recording: Recording, leaf: Any, kind: LeafType, origin: _C.Origin 
 
 
 def leaf_holding(
-    recording: Recording, value: Array, kind: LeafType, needs_grad: bool, strides: Shape | None = None
+    recording: Recording, value: Array, kind: LeafType, edge: Edge | None, strides: Shape | None = None
 ) -> torch.Tensor:
     if kind.is_number:
         return Number.holding(value)
-    tensor = RecordedTensor.over(recording.new_view(value, strides, on_device=kind.on_device))
-    return gradients.mark_result(tensor) if needs_grad else tensor
+    return with_history(RecordedTensor.over(recording.new_view(value, strides, on_device=kind.on_device)), edge)
 
 
 def as_recorded_number(leaf: Any) -> Any:
@@ -115,10 +110,6 @@ def own(recording: Recording, leaf: torch.Tensor) -> torch.Tensor:
     assert isinstance(leaf, RecordedTensor)
     leaf.made_in = recording.scope
     return leaf
-
-
-def needs_grad(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled()
 
 
 def describe(tree: Any) -> str:

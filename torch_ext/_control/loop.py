@@ -18,8 +18,11 @@ from torch_ext._control.carry_aliases import CarriedTensor, refuse_visible_alias
 from torch_ext._control.leaves import LeafType
 from torch_ext._control.python_state import StateWatch
 from torch_ext._errors import StateError, user_line
-from torch_ext._record import gradients
+from torch_ext._gradient.functions import CarryReached
+from torch_ext._gradient.loop import Flow, LoopJunction, Stacked
+from torch_ext._gradient.tape import ForwardLoop
 from torch_ext._record.array import Array, constant, literal, where, zeros
+from torch_ext._record.gradients import Edge, Entry, Junction, Refusal, gradient_error
 from torch_ext._record.memory import Cell, Scope, View
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
@@ -27,6 +30,7 @@ from torch_ext._record.strides import strides_after
 
 # Each correction is one step along a chain of carries. Only a body that meets new tensors every time needs more.
 _SPARE_ATTEMPTS = 8
+Appended = list[tuple[Array, Edge | None]]
 
 
 class Appender:
@@ -38,6 +42,7 @@ class Appender:
         self.arguments: list[Array] = []
         self.initial: list[Callable[[], Array]] = []  # called outside the loop
         self.next: list[Array] = []
+        self.stacked: dict[int, Stacked] = {}  # those that are outputs with a gradient, by position
 
     def add(
         self, like: tuple[int, Sequence[int]], initial: Callable[[], Array], update: Callable[[Array], Array]
@@ -53,7 +58,7 @@ class LoopSpec(NamedTuple):
     counters: list[Array]  # carries of the loop's own, which the user does not see
     cond: Callable[[list[Array], Any], Array]  # counters, carry
     body: Callable[[list[Array], Any, Appender], tuple[list[Array], Any]]
-    has_outputs: bool = False  # results other than the carry
+    steps: int | None = None  # if the program's structure fixes it
     index_name: str = "i"
 
     @property
@@ -71,6 +76,7 @@ class _Slot:
     initial: Any
     kind: LeafType | None  # None: not carried. The body gets `initial` itself, and must return it.
     needs_grad: bool
+    is_parameter: bool = False  # backward() in the body reaches it, so it must be one tensor at every step
 
 
 @dataclasses.dataclass
@@ -83,6 +89,8 @@ class _Step:
     returned: Sequence[Any]
     appender: Appender
     lineages: list[tuple[list[int], bool]]
+    exits: list[Edge | None]  # of `returned`
+    entries: dict[object, Entry]  # by slot, and by the id of an outer tensor whose history changes
     is_final: bool
 
 
@@ -95,17 +103,23 @@ class _LoopRecorder:
         initial, self.structure = private.tree_flatten(init)
         paths = ["carry" + path for path in private.leaf_paths(init)]
         self.slots = [
-            _Slot(path, leaf, leaves.type_of(recording, leaf, path), leaves.needs_grad(leaf))
+            _Slot(path, leaf, leaves.type_of(recording, leaf, path), recording.edge_of(leaf) is not None)
             for path, leaf in zip(paths, initial, strict=True)
         ]
         self.written: list[Cell] = []
+        self.rewritten: dict[int, torch.Tensor] = {}  # the outer tensors whose history the body changes, by id
+        self.entries: dict[object, Entry] = {}
         self.watch = StateWatch(f"{spec.name}'s body", spec.watched)
 
-    def record(self) -> tuple[list[Array], Any]:
+    def record(self) -> tuple[Appended, Any]:
         for _ in range(2 * len(self.slots) + _SPARE_ATTEMPTS):
             self._declare()
-            step = self.watch.record(self._record_body, self._fingerprint_of)
-            if not step.is_final:
+            try:
+                step = self.watch.record(self._record_body, self._fingerprint_of)
+            except CarryReached as reached:
+                self._stop_carrying(reached)
+                continue
+            if not step.is_final or not step.scope.histories.keys() <= self.rewritten.keys():
                 self._correct(step)
                 continue
             cond, cond_scope = self.watch.record(
@@ -117,6 +131,14 @@ class _LoopRecorder:
             f"{self.spec.name}'s body writes to other tensors each time that it runs",
             "Make those tensors before the loop, or inside the body with torch's own functions.",
         )
+
+    def _stop_carrying(self, reached: CarryReached) -> None:
+        owner = next((key for key, entry in self.entries.items() if entry is reached.entry), None)
+        if owner is None:
+            raise reached
+        if not (isinstance(owner, _Slot) and _is_tensor(owner.initial)):
+            raise _earlier_steps_error(owner.path if isinstance(owner, _Slot) else "a tensor that the body writes")
+        owner.kind, owner.is_parameter = None, True
 
     @staticmethod
     def _values(arrays: Sequence[Array]) -> list[_C.Value]:
@@ -136,17 +158,22 @@ class _LoopRecorder:
         """Binds the arguments in a new region. Returns the counters and the carry's leaves."""
         arguments = iter(self.arguments)
         counters = [next(arguments) for _ in self.spec.counters]
-        given = [slot.initial if slot.kind is None else self._leaf(slot, next(arguments)) for slot in self.slots]
+        self.entries = {slot: Entry() for slot in self.slots if slot.kind is not None and slot.needs_grad}
+        given = [
+            slot.initial if slot.kind is None else self._leaf(slot, next(arguments), self.entries.get(slot), 0)
+            for slot in self.slots
+        ]
         names = [*self.spec.counter_names, *(slot.path for slot in self.slots if slot.kind is not None)]
         scope.variables = [(name, argument.value) for name, argument in zip(names, self.arguments, strict=False)]
         for cell in self.written:
             scope.bind(cell, next(arguments))
         return counters, given
 
-    def _leaf(self, slot: _Slot, value: Array) -> torch.Tensor:
+    def _leaf(self, slot: _Slot, value: Array, vertex: Junction | None, position: int) -> torch.Tensor:
         assert slot.kind is not None
         like = [self.recording.view_of(slot.initial).geometry] if _is_tensor(slot.initial) else []
-        return leaves.leaf_holding(self.recording, value, slot.kind, slot.needs_grad, strides_after(value.shape, like))
+        edge = Edge(vertex, position) if vertex else None
+        return leaves.leaf_holding(self.recording, value, slot.kind, edge, strides_after(value.shape, like))
 
     def _record_cond(self) -> tuple[_C.Region, Scope]:
         scopes = []
@@ -168,19 +195,23 @@ class _LoopRecorder:
 
         def fill(scope: Scope) -> list[Array]:
             counters, given = self._enter(scope)
+            for key, base in self.rewritten.items():
+                self.entries[key] = Entry()
+                self.recording.set_history(base, Edge(self.entries[key], 0))
             counters, carry = self.spec.body(counters, private.tree_unflatten(given, self.structure), appender)
             self.recording.builder.set_line(self.line)
             returned = self._flatten(carry)
             kinds = self._kinds_after(given, returned)
             is_final = set(scope.outer_writes()) <= set(self.written) and kinds == [slot.kind for slot in self.slots]
-            is_final = is_final and not self._gains_grad(returned) and not self._unchanged(scope, given, returned)
+            exits = list(map(self.recording.edge_of, returned))
+            is_final = is_final and not self._gains_grad(exits) and not self._unchanged(scope, given, returned)
             results = [
                 leaves.array_of(self.recording, leaf, kind)
                 for leaf, kind in zip(returned, kinds, strict=True)
                 if kind is not None
             ]
             lineages = self._follow_initial_tensors(scope, given, returned, appender) if is_final else []
-            parts.extend((scope, given, returned, appender, lineages, is_final))
+            parts.extend((scope, given, returned, appender, lineages, exits, self.entries, is_final))
             return [*counters, *results, *(cell.value for cell in self.written), *appender.next]
 
         return _Step(self.recording.record_region(fill), *parts)
@@ -207,6 +238,8 @@ class _LoopRecorder:
                 agrees = slot.kind is None and (
                     self._is_same_view(before, after) if _is_tensor(before) else after_kind is None and before == after
                 )
+            if not agrees and slot.is_parameter:
+                raise _earlier_steps_error(slot.path)
             if not agrees:
                 differences.append(f"{slot.path}: given {slot.kind or before!s}, returned {after_kind or after!s}")
             kinds.append(kind)
@@ -225,17 +258,11 @@ class _LoopRecorder:
             return False
         return self.recording.view_of(first).is_same(self.recording.view_of(second))
 
-    def _gains_grad(self, returned: Sequence[Any]) -> list[_Slot]:
-        """The carries that need a gradient from step 1 on, if that could be news for another carry."""
-        pairs = [(slot, leaves.needs_grad(leaf)) for slot, leaf in zip(self.slots, returned, strict=True) if slot.kind]
-        could_spread = (
-            self.spec.has_outputs
-            or self.written
-            or any(
-                slot.kind and slot.kind.is_differentiable and not (slot.needs_grad or needs) for slot, needs in pairs
-            )
-        )
-        return [slot for slot, needs in pairs if needs and not slot.needs_grad] if could_spread else []
+    def _gains_grad(self, exits: Sequence[Edge | None]) -> list[_Slot]:
+        """The carries that need a gradient from step 1 on."""
+        return [
+            slot for slot, edge in zip(self.slots, exits, strict=True) if slot.kind and edge and not slot.needs_grad
+        ]
 
     def _unchanged(self, scope: Scope, given: list[Any], returned: Sequence[Any]) -> list[_Slot]:
         """In a body that writes, a tensor that is handed on as it is stays the caller's own tensor."""
@@ -249,11 +276,12 @@ class _LoopRecorder:
 
     def _correct(self, step: _Step) -> None:
         kinds = self._kinds_after(step.given, step.returned)
-        for slot in self._gains_grad(step.returned):
+        for slot in self._gains_grad(step.exits):
             slot.needs_grad = True
         for slot, kind in zip(self.slots, kinds, strict=True):
             slot.kind = kind or slot.kind
         self.written += [cell for cell in step.scope.outer_writes() if cell not in self.written]
+        self.rewritten |= {key: history.base for key, history in step.scope.histories.items()}
         for slot in self._unchanged(step.scope, step.given, step.returned):
             slot.kind = None
             cell = self.recording.view_of(slot.initial).cell
@@ -301,7 +329,7 @@ class _LoopRecorder:
 
         appender.add(value.type, lambda: zeros(value.shape, value.dtype), update)
 
-    def _finish(self, step: _Step, cond: _C.Region, cond_scope: Scope) -> tuple[list[Array], Any]:
+    def _finish(self, step: _Step, cond: _C.Region, cond_scope: Scope) -> tuple[Appended, Any]:
         recording, scope, appender = self.recording, self.recording.scope, step.appender
         recording.builder.set_line(self.line)
         initial = [
@@ -310,27 +338,55 @@ class _LoopRecorder:
             *(scope.read(cell) for cell in self.written),
             *(make() for make in appender.initial),
         ]
-        made = recording.builder.loop(
-            self._values(initial), self._values(self.arguments + appender.arguments), cond, step.region
+        arguments = self.arguments + appender.arguments
+        made = recording.builder.loop(self._values(initial), self._values(arguments), cond, step.region)
+        junction, positions = self._junction(
+            step, ForwardLoop(initial, arguments, cond, step.region, made, self.spec.steps)
         )
         results = iter(map(Array.of, made[len(self.spec.counters) :]))
         finals = [None if slot.kind is None else next(results) for slot in self.slots]
         for cell in self.written:
             scope.write(cell, next(results))
+        for key, base in self.rewritten.items():
+            recording.set_history(base, Edge(junction, positions[key]))
         appended = list(results)
-        self._write_initial_tensors(step, finals, appended)
+        self._write_initial_tensors(step, finals, appended, junction)
         scope.inherit_reads(step.scope)
         scope.inherit_reads(cond_scope)
 
         carry = []
-        for slot, final, returned in zip(self.slots, finals, step.returned, strict=True):
-            slot.needs_grad = slot.needs_grad or leaves.needs_grad(returned)
-            if slot.kind is None and _is_tensor(slot.initial):
-                slot.kind, final = (leaves.type_of(recording, slot.initial, slot.path), recording.read(slot.initial))
-            carry.append(slot.initial if final is None else leaves.own(recording, self._leaf(slot, final)))
-        return appended, private.tree_unflatten(carry, self.structure)
+        for slot, final, edge in zip(self.slots, finals, step.exits, strict=True):
+            if final is not None:
+                has_history = slot in positions and (edge is not None or torch.is_grad_enabled())
+                leaf = self._leaf(slot, final, junction if has_history else None, positions.get(slot, 0))
+                carry.append(leaves.own(recording, leaf))
+            else:
+                carry.append(recording.call(torch.clone, slot.initial) if _is_tensor(slot.initial) else slot.initial)
+        first = len(positions)
+        edges = {k: Edge(junction, position) for position, k in enumerate(appender.stacked, first)}
+        return [(value, edges.get(k)) for k, value in enumerate(appended)], private.tree_unflatten(
+            carry, self.structure
+        )
 
-    def _write_initial_tensors(self, step: _Step, finals: list[Any], appended: list[Array]) -> None:
+    def _junction(self, step: _Step, loop: ForwardLoop) -> tuple[Junction | None, dict[object, int]]:
+        """The loop as a vertex of autograd's graph, and which of its results each key of `step.entries` has."""
+        flows: dict[object, Flow] = {}
+        for slot, edge in zip(self.slots, step.exits, strict=True):
+            if slot.kind is not None and slot in step.entries:
+                before = self.recording.edge_of(slot.initial)
+                flows[slot] = Flow(
+                    slot.kind.dtype, slot.kind.shape, slot.kind.on_device, before, step.entries[slot], edge
+                )
+        for key, base in self.rewritten.items():
+            view, (_, before, after) = self.recording.view_of(base), step.scope.histories[key]
+            flows[key] = Flow(view.dtype, view.geometry.sizes, view.cell.is_on_device, before, step.entries[key], after)
+        stacked = list(step.appender.stacked.values())
+        junction = LoopJunction(loop, step.scope, list(flows.values()), stacked) if flows or stacked else None
+        return junction, {key: position for position, key in enumerate(flows)}
+
+    def _write_initial_tensors(
+        self, step: _Step, finals: list[Any], appended: list[Array], junction: Junction | None
+    ) -> None:
         """Takes what `_follow_initial_tensors` added off the end of `appended`."""
         if not step.lineages:
             return
@@ -346,14 +402,22 @@ class _LoopRecorder:
                 value = where(turn.eq(number), holder, value)
             tensor = self.slots[positions[family[0]]].initial
             self.recording.view_of(tensor).write(self.recording.scope, value)
-            if any(leaves.needs_grad(step.given[positions[k]]) for k in family):
-                gradients.mark_written(tensor)
+            if junction and any(self.recording.edge_of(step.given[positions[k]]) for k in family):
+                what = "A gradient through a tensor of init that the body overwrites and then replaces"
+                self.recording.set_history(tensor, Edge(Refusal(what, junction.edges()), 0))
+
+
+def _earlier_steps_error(what: str) -> Exception:
+    return gradient_error(
+        f"backward() in a body that reaches the earlier steps through {what}",
+        "Detach it where the body starts, or name the inputs, as torch.autograd.grad does.",
+    )
 
 
 def _is_tensor(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and not isinstance(leaf, Number)
 
 
-def record_loop(recording: Recording, spec: LoopSpec, init: Any) -> tuple[list[Array], Any]:
+def record_loop(recording: Recording, spec: LoopSpec, init: Any) -> tuple[Appended, Any]:
     """Returns the final values of what the body appended, and the final carry."""
     return _LoopRecorder(recording, spec, init).record()

@@ -11,6 +11,7 @@ from torch_ext import _torch_private as private
 from torch_ext._control import leaves
 from torch_ext._control.loop import Appender, CondWritesError, LoopSpec, record_loop
 from torch_ext._errors import AliasError, ArgumentError
+from torch_ext._gradient.loop import Stacked
 from torch_ext._record.array import Array, constant, emit, literal, zeros
 from torch_ext._record.indexing import is_scalar_index, pick
 from torch_ext._record.memory import Cell
@@ -133,6 +134,8 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         shape = (length, *kind.shape)
         value = leaves.array_of(recording, y, kind).reshape((1, *kind.shape))
         starts = [row, *[constant(0, torch.int64)] * len(kind.shape)]
+        if edge := recording.edge_of(y):
+            appender.stacked[len(appender.arguments)] = Stacked(edge, row)
         appender.add(
             (kind.code[0], shape),
             lambda: zeros(shape, kind.dtype),
@@ -153,20 +156,17 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         return [count + 1, bound], carry
 
     counters = [literal(count, torch.int64, _C.Origin.DEVICE_DATA) for count in (0, length)]
-    spec = LoopSpec("scan", [("step", step)], counters, _is_below_bound, body, has_outputs=True, index_name="x")
+    spec = LoopSpec("scan", [("step", step)], counters, _is_below_bound, body, steps=length, index_name="x")
     stacked, carry = record_loop(recording, spec, init)
 
     def stack(leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, str):
             return leaf
-        rows = stacked.pop(0)
+        rows, edge = stacked.pop(0)
         return leaves.own(
             recording,
             leaves.leaf_holding(
-                recording,
-                rows,
-                leaves.LeafType(rows.dtype, rows.shape, on_device=recording.touches_device),
-                leaves.needs_grad(leaf),
+                recording, rows, leaves.LeafType(rows.dtype, rows.shape, on_device=recording.touches_device), edge
             ),
         )
 

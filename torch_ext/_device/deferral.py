@@ -9,13 +9,15 @@ from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._record import overlaps
 from torch_ext._record.array import Array, building
-from torch_ext._record.memory import View
 from torch_ext._record.recording import Recording
 from torch_ext._record.sources import Captured, RandomState
 
 
-def defer(recording: Recording, outputs: Sequence[tuple[Array, View]], effects: list[_C.Effect]) -> list[torch.Tensor]:
-    """The loop's results. Those with dimensions that are on the CPU, and its writes there, need it to run now."""
+def defer(recording: Recording, outputs: Sequence[tuple[Array, bool]], effects: list[_C.Effect]) -> list[torch.Tensor]:
+    """The loop's results, given with whether each is on the device.
+
+    Those with dimensions that are on the CPU, and its writes there, need it to run now.
+    """
     written = recording.scope.first_writes
     captured = [(x, x.source.tensor) for x in recording.inputs if isinstance(x.source, Captured)]
     overlaps.refuse_clashes(
@@ -36,10 +38,10 @@ def defer(recording: Recording, outputs: Sequence[tuple[Array, View]], effects: 
         pending.commit(values, recording.device_writes(), effects, is_loop=True)
     tensors = [storages.new_tensor(value) for value in values]
     for handle in recording.handles.values():
-        if handle.view.cell in written:
-            torch.autograd.graph.increment_version(handle.tensor)
+        if handle.view.cell in written and isinstance(handle.source, Captured):
+            torch.autograd.graph.increment_version(handle.source.tensor)
 
     for (tensor, _), final in zip(host_writes, tensors[len(outputs) :], strict=True):
         tensor.detach().copy_(final)
     pairs = zip(tensors, outputs, strict=False)
-    return [tensor if view.cell.is_on_device or not value.shape else tensor.cpu() for tensor, (value, view) in pairs]
+    return [tensor if on_device or not value.shape else tensor.cpu() for tensor, (value, on_device) in pairs]

@@ -2,19 +2,20 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._errors import UnsupportedError
-from torch_ext._record.array import zeros
+from torch_ext._record.array import Array, zeros
 from torch_ext._record.memory import View
 from torch_ext._record.recasts import recast
 from torch_ext._record.recording import Recording
 from torch_ext._record.sources import geometry_of
 from torch_ext._record.strides import Geometry
 from torch_ext._record.tensor import RecordedTensor
+from torch_ext._record.views import Pick
 
 # Their schemas hide from autograd that they are views.
 UNDECLARED_VIEWS = frozenset(("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"))
@@ -58,6 +59,30 @@ def record_view(recording: Recording, op: private.OpOverload, args: tuple[Any, .
     views = _view_after(recording, op, args, kwargs)
     with inference_mode_of(args[0]):
         return _wrap(recording, views)
+
+
+class Position(NamedTuple):
+    """A checked index on its way through autograd, which keeps it for the gradient."""
+
+    value: Array
+
+    def python_value(self) -> NoReturn:
+        raise UnsupportedError.at("This use of a view by a recorded index is not supported", "Clone the view first.")
+
+
+def position_in(index: Any) -> Array | None:
+    number = getattr(index.node, "__dict__", {}).get("number") if isinstance(index, torch.SymInt) else None
+    return number.value if isinstance(number, Position) else None
+
+
+def record_pick(recording: Recording, tensor: torch.Tensor, dim: int, position: Array) -> torch.Tensor:
+    source = recording.view_of(tensor)
+    size, stride = source.geometry.sizes[dim], source.geometry.strides[dim]
+    view = _view_after(recording, torch.ops.aten.select.int, (tensor, dim, 0), {})
+    if size > 1 and stride > 0:
+        view = view._replace(picks=(*view.picks, Pick(position, size, stride)))
+    with inference_mode_of(tensor):
+        return RecordedTensor.over(view, recording.scope)
 
 
 def inference_mode_of(base: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -16,8 +16,8 @@ from torch_ext._errors import ArgumentError, OperandError, UnsupportedError, use
 from torch_ext._record import aliases
 from torch_ext._record.array import Array, NotLoweredError, Shape
 from torch_ext._record.aten_call import record_aten_call, with_known_masks
+from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
 from torch_ext._record.dtypes import MASK_DTYPES, NATIVE, python_type
-from torch_ext._record.gradients import gradient_error
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
@@ -56,7 +56,16 @@ class Dispatcher(private.DispatchMode):
     def __torch_dispatch__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if not self.recording.is_user_code:
             return func(*args, **(kwargs or {}))
+        if private.schema_of(func).written == ("self",) and not decomposing.ops:
+            self._note_writes(args)
         return self.record(_handler_for(func), func, args, kwargs or {})
+
+    def _note_writes(self, args: Args) -> None:
+        tensors = [x for arg in args for x in (arg if type(arg) is list else (arg,)) if isinstance(x, torch.Tensor)]
+        is_differentiable = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        for target in args[0] if type(args[0]) is list else args[:1]:
+            is_float = target.is_floating_point() or target.is_complex()
+            self.recording.note_write(target, is_differentiable=is_differentiable and is_float)
 
     def record(self, handler: Handler, op: Op, args: Args, kwargs: Kwargs) -> Any:
         self.recording.builder.set_line(user_line())
@@ -82,6 +91,9 @@ class Dispatcher(private.DispatchMode):
         return value.node.number.array() if isinstance(value, private.SYMBOLIC_TYPES) else value
 
     def compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op in OWN_DECOMPOSITIONS:
+            with self.recording_inner_ops():
+                return OWN_DECOMPOSITIONS[op](*args, **kwargs)
         args, kwargs = _with_known_integers(op, args, kwargs)
         on_device = runs_on_device(op, args, kwargs)
         lowering = _ops.lowering_for(op)
@@ -111,6 +123,8 @@ class Dispatcher(private.DispatchMode):
         return self._lower(lowering, op, args, kwargs, runs_on_device(op, args, kwargs))
 
     def _call_aten(self, op: Op, args: Args, kwargs: Kwargs, on_device: bool) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.recording.histories.host_draw = str(op)
         return record_aten_call(self.recording, op, args, kwargs, on_device)
 
     def _lower(self, lowering: _ops.Lowering, op: Op, args: Args, kwargs: Kwargs, on_device: bool) -> Any:
@@ -190,10 +204,9 @@ class Dispatcher(private.DispatchMode):
 
     def _unshared(self, result: Any, operands: list[Any]) -> Any:
         """A decomposition may return a view of an operand where the op returns new memory."""
-        cells = {self.recording.view_of(x).cell for x in operands if isinstance(x, torch.Tensor)}
+        cells = {self.recording.cell_of(x) for x in operands if isinstance(x, torch.Tensor)}
         return private.tree_map(
-            lambda x: x.clone() if isinstance(x, torch.Tensor) and self.recording.view_of(x).cell in cells else x,
-            result,
+            lambda x: x.clone() if isinstance(x, torch.Tensor) and self.recording.cell_of(x) in cells else x, result
         )
 
     def _index(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -208,6 +221,8 @@ class Dispatcher(private.DispatchMode):
         return self.compute(op, (tensor, with_known_masks(self.recording, indices)), kwargs)
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op is torch.ops.aten.select.int and (position := aliases.position_in(args[2])) is not None:
+            return aliases.record_pick(self.recording, args[0], args[1], position)
         if private.is_composite(op):  # as reshape, which may copy
             return self.compute(op, args, kwargs)
         return aliases.record_view(self.recording, op, *_with_known_integers(op, args, kwargs))
@@ -234,9 +249,6 @@ class Dispatcher(private.DispatchMode):
         return private.SymbolicNumber(Number.item_of(value), python_type(value.dtype)).wrapped()
 
     def _profiler(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        # torch.optim announces every step to the profiler.
-        if isinstance(args[0], str) and args[0].startswith("Optimizer.step"):
-            raise gradient_error("An optimizer's step in compiled code")
         return op(*args, **kwargs)
 
     def _metadata(self, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -11,20 +11,23 @@ from torch_ext import _torch_private as private
 from torch_ext._errors import DataDependenceError, OperandError, user_line
 from torch_ext._ops import promotion
 from torch_ext._ops.indexing import checked_index
-from torch_ext._record import indexing
+from torch_ext._record import indexing, saving
 from torch_ext._record.array import iota
 from torch_ext._record.dtypes import NATIVE
-from torch_ext._record.gradients import gradient_error
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
 from torch_ext._record.tensor import RecordedTensor
+from torch_ext._torch_private import autograd
 from torch_ext._varying.tensor import VaryingTensor, sizes_as_numbers, sizes_of
 
 Function = Callable[..., Any]
 _HANDLERS: dict[Function, Function] = {}
 # What records each of torch's own loops and branches. The package that records ours fills it in.
 CONTROL_FLOW: dict[str | None, Function] = {}
+ABOUT_THE_TENSOR_ITSELF: frozenset[Any] = frozenset(
+    (Tensor.grad.__get__, Tensor.grad.__set__, Tensor.__hash__, Tensor.data_ptr, Tensor.untyped_storage)  # type: ignore[union-attr]
+)
 
 
 def handles(*functions: Function) -> Callable[[Function], Function]:
@@ -33,6 +36,16 @@ def handles(*functions: Function) -> Callable[[Function], Function]:
         return handler
 
     return register
+
+
+def saving_values(function: Function, *args: Any) -> Any:
+    """Calls it, with autograd saving the values that tensors have now."""
+    if not (torch.is_grad_enabled() and autograd.push_saving_hooks(saving.save, saving.restore)):
+        return function(*args)
+    try:
+        return function(*args)
+    finally:
+        autograd.pop_saving_hooks()
 
 
 class FunctionInterceptor(TorchFunctionMode):
@@ -45,14 +58,24 @@ class FunctionInterceptor(TorchFunctionMode):
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         recording, kwargs = self.recording, kwargs or {}
-        handler = _HANDLERS.get(func) if recording.is_user_code else None
-        if handler is None and recording.is_user_code and (form := CONTROL_FLOW.get(private.control_flow_name(func))):
+        if not recording.is_user_code:
+            return func(*args, **kwargs)
+        if not recording.histories.stand_ins or func in ABOUT_THE_TENSOR_ITSELF:
+            return saving_values(self._record, func, args, kwargs)
+        given, structure = private.tree_flatten((args, kwargs))
+        swapped = [recording.histories.stand_in_for(x) for x in given]
+        result = saving_values(self._record, func, *private.tree_unflatten(swapped, structure))
+        return next((x for x, stand_in in zip(given, swapped, strict=True) if stand_in is result), result)
+
+    def _record(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recording, handler = self.recording, _HANDLERS.get(func)
+        if handler is None and (form := CONTROL_FLOW.get(private.control_flow_name(func))):
             with self:
                 return form(*args, **kwargs)
         try:
             if handler is None:
                 result = func(*args, **kwargs)
-                return sizes_as_numbers(result) if recording.has_varying_sizes and recording.is_user_code else result
+                return sizes_as_numbers(result) if recording.has_varying_sizes else result
             recording.builder.set_line(user_line())
             return handler(recording, func, *args, **kwargs)
         except private.ValueNeededError:
@@ -217,22 +240,6 @@ def _set_data(recording: Recording, func: Function, tensor: Tensor, data: Tensor
     # `p.data -= g` ends by assigning p's own memory to it.
     if not view.is_same(recording.view_of(tensor)):
         recording.rebind(tensor, view, "Assigning to .data")
-
-
-@handles(Tensor.grad.__get__)  # type: ignore[union-attr]
-def _get_grad(recording: Recording, func: Function, tensor: Tensor) -> Any:
-    if isinstance(tensor, RecordedTensor):
-        if id(tensor) in recording.handles:
-            raise gradient_error("Reading .grad of an argument of a compiled function")
-        return None
-    grad = func(tensor)
-    recording.assumptions.append(lambda: tensor.grad is grad)
-    return grad
-
-
-@handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad, Tensor.grad.__set__)  # type: ignore[union-attr]
-def _differentiate(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
-    raise gradient_error("Computing or setting a gradient in compiled code")
 
 
 @handles(torch.nn.functional.one_hot)

@@ -1,25 +1,79 @@
-"""Marks results that depend on tensors which require grad, so that their gradient is an error, not zero."""
+"""Where loops, branches and the inputs of a recording join torch's autograd graph.
+
+Recorded tensors get their history from torch as any others do. A loop is one vertex in it, a Junction, which
+`_gradient.engine` knows how to run.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from torch_ext._errors import UnsupportedError
+from torch_ext._torch_private import autograd
+
+Gradients = Sequence[torch.Tensor | None]
 
 
-def gradient_error(what: str) -> Exception:
-    return UnsupportedError.at(
-        f"{what} is not supported",
-        "Run it under torch_ext.options(eager=True), or detach the results if they need no gradient.",
-    )
+def gradient_error(what: str, *advice: str) -> Exception:
+    default = "Run it under torch_ext.options(eager=True), or detach the results if they need no gradient."
+    return UnsupportedError.at(f"{what} is not supported", *(advice or [default]))
 
 
-class _NoGradient(torch.autograd.Function):
+class Edge(NamedTuple):
+    """Where the gradient of one tensor goes."""
+
+    vertex: Any  # a node of torch's, a Junction or a Leaf
+    position: int
+
+
+class Leaf:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __hash__(self) -> int:
+        return id(self.tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Leaf) and other.tensor is self.tensor
+
+
+class Junction:
+    def __init__(self) -> None:
+        self.sequence_number = autograd.next_sequence_number()
+
+    def edges(self) -> Sequence[Edge | None]:
+        return ()
+
+    def backward(self, gradients: dict[int, torch.Tensor], needed: Sequence[bool]) -> Gradients:
+        """From the gradients of its results, by position, to one for each edge."""
+        raise NotImplementedError
+
+
+class Entry(Junction):
+    """Where a history begins: at an argument, or at a carry as a step is given it."""
+
+
+class Refusal(Junction):
+    """Makes a gradient an error, where leaving it out would be wrong."""
+
+    def __init__(self, what: str, edges: Sequence[Edge | None]) -> None:
+        super().__init__()
+        self._what, self._edges = what, edges
+
+    def edges(self) -> Sequence[Edge | None]:
+        return self._edges
+
+    def backward(self, gradients: dict[int, torch.Tensor], needed: Sequence[bool]) -> NoReturn:
+        raise gradient_error(self._what)
+
+
+class _Marker(torch.autograd.Function):
+    """Stands in torch's graph for any edge, or for none."""
+
     @staticmethod
-    def forward(
-        ctx: Any, written: torch.Tensor | None, made: list[torch.Tensor], *inputs: torch.Tensor
-    ) -> torch.Tensor:
+    def forward(ctx: Any, edge: Edge | None, written: Any, made: list[torch.Tensor], anchor: torch.Tensor) -> Any:
+        ctx.stands_for = edge
         # A new tensor arrives in a list, or autograd would take it for an input and return a view of it.
         if written is None:
             return made[0]
@@ -28,24 +82,58 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise gradient_error("backward through a compiled loop or function")
+        raise gradient_error("This way of running backward in compiled code")
 
 
-def _anchored(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    return inputs or [torch.empty((), device="cpu", requires_grad=True)]
+with torch.inference_mode(False):
+    ANCHOR = torch.empty((), device="cpu", requires_grad=True)
 
 
-def mark_result(tensor: torch.Tensor, inputs: Sequence[torch.Tensor] = ()) -> torch.Tensor:
-    """The new tensor, as if computed from `inputs`.
-
-    Autograd skips a node that leads to no tensor that it was asked about, so a real result must name them all.
-    """
+def with_history(tensor: torch.Tensor, edge: Edge | None) -> torch.Tensor:
+    """The new tensor, with its gradient going to `edge`."""
+    if edge is None:
+        return tensor
     with torch.enable_grad():
-        marked: torch.Tensor = _NoGradient.apply(None, [tensor], *_anchored(inputs))
+        marked: torch.Tensor = _Marker.apply(edge, None, [tensor], ANCHOR)
     return marked
 
 
-def mark_written(tensor: torch.Tensor, inputs: Sequence[torch.Tensor] = ()) -> None:
-    """The same for a tensor that was written in place."""
+def replace_history(base: torch.Tensor, edge: Edge | None) -> None:
+    """The same for a tensor that exists, and for its views."""
     with torch.enable_grad():
-        _NoGradient.apply(tensor, [], *_anchored(inputs))
+        _Marker.apply(edge, base, [], ANCHOR)
+
+
+def edge_to(node: autograd.Node | None, position: int) -> Edge | None:
+    if node is None:
+        return None
+    if hasattr(node, "stands_for"):
+        edge: Edge | None = node.stands_for
+        return edge
+    is_leaf = type(node).__name__ == "AccumulateGrad"
+    return Edge(Leaf(node.variable), 0) if is_leaf else Edge(node, position)
+
+
+def edge_of(tensor: torch.Tensor) -> Edge | None:
+    if not tensor.requires_grad:
+        return None
+    node = tensor.grad_fn
+    return Edge(Leaf(tensor), 0) if node is None else edge_to(node, tensor.output_nr)
+
+
+class History(NamedTuple):
+    """Of a tensor from outside a scope, which the scope writes in place."""
+
+    base: torch.Tensor
+    before: Edge | None
+    after: Edge | None = None
+
+
+class StandInNeeded(BaseException):
+    """A write would give a real tensor a recorded history, so the recording must start again with a stand-in for it.
+
+    It is no Exception, so that the user's handlers let it pass.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor

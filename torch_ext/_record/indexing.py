@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
+from torch_ext import _torch_private as private
 from torch_ext._errors import IndexRangeError, OperandError, UnsupportedError
 from torch_ext._ops.indexing import checked_index
 from torch_ext._ops.promotion import wrap_dim
+from torch_ext._record.aliases import Position
 from torch_ext._record.array import Array, check, where
 from torch_ext._record.dtypes import MASK_DTYPES
 from torch_ext._record.inspection import evaluate, is_knowable
 from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import Recording
-from torch_ext._record.tensor import RecordedTensor
-from torch_ext._record.views import Pick
 from torch_ext._torch_private.sizes import as_size
 from torch_ext._varying.bounds import extent_of, literal_extent
 from torch_ext._varying.extent import Extent
@@ -39,17 +39,11 @@ def select(recording: Recording, tensor: torch.Tensor, dim: int, index: torch.Te
 
 def pick(tensor: torch.Tensor, dim: int, position: Array) -> torch.Tensor:
     """`select` for a position that is known to be in range."""
-    size, stride = tensor.size(dim), tensor.stride(dim)
-    if size == 0:
+    if tensor.size(dim) == 0:
         # No position is in range, so only a loop with no steps gets here. The values do not matter.
         return tensor.sum(dim).to(tensor.dtype)
-    # Autograd must know that this is a view, so it starts as an ordinary one.
-    result = tensor.select(dim, 0)
-    assert isinstance(result, RecordedTensor)
-    if size > 1 and stride > 0:
-        view = result.recorded_view
-        result.recorded_view = view._replace(picks=(*view.picks, Pick(position, size, stride)))
-    return result
+    index = private.SymbolicNumber(Position(position), int).wrapped()
+    return torch.ops.aten.select.int(tensor, dim, index)  # type: ignore[no-any-return]
 
 
 def known_if_possible(recording: Recording, bound: Any) -> Any:

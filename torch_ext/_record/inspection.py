@@ -57,4 +57,4 @@ def evaluate(recording: Recording, value: Array, purpose: str, advice: str = BRA
 
 def _assume_unchanged(recording: Recording, tensor: torch.Tensor) -> None:
     seen = tensor.detach().clone()
-    recording.assumptions.append(lambda: have_same_bytes(tensor, seen))
+    recording.assumptions.append(lambda _: have_same_bytes(tensor, seen))

@@ -1,6 +1,7 @@
 """Storage while it is being recorded. Aliasing is exact, because views share a cell as they share memory."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -9,8 +10,10 @@ import torch
 from torch_ext import _C
 from torch_ext._errors import AliasError, OperandError, StateError
 from torch_ext._record.array import Array, graph
+from torch_ext._record.gradients import History
 from torch_ext._record.strides import Geometry
 from torch_ext._record.views import Pick, read_view, write_view
+from torch_ext._torch_private import autograd
 
 _clock = itertools.count()
 
@@ -37,6 +40,12 @@ class Scope:
         # Sizes that vary, by their keys, as they were first computed here.
         self.extents: dict[Hashable, Array] = {}
         self.size_numbers: dict[Hashable, Any] = {}
+        self.sequence_number = autograd.next_sequence_number()
+        self.histories: dict[int, History] = {}  # by the id of the base. Once it closes, only those that changed.
+        # For backward passes: results of a loop and of the loop that replaces it, and a ring before and after its use.
+        self.successors: list[tuple[_C.Value, _C.Value]] = []
+        self.overwritten: list[tuple[_C.Value, _C.Value]] = []
+        self.merges_loops = True
 
     def inherit_reads(self, inner: "Scope") -> None:
         """Counts what a closed region read as read now, since a loop's later steps follow its writes."""
@@ -73,7 +82,7 @@ class Scope:
 class Cell:
     """One storage: `value` holds its elements at `geometry`."""
 
-    __slots__ = ("geometry", "is_on_device", "scope", "sharding", "value", "why_read_only")
+    __slots__ = ("geometry", "is_on_device", "scope", "sharding", "tensors", "value", "why_read_only")
 
     def __init__(self, value: Array, geometry: Geometry, scope: Scope, is_on_device: bool = False) -> None:
         self.is_on_device = is_on_device
@@ -82,6 +91,7 @@ class Cell:
         self.scope = scope
         self.sharding: Sharding | None = None
         self.why_read_only: tuple[str, ...] = ()
+        self.tensors: list[weakref.ref[Any]] | None = None  # those over it, where they may have to move
 
     def require_live(self) -> None:
         if not self.scope.is_open:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,11 +15,14 @@ from torch_ext._errors import ArgumentError, UnsupportedError
 from torch_ext._record import overlaps
 from torch_ext._record.array import Array, Shape, concat, constant, graph, literal
 from torch_ext._record.dtypes import NATIVE, code_of
+from torch_ext._record.gradients import Edge, Entry, History, StandInNeeded, edge_of, replace_history, with_history
+from torch_ext._record.histories import Histories
 from torch_ext._record.memory import Cell, Scope, View, escaped_error
 from torch_ext._record.recasts import recast
 from torch_ext._record.sources import Captured, Lifted, RandomState, Source, geometry_of, shardings
 from torch_ext._record.strides import Geometry, dense_strides
 from torch_ext._record.tensor import RecordedTensor
+from torch_ext._torch_private import autograd
 
 _MAX_SPELLED_OUT = 1024
 
@@ -38,7 +41,16 @@ class Handle(NamedTuple):
     tensor: torch.Tensor
     view: View
     source: Source  # the same tensor, when the program runs
-    grad_fn: object  # the tensor's, before the recorded code could change it
+    edge: Edge | None  # the tensor's, before the recorded code could change it
+
+
+class Epilogue(Protocol):
+    """Python state that a run changes, such as a `.grad`."""
+
+    is_on_device: bool
+
+    def finals(self) -> list[Array]: ...
+    def commit(self, arguments: Sequence[Any], finals: Sequence[torch.Tensor]) -> None: ...
 
 
 class _DeviceCell(NamedTuple):
@@ -109,8 +121,11 @@ class Recording:
         self.is_user_code = False
         # Set while a torch function is tried again because it could not work with a recorded number.
         self.wants_real_numbers = False
-        # What a reused recording must verify before each run.
-        self.assumptions: list[Callable[[], bool]] = []
+        # What a reused recording must verify before each run, given its arguments.
+        self.assumptions: list[Callable[[Sequence[Any]], bool]] = []
+        self.epilogues: list[Epilogue] = []
+        self.histories = Histories()
+        self.float_sources: list[Source] = []
         self.uses_storage_offsets = False
         self.has_varying_sizes = False
         self.extent_by_stamp: dict[tuple[int, int], Any] = {}  # the Extent that each such node computes
@@ -135,6 +150,17 @@ class Recording:
             self.scopes[0].close()
 
     @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Goes on with a finished recording, to add its backward pass."""
+        root = self.scope
+        root.is_open, root.successors, root.overwritten = True, [], []
+        for stale in (root.first_writes, self._device_cells):
+            stale.clear()
+        self.builder.take_effects()
+        with self.activated(), autograd.replaying_views():
+            yield
+
+    @contextlib.contextmanager
     def running(self, *, user_code: bool) -> Iterator[None]:
         before, self.is_user_code = self.is_user_code, user_code
         try:
@@ -147,8 +173,8 @@ class Recording:
         with self.running(user_code=True), _without_autocast_cache():
             return function(*args, **kwargs)
 
-    def record_region(self, fill: Callable[[Scope], Sequence[Array]]) -> _C.Region:
-        """The region whose results `fill` gives. Its writes to outer cells are undone."""
+    def record_region(self, fill: Callable[[Scope], Sequence[Array]], *, is_template: bool = False) -> _C.Region:
+        """The region whose results `fill` gives. Its writes to outer tensors, and to their histories, are undone."""
         scope = Scope()
         self.scopes.append(scope)
         self._all_scopes.append(scope)
@@ -157,9 +183,62 @@ class Recording:
         try:
             results = fill(scope)
         finally:
+            self._restore_histories(scope)
             self.scopes.pop().close()
             region = self.builder.close_region([result.value for result in results])
+        if scope.successors and not is_template:
+            self.builder.open_region()
+            merged = _C.gradient.replay(self.builder, region, (), scope.successors, _C.gradient.Effects.ALL)
+            region = self.builder.close_region(merged)
         return region
+
+    def _restore_histories(self, scope: Scope) -> None:
+        for key, (base, before, _) in list(scope.histories.items()):
+            after = edge_of(base)
+            if after == before:
+                del scope.histories[key]
+            elif isinstance(base, RecordedTensor):
+                scope.histories[key] = History(base, before, after)
+                replace_history(base, before)
+
+    def home_of(self, tensor: torch.Tensor) -> Scope:
+        """The scope in which this tensor object was made, which for a view may not be that of its memory."""
+        if not isinstance(tensor, RecordedTensor):
+            return self.scopes[0]
+        return tensor.made_in or tensor.cell.scope
+
+    def note_write(self, tensor: torch.Tensor, *, is_differentiable: bool) -> None:
+        """Call it before autograd gives the written tensor a new history."""
+        base = autograd.base_of(tensor)
+        if is_differentiable and not isinstance(base, RecordedTensor):
+            raise StandInNeeded(base)
+        home = self.home_of(base)
+        for scope in reversed(self.scopes):
+            if scope is home and id(base) not in self.handles:
+                break
+            if id(base) not in scope.histories:
+                scope.histories[id(base)] = History(base, edge_of(base))
+
+    def set_history(self, tensor: torch.Tensor, edge: Edge | None) -> None:
+        """Of all of the tensor's base, which a loop or a branch has written."""
+        base = autograd.base_of(self.tracked(tensor))
+        self.note_write(base, is_differentiable=True)
+        replace_history(base, edge)
+
+    def tracked(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor that has this one's history here."""
+        if not self.histories.stand_ins:
+            return tensor
+        with self.running(user_code=True):
+            stand_in: torch.Tensor = self.histories.stand_in_for(tensor)
+        return stand_in
+
+    def edge_of(self, leaf: object) -> Edge | None:
+        if not isinstance(leaf, torch.Tensor):
+            return None
+        if not isinstance(leaf, RecordedTensor):
+            self.view_of(leaf)  # so that a gradient can leave the recording through it
+        return edge_of(self.tracked(leaf))
 
     def release(self) -> None:
         """Scopes and cells refer to each other. Parting them frees the inputs now, not at some later collection."""
@@ -167,6 +246,14 @@ class Recording:
             scope.last_reads.clear()
             scope.first_writes.clear()
             scope.size_numbers.clear()
+            scope.histories.clear()
+
+    def forget_tensors(self) -> None:
+        """A result's history holds the recording. If an input were given that history, neither would be freed."""
+        for source in [x.source for x in self.inputs] + [x.source for x in self.handles.values()]:
+            if isinstance(source, Captured):
+                source.tensor = source.tensor.detach()
+        self.handles, self._by_memory, self._covers = {}, {}, ()
 
     def add_input(self, source: Source, like: torch.Tensor, geometry: Geometry) -> View:
         """A view of memory outside the program, which is arranged as `geometry` says."""
@@ -192,8 +279,13 @@ class Recording:
         if handle is None:
             with private.plain_torch():
                 view = self.view_on_device(tensor) if storages.is_on_device(tensor) else self._capture(tensor)
-                handle = self.handles[id(tensor)] = Handle(tensor, view, Captured(tensor), tensor.grad_fn)
+                handle = self.handles[id(tensor)] = Handle(tensor, view, Captured(tensor), edge_of(tensor))
+                self.histories.reals[id(tensor)] = tensor
+                self.histories.real_nodes.add(tensor.grad_fn)
         return handle.view
+
+    def cell_of(self, tensor: torch.Tensor) -> Cell:
+        return tensor.cell if isinstance(tensor, RecordedTensor) else self.view_of(tensor).cell
 
     def view_on_device(self, tensor: torch.Tensor) -> View:
         """All the tensors over one storage share a cell, which starts with the storage's value, computed or not."""
@@ -236,8 +328,17 @@ class Recording:
             self._by_memory[memory] = self.add_input(Captured(whole), whole, geometry_of(whole))
         return self._by_memory[memory]._replace(geometry=geometry)
 
+    def stand_in(self, real: torch.Tensor, view: View, source: Source) -> torch.Tensor:
+        """A recorded tensor for an input, whose history starts here."""
+        with private.plain_torch():
+            edge = Edge(Entry(), 0) if real.requires_grad else None
+        tensor = with_history(RecordedTensor.over(view), edge)
+        self.handles[id(tensor)] = Handle(tensor, view, source, edge)
+        self.histories.reals[id(tensor)] = real
+        return tensor
+
     def captured_tensors(self) -> list[torch.Tensor]:
-        return [handle.tensor for handle in self.handles.values() if isinstance(handle.source, Captured)]
+        return [x.tensor for x in self.handles.values() if not isinstance(x.tensor, RecordedTensor)]
 
     def read(self, tensor: torch.Tensor) -> Array:
         return self.view_of(tensor).read(self.scope)

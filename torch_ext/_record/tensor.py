@@ -1,5 +1,6 @@
 """The tensors that recorded code holds. They have a shape, strides and a dtype, but no memory."""
 
+import weakref
 from typing import Any, NoReturn, Self
 
 import torch
@@ -8,7 +9,7 @@ from torch_ext import _torch_private as private
 from torch_ext._device import storage as storages
 from torch_ext._errors import DataDependenceError
 from torch_ext._record.dtypes import type_text
-from torch_ext._record.memory import Scope, View, escaped_error
+from torch_ext._record.memory import Cell, Scope, View, escaped_error
 
 _CPU = torch.device("cpu")
 
@@ -33,7 +34,13 @@ class RecordedTensor(torch.Tensor):
         tensor = private.hollow_tensor(cls, view.dtype, *view.geometry, device_of(view))
         tensor.recorded_view = view
         tensor.made_in = made_in
+        if view.cell.tensors is not None:
+            view.cell.tensors.append(weakref.ref(tensor))
         return tensor
+
+    @property
+    def cell(self) -> Cell:
+        return self.recorded_view.cell
 
     # While its recording is open, that recording's mode gets every op first.
     __torch_dispatch__: Any = classmethod(_escaped)

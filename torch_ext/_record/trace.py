@@ -12,12 +12,16 @@ from torch_ext import _torch_private as private
 from torch_ext._backend.runner import Runner
 from torch_ext._device.deferral import defer
 from torch_ext._errors import user_line
+from torch_ext._gradient.program import Differentiable, Forward
 from torch_ext._options import current_options
-from torch_ext._record import gradients, overlaps
-from torch_ext._record.array import Array
+from torch_ext._record import overlaps
+from torch_ext._record.array import Array, constant
 from torch_ext._record.functions import FunctionInterceptor
+from torch_ext._record.gradients import Edge, StandInNeeded, edge_of, gradient_error
 from torch_ext._record.recording import Recording
 from torch_ext._record.sources import Captured, RandomState, Source
+from torch_ext._record.tensor import RecordedTensor
+from torch_ext._torch_private import autograd
 from torch_ext._varying.dispatch import VaryingDispatcher
 
 
@@ -29,34 +33,68 @@ class Trace:
         self._positions = [k for k, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor)]
         self.outputs = [recording.read(self._leaves[k]) for k in self._positions]
         self._views = [recording.view_of(self._leaves[k]) for k in self._positions]
-        self._needs_grad = [self._leaves[k].requires_grad for k in self._positions]
+        exits = [recording.edge_of(self._leaves[k]) for k in self._positions]
         for k in self._positions:
             self._leaves[k] = None
 
         written = [x for x in recording.inputs if x.cell in recording.scope.first_writes]
         self._recording = recording
-        self._effects = recording.builder.take_effects()
         self._policy = _C.SpecialScalars[current_options().special_scalars]
         self._seeds = [x.leaf.value for x in recording.inputs if isinstance(x.source, RandomState)]
         self._declared = [leaf.value for leaf in declared]
         # An exported program returns these, with the random state last.
         written.sort(key=lambda x: isinstance(x.source, RandomState))
         self._written = [x.source for x in written]
-        self._writes = [(x.leaf.value, x.cell.value.value) for x in written]
-        handles = recording.handles.values()
-        self._written_with_grad = [
-            x.source
-            for x in handles
-            if x.view.cell in recording.scope.first_writes and x.tensor.grad_fn is not x.grad_fn
+        self._epilogues = [(epilogue, finals) for epilogue in recording.epilogues if (finals := epilogue.finals())]
+        results = [
+            *self.outputs,
+            *(x for _, finals in self._epilogues for x in finals),
+            *(x.cell.value for x in written),
         ]
-        self._differentiable = [handle.source for handle in handles]
-        self._marks_gradients = any(self._needs_grad) or bool(self._written_with_grad)
+        results = _with_loops_merged(recording, results)
+        self._effects = recording.builder.take_effects()
+        self.outputs, self._results = results[: len(self.outputs)], results[: len(results) - len(written)]
+        self._writes = [(x.leaf.value, y.value) for x, y in zip(written, results[len(self._results) :], strict=True)]
+        self._handled = [handle.source for handle in recording.handles.values()]
+        self._forward = self._as_forward([*exits, *[None] * (len(self._results) - len(exits))])
         self._runner: Runner | None = None
+        self._differentiable: Differentiable | None = None
+
+    def _as_forward(self, exits: list[Edge | None]) -> Forward | None:
+        """None if nothing that the program gives or writes has a gradient."""
+        recording = self._recording
+        rewritten = []
+        for base, before, _ in recording.scope.histories.values():
+            if (after := edge_of(base)) == before:
+                continue
+            if not isinstance(base, RecordedTensor):
+                raise gradient_error("A Function that writes in place to a captured tensor")
+            rewritten.append(recording.handles[id(base)].source)
+            exits.append(after)
+        if not any(exits):
+            return None
+        inputs = {handle.edge: handle.source for handle in recording.handles.values() if handle.edge}
+        end = constant(0, torch.int64).value.stamp[0]
+        return Forward(
+            recording,
+            self._results,
+            self._effects,
+            self._writes,
+            self._written,
+            self._policy,
+            exits,
+            rewritten,
+            inputs,
+            end,
+        )
+
+    def _context_for(self, outputs: Sequence[Array]) -> _C.LoweringContext:
+        values = [output.value for output in outputs]
+        return _C.LoweringContext(self._policy, values, self._effects, self._declared, self._writes, self._seeds)
 
     @functools.cached_property
     def context(self) -> _C.LoweringContext:
-        outputs = [output.value for output in self.outputs]
-        return _C.LoweringContext(self._policy, outputs, self._effects, self._declared, self._writes, self._seeds)
+        return self._context_for(self.outputs)
 
     def as_function(self) -> _C.Computation:
         """It takes the declared inputs, and then a seed if it draws. Every scalar is a constant."""
@@ -78,25 +116,47 @@ class Trace:
 
     def run(self, what: str, arguments: Sequence[Any] = ()) -> Any:
         if private.is_forward_ad_active() and any(
-            unpack_dual(source.fetch(arguments)).tangent is not None for source in self._differentiable
+            unpack_dual(source.fetch(arguments)).tangent is not None for source in self._handled
         ):
-            raise gradients.gradient_error("Forward-mode differentiation of compiled code")
-        if self._recording.touches_device:
-            outputs = defer(self._recording, list(zip(self.outputs, self._views, strict=True)), self._effects)
+            raise gradient_error("Forward-mode differentiation of compiled code")
+        if self._forward is None:
+            results = self._run_plainly(what, arguments, None)
         else:
-            self._runner = self._runner or Runner(self.context, self.outputs, self._written, what)
-            outputs = self._runner(arguments)
-        if self._marks_gradients:
-            outputs = self._mark_gradients(outputs, arguments)
-        return self.result_with(outputs)
+            self._differentiable = self._differentiable or Differentiable(self._forward, what)
+            results = self._differentiable.run(arguments, functools.partial(self._run_plainly, what, arguments))
+        start = len(self.outputs)
+        for epilogue, finals in self._epilogues:
+            epilogue.commit(arguments, results[start : start + len(finals)])
+            start += len(finals)
+        return self.result_with(results[: len(self.outputs)])
 
-    def _mark_gradients(self, outputs: list[torch.Tensor], arguments: Sequence[Any]) -> list[torch.Tensor]:
-        inputs = [tensor for source in self._differentiable if (tensor := source.fetch(arguments)).requires_grad]
-        for source in self._written_with_grad:
-            written = source.fetch(arguments)
-            gradients.mark_written(written, [tensor for tensor in inputs if tensor is not written])
-        pairs = zip(outputs, self._needs_grad, strict=True)
-        return [gradients.mark_result(output, inputs) if needs_grad else output for output, needs_grad in pairs]
+    def _run_plainly(
+        self, what: str, arguments: Sequence[Any], fetched: dict[Source, torch.Tensor] | None
+    ) -> list[torch.Tensor]:
+        if self._recording.touches_device:
+            places = [view.cell.is_on_device for view in self._views]
+            places += [epilogue.is_on_device for epilogue, finals in self._epilogues for _ in finals]
+            return defer(self._recording, list(zip(self._results, places, strict=True)), self._effects)
+        if self._runner is None:
+            context = self._context_for(self._results) if self._epilogues else self.context
+            self._runner = Runner(context, self._results, self._written, what)
+        return self._runner(arguments, fetched)
+
+    def release(self) -> None:
+        """For a trace that runs only once."""
+        self._recording.release()
+        if self._forward is not None:
+            self._recording.forget_tensors()
+
+
+def _with_loops_merged(recording: Recording, results: list[Array]) -> list[Array]:
+    """A loop that the recorded code has differentiated gives way to the one that also saves for that."""
+    if not recording.scope.successors:
+        return results
+    builder = recording.builder
+    region = _C.gradient.region_of([x.value for x in results], builder.take_effects(), 0)
+    merged = _C.gradient.replay(builder, region, (), recording.scope.successors, _C.gradient.Effects.ALL)
+    return [Array.of(value) for value in merged]
 
 
 def _missing_covers(recording: Recording) -> list[torch.Tensor]:
@@ -115,10 +175,26 @@ def make_trace(
 ) -> tuple[Trace, Recording]:
     """`record` gives the result, and the leaves that are declared as inputs."""
     covers: list[torch.Tensor] = []
+    rewritten: list[torch.Tensor] = []
     while True:
         recording = Recording(is_reused=is_reused, covers=covers)
-        with recording.activated(), FunctionInterceptor(recording), VaryingDispatcher(recording):
+        with (
+            recording.activated(),
+            FunctionInterceptor(recording),
+            VaryingDispatcher(recording),
+            autograd.replaying_views(),
+        ):
             recording.builder.set_line(user_line())
-            made = record(recording)
-            if covers or not (covers := _missing_covers(recording)):
-                return Trace(recording, *made), recording
+            try:
+                for real in rewritten:
+                    stand_in = recording.stand_in(real, recording.view_of(real), Captured(real))
+                    recording.histories.stand_ins[id(real)] = stand_in
+                made = record(recording)
+                if covers or not (covers := _missing_covers(recording)):
+                    return Trace(recording, *made), recording
+            except StandInNeeded as needed:
+                if any(needed.tensor is real for real in rewritten):
+                    raise gradient_error("This write, with a gradient, to a captured tensor") from None
+                rewritten.append(needed.tensor)
+            finally:
+                recording.histories.forget_reals()

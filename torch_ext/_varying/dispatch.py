@@ -7,6 +7,7 @@ import torch
 from torch_ext import _torch_private as private
 from torch_ext._record.aliases import inference_mode_of
 from torch_ext._record.array import NotLoweredError, ignores_padding
+from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
 from torch_ext._record.dispatch import Args, Dispatcher, Handler, Kwargs, Op, decomposing, runs_on_device
 from torch_ext._record.number import Number
 from torch_ext._record.tensor import RecordedTensor
@@ -36,7 +37,7 @@ class VaryingDispatcher(Dispatcher):
 
     def _record_varying(self, handler: Handler, op: Op, args: Args, kwargs: Kwargs) -> Any:
         schema = private.schema_of(op)
-        if handler is Dispatcher._metadata:
+        if handler is Dispatcher._metadata or op in OWN_DECOMPOSITIONS:
             return handler(self, op, args, kwargs)
         is_scalar_only = not any(
             _varies(value) and (name in schema.integers or not isinstance(value, torch.SymInt))

@@ -12,7 +12,7 @@ import torch
 from torch_ext import _torch_private as private
 from torch_ext._errors import OperandError
 from torch_ext._record.array import Array, Shape, Stretch, check, constant, emit, window
-from torch_ext._record.memory import Recast, View
+from torch_ext._record.memory import Cell, Recast, View
 from torch_ext._record.recording import Recording, current
 from torch_ext._record.strides import Geometry, dense_strides
 from torch_ext._record.tensor import RecordedTensor, device_of
@@ -50,7 +50,12 @@ class VaryingTensor(RecordedTensor):
         tensor = private.hollow_tensor(
             cls, frame.dtype, list(map(as_size, sizes)), list(map(as_size, strides)), 0, device_of(frame)
         )
-        tensor.frame, tensor.windows, tensor.own_sizes, tensor.made_in = frame, tuple(windows), own_sizes, None
+        tensor.frame, tensor.windows, tensor.own_sizes, tensor.made_in = (
+            frame,
+            tuple(windows),
+            own_sizes,
+            current().scope,
+        )
         current().has_varying_sizes = True
         return tensor
 
@@ -58,6 +63,10 @@ class VaryingTensor(RecordedTensor):
     def sizes(self) -> Sizes:
         pairs = zip(self.windows, self.frame.geometry.sizes, strict=True)
         return tuple(part.size if part else Extent.of(size) for part, size in pairs)
+
+    @property
+    def cell(self) -> Cell:
+        return self.frame.cell
 
     @property
     def recorded_view(self) -> View:  # type: ignore[override]

@@ -10,7 +10,7 @@ from torch_ext import _torch_private as private
 from torch_ext._errors import OperandError, UnsupportedError
 from torch_ext._ops.indexing import gather
 from torch_ext._ops.promotion import wrap_dim
-from torch_ext._record.aliases import geometry_after
+from torch_ext._record.aliases import geometry_after, position_in
 from torch_ext._record.array import Array, NotLoweredError, constant, iota, zeros
 from torch_ext._record.memory import Recast, View
 from torch_ext._record.strides import Geometry
@@ -135,7 +135,9 @@ def _select(op: private.OpOverload, x: torch.Tensor, dim: int, index: Any) -> to
     part = windows.pop(dim)
     if part is None and isinstance(index, int):
         return over(_moved(frame, op, dim, index), windows, own)
-    position = checked_position(as_extent(index).array(), sizes_of(x)[dim], dim)
+    position = position_in(index)
+    if position is None:
+        position = checked_position(as_extent(index).array(), sizes_of(x)[dim], dim)
     return over(_picked(frame, dim, position * part.step + part.start.array() if part else position), windows, own)
 
 

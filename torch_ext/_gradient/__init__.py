@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation of recorded code, by torch's own formulas."""

@@ -1,0 +1,87 @@
+"""torch's autograd graph, as something to read and to run one node at a time."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+Node = Any
+_autograd: Any = torch._C._autograd
+next_sequence_number: Callable[[], int] = _autograd._get_sequence_nr
+pop_saving_hooks: Callable[[], None] = _autograd._pop_saved_tensors_default_hooks
+PROFILER_ENTRIES = torch.ops.profiler._record_function_enter_new, torch.ops.profiler._record_function_enter_new.default
+
+
+def push_saving_hooks(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> bool:
+    """False inside torch.func's transforms, which allow none."""
+    is_allowed: bool = _autograd._saved_tensors_hooks_is_enabled()
+    if is_allowed:
+        _autograd._push_saved_tensors_default_hooks(pack, unpack)
+    return is_allowed
+
+
+def sequence_number(node: Node) -> int:
+    """It grows with the time of creation, within one thread."""
+    return int(node._sequence_nr())
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor whose history a write to this one changes."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hooks_of(leaf: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """Those for a gradient, and those for the leaf once that has been accumulated."""
+    return list((leaf._backward_hooks or {}).values()), list((leaf._post_accumulate_grad_hooks or {}).values())
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it belongs to one of torch.func's transforms."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_python_node(node: Node) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def is_module_hook(node: Node) -> bool:
+    return getattr(node, "_forward_cls", None) is torch.nn.modules._functions.BackwardHookFunction
+
+
+def forward_results(node: Node) -> Sequence[Any]:
+    """Each has the `shape`, `dtype` and `device` that its gradient must have."""
+    results: Sequence[Any] = node._input_metadata
+    return results
+
+
+def run_node(node: Node, gradients: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+    """One gradient for each of `node.next_functions`. Unlike the engine, it neither sums nor converts them."""
+    result = node.apply(*gradients) if is_python_node(node) else node(*gradients)
+    results = result if isinstance(result, tuple) else (result,)
+    if not is_python_node(node):
+        return results
+    # A Function answers for each of its arguments, and has an edge for each that is a tensor.
+    wanted = iter([result for result, is_needed in zip(results, node.needs_input_grad, strict=False) if is_needed])
+    return [None if following is None else next(wanted) for following, _ in node.next_functions]
+
+
+def is_engine_running() -> bool:
+    """If so, a node that is called on this thread computes only what that run of the engine needs."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def engine_keeps_graph() -> bool:
+    return bool(_autograd._get_current_graph_task_keep_graph())
+
+
+@contextlib.contextmanager
+def replaying_views() -> Iterator[None]:
+    """Makes autograd redo a view by its ops, as strides cannot say where `x[i]` lies."""
+    with torch.autograd.grad_mode._force_original_view_tracking(True):
+        yield
