@@ -12,7 +12,8 @@ import torch_ext as tx
 from torch_ext._ops import registry
 
 RANDOM = {"bernoulli", "exponential", "multinomial", "normal", "uniform"}
-LOWERED = {name.partition(".")[0].strip("_") for name in registry._LOWERINGS} - RANDOM
+# The size of what repeat_interleave gives depends on data.
+LOWERED = {name.partition(".")[0].strip("_") for name in registry._LOWERINGS} - RANDOM - {"repeat_interleave"}
 LOWERED |= {"nn.functional.pad", "nn.functional.layer_norm", "linalg.vector_norm", "matmul", "einsum"}
 OPS = [
     op

@@ -9,6 +9,7 @@ from torch_ext._device.api import device, scalar, sync
 from torch_ext._errors import Error
 from torch_ext._lowering_context import LoweringContext, lower
 from torch_ext._options import options
+from torch_ext._record import foreach as _foreach  # noqa: F401 (it registers its handlers)
 
 __all__ = [
     "Error",

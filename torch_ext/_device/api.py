@@ -90,6 +90,8 @@ def _register() -> list[torch.library.Library]:
     for op, kernel in above_autograd.items():
         by_name.impl(op, kernel, "AutogradPrivateUse1")
     fallback.fallback(kernels.any_op, "PrivateUse1")
+    for key in ("SparsePrivateUse1", "SparseCsrPrivateUse1"):
+        fallback.fallback(kernels.refuse_sparse, key)
     for op, kernel in autocast.kernels().items():
         by_name.impl(op, kernel, "AutocastPrivateUse1")
     fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -145,6 +145,11 @@ def _gru_cell(
     return candidate + keep * (state - candidate), inputs
 
 
+def _split_at_tensor(tensor: Tensor, sections: Tensor, dim: int = 0) -> Any:
+    """The sections set shapes, so torch wants them on the CPU."""
+    return aten.tensor_split.tensor_indices_or_sections.decompose(tensor, sections.cpu(), dim)
+
+
 def _can_swap_data(first: Tensor, second: Tensor) -> bool:
     """If not, `Module.to` makes new parameters, and so unties tied ones."""
     are_dense = all(x.layout is torch.strided and x.device.type in ("cpu", storages.NAME) for x in (first, second))
@@ -157,6 +162,10 @@ def _general(op: private.OpOverload) -> Kernel:
 
 def any_op(op: private.OpOverload, *args: Any, **kwargs: Any) -> Any:
     return record_op(op, args, kwargs)
+
+
+def refuse_sparse(op: private.OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedError.at(f"{op} needs a sparse tensor, which the {storages.NAME} device cannot hold")
 
 
 def backend_kernels() -> dict[private.OpOverload, Kernel]:
@@ -189,5 +198,6 @@ def backend_kernels() -> dict[private.OpOverload, Kernel]:
 COMPOSITE_KERNELS: dict[private.OpOverload, Kernel] = {
     aten._thnn_fused_lstm_cell.default: _lstm_cell,
     aten._thnn_fused_gru_cell.default: _gru_cell,
+    aten.tensor_split.tensor_indices_or_sections: _split_at_tensor,
     aten._has_compatible_shallow_copy_type.default: _can_swap_data,
 }

@@ -1,13 +1,18 @@
 """ATen ops as short functions over the primitives. Importing a module registers its lowerings."""
 
 from torch_ext._ops import (
+    backward,
     convolution,
     creation,
+    distances,
     elementwise,
+    embeddings,
     indexing,
+    losses,
     movement,
     nn,
     ordering,
+    padding,
     pooling,
     products,
     random,
@@ -19,14 +24,19 @@ from torch_ext._ops.registry import Lowering, lowering_for
 
 __all__ = [
     "Lowering",
+    "backward",
     "convolution",
     "creation",
+    "distances",
     "elementwise",
+    "embeddings",
     "indexing",
+    "losses",
     "lowering_for",
     "movement",
     "nn",
     "ordering",
+    "padding",
     "pooling",
     "products",
     "random",

@@ -98,9 +98,11 @@ def arange(*bounds: Operand, dtype: torch.dtype | None = None) -> Array:
 @lowers("linspace")
 def linspace(start: Operand, end: Operand, steps: int, *, dtype: torch.dtype | None = None) -> Array:
     dtype = dtype or torch.get_default_dtype()
-    if not dtype.is_floating_point or steps < 2:
+    if not dtype.is_floating_point or steps < 0 or any(isinstance(x, Array) and x.shape for x in (start, end)):
         raise NotLoweredError
-    first, last, position = cast(start, dtype).reshape(()), cast(end, dtype).reshape(()), iota([steps], 0)
+    if steps < 2:
+        return cast(start, dtype).expand((steps,))
+    first, last, position = cast(start, dtype), cast(end, dtype), iota([steps], 0)
     step = (last - first) / (steps - 1)
     # From the nearer end, so that both are exact.
     return where(

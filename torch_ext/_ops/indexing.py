@@ -1,12 +1,16 @@
 """Reads and writes at positions that are data. Each index is checked before it is used."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from torch_ext._errors import IndexRangeError, OperandError
+from torch_ext._ops.elementwise import times
 from torch_ext._ops.promotion import Operand, cast_exactly, require_same_dtype, wrap_dim
 from torch_ext._ops.registry import lowers
+from torch_ext._record.arithmetic import floor_divide
 from torch_ext._record.array import (
     Array,
     NotLoweredError,
@@ -16,12 +20,13 @@ from torch_ext._record.array import (
     check,
     constant,
     emit,
+    identity_of,
     iota,
     replaced,
     where,
     zeros,
 )
-from torch_ext._record.dtypes import MASK_DTYPES
+from torch_ext._record.dtypes import INDEX_DTYPES, MASK_DTYPES
 from torch_ext._record.views import inverse
 
 
@@ -73,57 +78,147 @@ def scatter(x: Array, dims: Sequence[int], indices: Sequence[Array], updates: Ar
     return emit("update_slice", [x, updates.reshape(box), *starts], steps=[1] * x.ndim)
 
 
-def _to_front(dim: int, rank: int) -> list[int]:
+def segment_numbers(starts: Array, count: int) -> Array:
+    """For each of `count` positions, the last of these rising starts that is not after it."""
+    marks = scatter(
+        zeros((count + 1,), torch.int64), [0], [starts], constant(1, torch.int64).expand(starts.shape), "add"
+    )
+    return running_sum(marks).narrow(0, 0, count) - 1
+
+
+def running_sum(vector: Array) -> Array:
+    return emit("cumulative", [vector], dims=[0], combiner="add") if vector.size > 1 else vector
+
+
+def to_front(dim: int, rank: int) -> list[int]:
     return [dim, *(other for other in range(rank) if other != dim)]
 
 
+def _with_a_dim(x: Array) -> Array:
+    """These ops take a 0-dim tensor for a vector of one."""
+    return x.reshape(x.shape or (1,))
+
+
 def _row_index(name: str, x: Array, dim: int, index: Array, *, wraps: bool = False) -> tuple[int, Array]:
-    if not x.shape:
-        raise NotLoweredError
-    if index.ndim > 1 or index.dtype not in (torch.int64, torch.int32):
+    if index.ndim > 1 or index.dtype not in INDEX_DTYPES:
         raise IndexRangeError.at(f"{name} needs a vector of int64 or int32 indices")
     dim = wrap_dim(dim, x.ndim)
-    return dim, checked_index(index.reshape([index.size]), x.shape[dim], dim, wraps=wraps)
+    return dim, checked_index(index.reshape([index.size]), _with_a_dim(x).shape[dim], dim, wraps=wraps)
 
 
 @lowers("index_select", any_dtype=True)
 def index_select(x: Array, dim: int, index: Array) -> Array:
     dim, index = _row_index("index_select", x, dim, index)
-    return gather(x, [dim], [index]).transpose(inverse(_to_front(dim, x.ndim)))
+    if not x.shape and index.size != 1:
+        raise NotLoweredError
+    return gather(x, [dim], [index]).transpose(inverse(to_front(dim, x.ndim))) if x.shape else x
 
 
-def _update_rows(name: str, x: Array, dim: int, index: Array, source: Array, combiner: str) -> Array:
+class _Update(NamedTuple):
+    """The operands of a `scatter`."""
+
+    dims: Sequence[int]
+    indices: Sequence[Array]
+    values: Array
+
+    def applied(self, x: Array, combiner: str, values: Array | None = None) -> Array:
+        values = self.values if values is None else values.expand(self.values.shape)
+        return scatter(_with_a_dim(x), self.dims, self.indices, values, combiner).reshape(x.shape)
+
+    def reduced(self, x: Array, reduce: str, includes_self: bool) -> Array:
+        combiner = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(reduce)
+        if combiner is None or (reduce == "mean" and x.dtype is torch.bool):
+            raise NotLoweredError
+        start = x if includes_self else self.applied(x, "copy", constant(identity_of(combiner, x.dtype), x.dtype))
+        result = self.applied(start, combiner)
+        if reduce != "mean":
+            return result
+        counts = self.applied(constant(includes_self, torch.int64).expand(x.shape), "add", constant(1, torch.int64))
+        counts = counts.max(1).to(x.dtype)
+        return result / counts if x.dtype.is_floating_point else floor_divide(result, counts)
+
+
+def _rows(name: str, x: Array, dim: int, index: Array, source: Array) -> _Update:
     require_same_dtype(name, x, source)
     dim, index = _row_index(name, x, dim, index)
+    x, source = _with_a_dim(x), _with_a_dim(source)
     if source.shape != replaced(x.shape, dim, index.size):
         raise NotLoweredError
-    return scatter(x, [dim], [index], source.transpose(_to_front(dim, x.ndim)), combiner)
+    return _Update([dim], [index], source.transpose(to_front(dim, x.ndim)))
 
 
 @lowers("index_copy", any_dtype=True)
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
-    return _update_rows("index_copy", x, dim, index, source, "copy")
+    return _rows("index_copy", x, dim, index, source).applied(x, "copy")
 
 
 @lowers("index_add")
 def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Operand | None = None) -> Array:
-    if alpha is not None and x.dtype is torch.bool:
+    scaled = source if alpha is None else times(source, cast_exactly(alpha, source.dtype))
+    return _rows("index_add", x, dim, index, scaled).applied(x, "add")
+
+
+@lowers("index_reduce")
+def index_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True) -> Array:
+    if reduce == "sum":
         raise NotLoweredError
-    scaled = source if alpha is None else source * cast_exactly(alpha, source.dtype)
-    return _update_rows("index_add", x, dim, index, scaled, "add")
+    return _rows("index_reduce", x, dim, index, source).reduced(x, reduce, include_self)
 
 
 @lowers("index_fill", keeps_strides=True)
 def index_fill(x: Array, dim: int, index: Array, value: Operand) -> Array:
-    dim, index = _row_index("index_fill", x, dim, index, wraps=True)
-    return scatter(x, [dim], [index], cast_exactly(value, x.dtype).expand(_part_shape(x, [dim], index.shape)))
-
-
-@lowers("embedding", any_dtype=True)
-def embedding(weight: Array, indices: Array, *_for_the_gradient: object) -> Array:
-    if weight.ndim != 2 or indices.dtype not in (torch.int64, torch.int32):
+    if isinstance(value, Array) and value.shape:
         raise NotLoweredError
-    return gather(weight, [0], [checked_index(indices, weight.shape[0], 0, wraps=False)])
+    dim, index = _row_index("index_fill", x, dim, index, wraps=True)
+    values = cast_exactly(value, x.dtype).expand(_part_shape(_with_a_dim(x), [dim], index.shape))
+    return _Update([dim], [index], values).applied(x, "copy")
+
+
+@lowers("repeat_interleave.Tensor")
+def repeated_positions(repeats: Array, *, output_size: int | None = None) -> Array:
+    if output_size is None or repeats.ndim != 1 or repeats.dtype not in INDEX_DTYPES:
+        raise NotLoweredError
+    counts = repeats.to(torch.int64)
+    fits = (counts.reduce("min") >= 0) & counts.reduce("add").eq(output_size)
+    check(fits, OperandError, "repeat_interleave needs repeats that are not negative and add up to output_size")
+    return segment_numbers(running_sum(counts) - counts, output_size).to(repeats.dtype)
+
+
+def _ranks_in_mask(mask: Array, shape: Shape) -> tuple[Array, Array]:
+    """Flat, and with the number of true elements before each."""
+    if mask.dtype is not torch.bool:
+        raise NotLoweredError
+    flat = mask.expand(shape).reshape([math.prod(shape)])
+    return flat, running_sum(flat.to(torch.int64)) - flat.to(torch.int64)
+
+
+@lowers("masked_scatter", any_dtype=True)
+def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    require_same_dtype("masked_scatter", x, source)
+    shape = broadcast_shape([x.shape, mask.shape])
+    flat, ranks = _ranks_in_mask(mask, shape)
+    count = flat.to(torch.int64).reduce("add")
+    check(
+        count <= source.size, OperandError, f"masked_scatter cannot fill {{}} places from {source.size}", detail=count
+    )
+    return where(mask, gather(source.reshape([source.size]), [0], [ranks]).reshape(shape), x)
+
+
+@lowers("masked_scatter_backward")
+def masked_scatter_backward(grad: Array, mask: Array, sizes: Sequence[int]) -> Array:
+    flat, ranks = _ranks_in_mask(mask, grad.shape)
+    terms = where(flat, grad.reshape(flat.shape), 0)
+    return scatter(zeros((math.prod(sizes),), grad.dtype), [0], [ranks], terms, "add").reshape(sizes)
+
+
+@lowers("put", keeps_strides=True)
+def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
+    require_same_dtype("put", x, source)
+    if index.size != source.size or index.dtype is not torch.int64:
+        raise NotLoweredError
+    index = checked_index(index.reshape([index.size]), x.size, 0, wraps=True)
+    update = _Update([0], [index], source.reshape(index.shape))
+    return update.applied(x.reshape([x.size]), "add" if accumulate else "copy").reshape(x.shape)
 
 
 @lowers("take", any_dtype=True)
@@ -189,7 +284,7 @@ def index_put(
 def _element_indices(x: Array, dim: int, index: Array) -> list[Array]:
     dim = wrap_dim(dim, x.ndim)
     fits = x.ndim == index.ndim and all(k == dim or index.shape[k] <= x.shape[k] for k in range(x.ndim))
-    if not fits or not x.shape or index.dtype not in (torch.int64, torch.int32):
+    if not fits or index.dtype not in INDEX_DTYPES:
         raise NotLoweredError
     return [
         checked_index(index, x.shape[dim], dim, wraps=False) if k == dim else iota(index.shape, k)
@@ -199,17 +294,27 @@ def _element_indices(x: Array, dim: int, index: Array) -> list[Array]:
 
 @lowers("gather", any_dtype=True)
 def gather_along(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
-    return gather(x, range(x.ndim), _element_indices(x, dim, index))
+    x = _with_a_dim(x)
+    if index.size == 0:  # torch then checks only the dimension
+        wrap_dim(dim, x.ndim)
+        return zeros(index.shape, x.dtype)
+    return gather(x, range(x.ndim), _element_indices(x, dim, _with_a_dim(index))).reshape(index.shape)
 
 
-def _scatter_along(x: Array, dim: int, index: Array, source: Operand, combiner: str) -> Array:
+def _elements(x: Array, dim: int, index: Array, source: Operand) -> _Update:
+    x, index = _with_a_dim(x), _with_a_dim(index)
+    if index.size == 0:
+        index = zeros((0,) * x.ndim, torch.int64)
     indices = _element_indices(x, dim, index)
-    if isinstance(source, Array) and source.shape:
+    if isinstance(source, Array) and not isinstance(source, Weak):
         require_same_dtype("scatter", x, source)
-        updates = source.slice([0] * source.ndim, index.shape)
-    else:
-        updates = cast_exactly(source, x.dtype).expand(index.shape)
-    return scatter(x, range(x.ndim), indices, updates, combiner)
+        source = _with_a_dim(source) if index.size else zeros(index.shape, x.dtype)
+        if source.ndim != index.ndim or any(
+            count > size for count, size in zip(index.shape, source.shape, strict=True)
+        ):
+            raise NotLoweredError
+        return _Update(range(x.ndim), indices, source.slice([0] * source.ndim, index.shape))
+    return _Update(range(x.ndim), indices, cast_exactly(source, x.dtype).expand(index.shape))
 
 
 @lowers("scatter")
@@ -217,17 +322,14 @@ def scatter_along(x: Array, dim: int, index: Array, source: Operand, *, reduce: 
     combiners = {None: "copy", "add": "add", "multiply": "mul"}
     if reduce not in combiners:
         raise OperandError.at(f"scatter's reduce must be 'add' or 'multiply', but is {reduce!r}")
-    return _scatter_along(x, dim, index, source, combiners[reduce])
+    return _elements(x, dim, index, source).applied(x, combiners[reduce])
 
 
 @lowers("scatter_add")
 def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
-    return _scatter_along(x, dim, index, source, "add")
+    return _elements(x, dim, index, source).applied(x, "add")
 
 
 @lowers("scatter_reduce")
 def scatter_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True) -> Array:
-    combiners = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
-    if reduce not in combiners or not include_self:
-        raise NotLoweredError
-    return _scatter_along(x, dim, index, source, combiners[reduce])
+    return _elements(x, dim, index, source).reduced(x, reduce, include_self)

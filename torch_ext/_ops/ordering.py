@@ -1,11 +1,11 @@
-"""Sorting."""
+"""Sorting, and searching what is sorted."""
 
 import torch
 
-from torch_ext._ops.indexing import gather
-from torch_ext._ops.promotion import wrap_dim
+from torch_ext._ops.indexing import checked_index, gather
+from torch_ext._ops.promotion import Operand, promote, wrap_dim
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, emit, iota, zeros
+from torch_ext._record.array import Array, NotLoweredError, constant, emit, iota, where, zeros
 from torch_ext._record.views import inverse
 
 
@@ -28,3 +28,41 @@ def sort(x: Array, *args: int, dim: int = -1, descending: bool = False, stable: 
     if not x.shape:
         return x, zeros((), torch.int64)
     return first_in_order(x, dim, x.shape[dim], bool(args[1]) if len(args) > 1 else descending)
+
+
+@lowers("searchsorted")
+def searchsorted(
+    ordered: Array,
+    values: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    """By bisection, with torch's very probes, so that it agrees on NaNs and on rows that are not in order."""
+    ordered, values = promote(ordered, values)
+    rows = ordered.shape[:-1]
+    fits = ordered.shape and (not rows or (values.shape[:-1] == rows and values.ndim == ordered.ndim))
+    if not fits or side not in (None, "right", "right" if right else "left"):
+        raise NotLoweredError
+    count, dims = ordered.shape[-1], range(ordered.ndim)
+    if sorter is not None:
+        if sorter.shape != ordered.shape or sorter.dtype is not torch.int64:
+            raise NotLoweredError
+        positions = checked_index(sorter, count, len(rows), wraps=False)
+        ordered = gather(ordered, dims, [*(iota(ordered.shape, k) for k in dims[:-1]), positions])
+    start, end = zeros(values.shape, torch.int64), constant(count, torch.int64)
+    for _ in range(count.bit_length()):
+        middle = (start + end) >> 1
+        probe = gather(ordered, dims, [*(iota(values.shape, k) for k in dims[:-1]), middle])
+        is_before = (probe > values if right or side == "right" else probe >= values) | start.eq(end)
+        start, end = where(is_before, start, middle + 1), where(is_before, middle, end)
+    return start.to(torch.int32) if out_int32 else start
+
+
+@lowers("bucketize")
+def bucketize(values: Operand, boundaries: Array, *, out_int32: bool = False, right: bool = False) -> Array:
+    if boundaries.ndim != 1:
+        raise NotLoweredError
+    return searchsorted(boundaries, values, out_int32=out_int32, right=right)

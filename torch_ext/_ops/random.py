@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_ext._errors import OperandError
+from torch_ext._ops.ordering import first_in_order, searchsorted
 from torch_ext._ops.promotion import Operand, cast, require_float
 from torch_ext._ops.reductions import position_of_extreme
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import cos, log, sqrt
-from torch_ext._record.array import Array, NotLoweredError, broadcast_shape, check, constant, iota, where
-from torch_ext._record.dtypes import computed_as
+from torch_ext._record.array import Array, NotLoweredError, broadcast_shape, check, constant, emit, iota, where
+from torch_ext._record.dtypes import INDEX_DTYPES, computed_as
 from torch_ext._record.recording import current
 
 # SplitMix64 (Steele, Lea and Flood, 2014): the step between counters, and the rounds of its finaliser.
@@ -169,11 +170,19 @@ lowers("randint_like", "random", keeps_strides=True)(
 )
 
 
+@lowers("randperm")
+def randperm(count: int, *, dtype: torch.dtype | None = None) -> Array:
+    if count < 0 or dtype not in (None, *INDEX_DTYPES):
+        raise NotLoweredError
+    return first_in_order(_words([count]), 0, count, descending=False)[1].to(dtype or torch.int64)
+
+
 @lowers("multinomial")
 def multinomial(weights: Array, num_samples: int, replacement: bool = False) -> Array:
-    """The category whose exponential clock, running at its weight, rings first."""
-    if num_samples != 1 or weights.ndim not in (1, 2) or weights.size == 0:
+    if weights.ndim not in (1, 2) or weights.size == 0 or num_samples < 1:
         raise NotLoweredError
+    if num_samples > weights.shape[-1] and not replacement:
+        raise OperandError.at(f"multinomial cannot draw {num_samples} of {weights.shape[-1]} without replacement")
     require_float("multinomial", weights)
     last = weights.ndim - 1
     check(
@@ -182,6 +191,13 @@ def multinomial(weights: Array, num_samples: int, replacement: bool = False) -> 
         "multinomial needs weights that are finite and not negative",
     )
     check(weights.reduce("max", [last]) > 0, OperandError, "multinomial needs a positive weight in each row")
-    return position_of_extreme(
-        "max", weights.to(torch.float64) / _exponential(weights.shape, torch.float64), last, True
-    )
+    weights = weights.to(torch.float64)
+    if replacement and num_samples > 1:
+        ends = emit("cumulative", [weights], dims=[last], combiner="add")
+        total = ends.narrow(last, weights.shape[last] - 1, 1)
+        return searchsorted(ends / total, _uniform((*weights.shape[:-1], num_samples), torch.float64), right=True)
+    # The categories whose exponential clocks, each running at its weight, ring first.
+    speeds = weights / _exponential(weights.shape, torch.float64)
+    if num_samples == 1:
+        return position_of_extreme("max", speeds, last, True)
+    return first_in_order(speeds, last, num_samples, descending=True)[1]

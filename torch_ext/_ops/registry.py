@@ -45,7 +45,7 @@ class Lowering:
         if not (self.any_dtype or _is_computed([*args, *kwargs.values()])):
             raise NotLoweredError
         result: Array | tuple[Array, ...] = self.function(*args, **kwargs)
-        return tuple(x.rounded() for x in result) if isinstance(result, tuple) else result.rounded()
+        return tuple(x if x is None else x.rounded() for x in result) if isinstance(result, tuple) else result.rounded()
 
 
 _LOWERINGS: dict[str, Lowering] = {}

@@ -175,7 +175,7 @@ class Array:
         assert graph.padding is not None and graph.padding[0] == self.shape
         start, lengths = constant(0, torch.int64), graph.padding[1]
         stretches = [Stretch(k, start, length, self.shape[k]) for k in dims if (length := lengths[k]) is not None]
-        return window(self, stretches, constant(_identity(combiner, self.dtype), self.dtype)) if stretches else self
+        return window(self, stretches, constant(identity_of(combiner, self.dtype), self.dtype)) if stretches else self
 
     def count(self, dims: Sequence[int], dtype: torch.dtype) -> "Array":
         """Of the terms of a reduction."""
@@ -200,7 +200,7 @@ class _Unrounded(Array):
         return Array(self.value, self.dtype, self.shape)
 
 
-def _identity(combiner: str, dtype: torch.dtype) -> float:
+def identity_of(combiner: str, dtype: torch.dtype) -> float:
     if combiner in ("add", "mul") or dtype is torch.bool:
         return combiner in ("mul", "min")
     if dtype.is_floating_point:

@@ -1,7 +1,8 @@
 """Records any ATen op, whatever it takes, returns and writes, as one call from the program."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch_ext import _torch_private as private
 from torch_ext._errors import UnsupportedError
 from torch_ext._record.array import Array
 from torch_ext._record.dtypes import MASK_DTYPES, NUMBER_DTYPES
-from torch_ext._record.fallback import record_call
+from torch_ext._record.fallback import Trial, record_call
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
@@ -68,6 +69,11 @@ def _run_now(recording: Recording, op: private.OpOverload, named: dict[str, Any]
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def _trial_for(signature: Hashable) -> Trial:
+    return Trial()
+
+
 def record_aten_call(
     recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: bool
 ) -> Any:
@@ -91,7 +97,6 @@ def record_aten_call(
         for x in private.tree_leaves(value)
         if name.startswith("ind") or type(value) is list
     }
-    shape_of_result: list[Any] = []
 
     def written_in(arguments: dict[str, Any]) -> list[torch.Tensor]:
         return [x for x in private.tree_leaves([arguments.get(name) for name in schema.written]) if x is not None]
@@ -104,7 +109,7 @@ def record_aten_call(
         if "device" in schema.parameters:
             arguments["device"] = next((x.device for x in real if isinstance(x, torch.Tensor)), "cpu")
         results, result_structure = private.tree_flatten(_call(op, arguments))
-        shape_of_result[:] = result_structure, [isinstance(x, torch.Tensor) for x in results]
+        trial.structure = result_structure, [isinstance(x, torch.Tensor) for x in results]
         fresh = [] if any(schema.returned) else [x for x in results if isinstance(x, torch.Tensor)]
         return written_in(arguments) + fresh
 
@@ -114,12 +119,18 @@ def record_aten_call(
             return tensor.array(), geometry
         return recording.read(tensor), geometry
 
+    values = [operand(tensor) for tensor in operands]
+    # Another library's op may be defined again, or have results that depend on its own state.
     is_pure = op.namespace == "aten"
+    kinds = tuple((type(x), x.dtype, geometry.sizes, geometry.strides) for x, geometry in values)
+    constants = tuple((type(x), x) for x in template)
+    signature: Any = op, repr(structure), constants, tuple(wiring), kinds, torch.get_default_dtype()
+    trial = _trial_for(signature) if is_pure else Trial()
     draws = torch.Tag.nondeterministic_seeded in op.tags
     with (
         _keeping_random_state(named.get("generator") or torch.default_generator) if draws else contextlib.nullcontext()
     ):
-        results = record_call(str(op), function, [operand(tensor) for tensor in operands], is_pure=is_pure)
+        results = record_call(str(op), function, values, is_pure=is_pure, trial=trial)
 
     targets = written_in(named)
     for target, (value, strides) in zip(targets, results, strict=False):
@@ -130,10 +141,11 @@ def record_aten_call(
             recording.rebind(target, recording.new_view(value, strides, on_device=on_device), f"out= of {op}")
     if any(schema.returned):
         return schema.results_among(named)
-    result_structure, kinds = shape_of_result
+    result_structure, are_tensors = trial.structure
     fresh = iter(results[len(targets) :])
     return private.tree_unflatten(
-        [recording.new_tensor(*next(fresh), on_device=on_device) if kind else None for kind in kinds], result_structure
+        [recording.new_tensor(*next(fresh), on_device=on_device) if is_tensor else None for is_tensor in are_tensors],
+        result_structure,
     )
 
 

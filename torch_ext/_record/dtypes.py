@@ -15,6 +15,7 @@ NATIVE = frozenset(DTYPES[: _CODES[torch.float64] + 1])
 HALF = frozenset((torch.float16, torch.bfloat16))
 # Generated code only moves the others.
 COMPUTED = NATIVE | HALF
+INDEX_DTYPES = (torch.int64, torch.int32)
 MASK_DTYPES = (torch.bool, torch.uint8)  # as an index
 # The dtypes in which Python's numbers compute.
 NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}

@@ -40,6 +40,13 @@ class _Slot(NamedTuple):
         return self.empty(device) if device == "meta" else self.empty(device).zero_()
 
 
+class Trial:
+    """What running a function once has shown of its results. Calls with the same signature share one."""
+
+    results: list[_Slot] | None = None
+    structure: Any = None  # for the caller, which has flattened them
+
+
 class _HostCall:
     """What the program calls, with the addresses of the operands and then of the results."""
 
@@ -104,10 +111,14 @@ def record_call(
     operands: Sequence[tuple[Array, Geometry]],
     *,
     is_pure: bool = True,
+    trial: Trial | None = None,
 ) -> list[tuple[Array, Shape]]:
     """Records a call of `function` on real tensors. Returns each result with its strides."""
     slots = [_slot_like(value.dtype, geometry, is_number=isinstance(value, Weak)) for value, geometry in operands]
-    results = _result_slots(name, function, slots, is_pure)
+    trial = trial or Trial()
+    if trial.results is None:
+        trial.results = _result_slots(name, function, slots, is_pure)
+    results = trial.results
     types = [(code_of(slot.dtype), slot.shape) for slot in results]
     handler = _HostCall(name, function, slots, results)
     values = graph.builder.call(name, [value.value for value, _ in operands], types, handler)

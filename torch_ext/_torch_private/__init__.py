@@ -10,6 +10,7 @@ import torch._decomp
 from torch.utils import _python_dispatch, _pytree
 
 OpOverload = torch._ops.OpOverload
+OP_TYPES = (OpOverload, torch._ops.OpOverloadPacket)
 TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
@@ -142,9 +143,26 @@ def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
+# torch leaves these out of its core set, but their decompositions need only ops that have lowerings.
+_ALSO_DECOMPOSED = (
+    *("grid_sampler_2d", "dist", "tril_indices", "triu_indices", "_addmm_activation"),
+    *("narrow_copy", "permute_copy", "view_copy", "unbind_copy", "as_strided_copy"),
+)
+
+
 @functools.cache
 def _core_decompositions() -> dict[Any, Callable[..., Any]]:
-    return torch._decomp._core_aten_decompositions_post_autograd()
+    others = torch._decomp.get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
+    return others | torch._decomp._core_aten_decompositions_post_autograd()
+
+
+def foreach_functions(name: str) -> list[Callable[..., Any]]:
+    """Each spelling of `_foreach_{name}`, if this version of torch has it."""
+    packet = getattr(torch.ops.aten, f"_foreach_{name}", None)
+    if packet is None:
+        return []
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    return [getattr(torch, f"_foreach_{name}"), packet, *(op for op in overloads if not schema_of(op).outs)]
 
 
 def decomposition_of(op: OpOverload, *, core_only: bool) -> Callable[..., Any] | None:
