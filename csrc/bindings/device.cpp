@@ -81,6 +81,12 @@ void bind_device(py::module_& module) {
       .def_property(
           "sharding", [](const Storage& storage) { return from_payload(storage.sharding); },
           [](Storage& storage, py::handle sharding) { storage.sharding = to_payload(sharding); })
+      .def_property(
+          "layout", [](const Storage& storage) { return from_payload(storage.layout); },
+          [](Storage& storage, py::handle layout) { storage.layout = to_payload(layout); })
+      .def_property(
+          "alias", [](const Storage& storage) { return from_payload(storage.alias); },
+          [](Storage& storage, py::handle alias) { storage.alias = to_payload(alias); })
       .def_property_readonly("address", &Storage::address)
       .def("tensor", &to_tensor);
 

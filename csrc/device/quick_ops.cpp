@@ -18,7 +18,8 @@ struct OwningTensor : dlpack::ManagedTensor {
 std::optional<Value> whole_value(const dlpack::Tensor& tensor) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
   const std::shared_ptr<Storage> storage = Storage::find(address);
-  if (!storage || storage->address() != address || storage->failure || storage->sharding || !storage->strides.empty())
+  if (!storage || storage->address() != address || storage->failure || storage->sharding || storage->alias ||
+      !storage->strides.empty())
     return std::nullopt;
   const Type& type = storage->value.type();
   if (!is_float(type.dtype) || tensor.dtype != dlpack::kDataTypes[static_cast<int>(type.dtype)] ||

@@ -20,6 +20,8 @@ class Storage : public std::enable_shared_from_this<Storage> {
   Value value;  // a data leaf once it has been computed
   Ints strides;
   Payload sharding;  // how it is marked, if it is
+  Payload layout;    // the one that to_layout gave it, if any
+  Payload alias;     // if it is a view or a stream: of what. `value` then only gives its size
   Payload failure;   // why the value is lost, if it is
 
  private:

@@ -37,16 +37,19 @@ Value Builder::constant(Bits bits, DType dtype) { return emit(Op::Constant, {}, 
 
 Value Builder::data(const Type& type, Origin origin, Bits bits, Ints strides, Payload payload) {
   if (strides.empty() || is_dense(type.shape, strides)) strides.clear();
-  auto node =
-      start(Op::Data, {}, {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = bits}, 0);
+  auto node = start(
+      Op::Data, {},
+      {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = bits, .layout = type.layout},
+      0);
   node->origin = origin;
   node->payload = std::move(payload);
   return {std::move(node)};
 }
 
 Value Builder::parameter(const Type& type, int64_t id, Ints strides) {
-  return emit_at(0, Op::Parameter, {},
-                 {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = id});
+  return emit_at(
+      0, Op::Parameter, {},
+      {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = id, .layout = type.layout});
 }
 
 NodePtr Builder::effect(Op op, Values operands, std::vector<Type> types, Attributes attributes, Payload payload) {

@@ -14,6 +14,7 @@
 namespace tx {
 
 struct Node;
+struct Streaming;
 using NodePtr = std::shared_ptr<const Node>;
 
 // One result of a node.
@@ -48,6 +49,8 @@ struct Attributes {
   int64_t number = 0;
   std::string name;
   std::vector<std::string> texts;
+  LayoutPtr layout;
+  std::shared_ptr<const Streaming> streaming;
 };
 
 // The texts of a composite.

@@ -74,6 +74,14 @@
   X(Order,        "order",         Stored,      order,         Native)                                    \
   X(Shard,        "shard",         Stored,      unary,         Any)     /* texts: mesh, dimensions */     \
   X(Copy,         "copy",          Stored,      unary,         Any)     /* forces dense storage */        \
+  /* These give their operand `layout`. csrc/layout makes and verifies them. A stream has `streaming`. */ \
+  X(ToLayout,     "to_layout",     Stored,      declared,      Any)                                       \
+  X(ViewLayout,   "view_layout",   View,        declared,      Any)                                       \
+  X(StreamLayout, "stream_layout", Stored,      declared,      Any)     /* combiner: if it reduces */     \
+  /* What they are lowered to. The flat elements that hold the operand in `layout`, and the way back. */  \
+  X(Raw,          "raw",           Stored,      declared,      Any)                                       \
+  X(FromRaw,      "from_raw",      View,        declared,      Any)                                       \
+  X(Pull,         "pull",          View,        unary,         Any)     /* each reader runs `streaming` */ \
   X(Dot,          "dot",           Stored,      dot,           Number)  /* [..., m, k] by [..., k, n] */  \
   /* A chosen kernel: the pure ATen op `name`, with `texts` as its arguments. Of its `number` results, those at */ \
   /* `dims` are converted to dtype and laid end to end. The recorder gives it only what it accepts. */    \

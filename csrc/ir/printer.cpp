@@ -4,6 +4,7 @@
 #include <span>
 
 #include "ir/error.h"
+#include "ir/layout.h"
 
 namespace tx {
 namespace {
@@ -96,6 +97,8 @@ std::string attribute_text(const Node& node) {
     if (!attributes.texts[kSideEffect].empty()) add("side_effect=true");
   }
   if (node.op == Op::Shard || node.op == Op::Aten) add(join(attributes.texts));
+  if (attributes.layout && !node.type().layout) add(attributes.layout->text());
+  if (attributes.streaming) add(attributes.streaming->text());
   add_list("dims", attributes.dims);
   add_list("starts", attributes.starts);
   if (node.op == Op::Parameter) {

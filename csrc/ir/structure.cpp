@@ -1,6 +1,7 @@
 #include "ir/structure.h"
 
 #include "ir/error.h"
+#include "ir/layout.h"
 
 namespace tx {
 namespace {
@@ -13,6 +14,11 @@ void append_list(std::string& key, const Ints& values) {
 void append_text(std::string& key, const std::string& text) {
   append_number(key, std::ssize(text));
   key += text;
+}
+
+void append_layout(std::string& key, const Attributes& attributes) {
+  append_text(key, attributes.layout ? attributes.layout->text() : "");
+  append_text(key, attributes.streaming ? attributes.streaming->text() : "");
 }
 
 class Serialiser {
@@ -38,6 +44,7 @@ class Serialiser {
     }
     if (node.op == Op::Data) {
       append_list(key, node.attributes.steps);
+      append_layout(key, node.attributes);
     } else {
       append_attributes(key, node.attributes);
     }
@@ -78,6 +85,7 @@ void append_attributes(std::string& key, const Attributes& attributes) {
   append_text(key, attributes.name);
   append_number(key, std::ssize(attributes.texts));
   for (const std::string& text : attributes.texts) append_text(key, text);
+  append_layout(key, attributes);
 }
 
 std::string structure_of(const Region& region) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 namespace tx {
 
 // What the compiler needs to know of the CPU.
@@ -8,6 +10,7 @@ struct Target {
   int vector_registers = 16;
   bool has_fma = false;
   bool has_avx512 = false;
+  int64_t local_bytes = 512 << 10;  // the capacity of each thread's local memory
 };
 
 }  // namespace tx

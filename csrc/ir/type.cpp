@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "ir/error.h"
+#include "ir/layout.h"
 
 namespace tx {
 namespace {
@@ -85,6 +86,6 @@ bool is_dense(const Shape& shape, const Ints& strides) {
   return true;
 }
 
-std::string Type::text() const { return str(name_of(dtype), "[", join(shape), "]"); }
+std::string Type::text() const { return str(name_of(dtype), "[", join(shape), "]", layout ? layout->text() : ""); }
 
 }  // namespace tx

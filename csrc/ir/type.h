@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -56,15 +57,20 @@ Ints dense_strides(const Shape& shape);
 Shape without_unit_dims(const Shape& shape);
 bool is_dense(const Shape& shape, const Ints& strides);
 
+struct Layout;
+using LayoutPtr = std::shared_ptr<const Layout>;
+
 struct Type {
   DType dtype = DType::Float32;
   Shape shape;
+  LayoutPtr layout;  // null for a plain tensor
 
   int64_t rank() const { return std::ssize(shape); }
   int64_t elements() const { return product(shape); }
   int64_t bytes() const { return elements() * size_of(dtype); }
   std::string text() const;
-  bool operator==(const Type&) const = default;
+  // Every op takes operands in any layout, so that is left out.
+  bool operator==(const Type& other) const { return dtype == other.dtype && shape == other.shape; }
 };
 
 inline int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }

@@ -277,6 +277,8 @@ Type infer_type(Op op, const Values& operands, const Attributes& attributes) {
   if (!operands.empty() && op != Op::Convert)
     rules.require(accepts(info(op).domain, operands[0].dtype()), "another dtype");
   Type type = (rules.*kRules[static_cast<int>(op)])();
+  // Once lowered, a layout says how to read memory, and is no longer a property of a value.
+  type.layout = op == Op::Raw || op == Op::FromRaw ? nullptr : attributes.layout;
   double bytes = size_of(type.dtype);
   for (const int64_t extent : type.shape) {
     rules.require(extent >= 0, "sizes that are not negative");

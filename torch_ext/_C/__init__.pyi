@@ -183,6 +183,8 @@ class Storage:
     strides: list[int]
     failure: str | None
     sharding: Any
+    layout: Any
+    alias: Any
     def __init__(self, value: Value, strides: Sequence[int]) -> None: ...
     @staticmethod
     def find(address: int) -> Storage | None: ...
