@@ -1,5 +1,6 @@
 import functools
 import gc
+import os
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ from ways import WAYS
 
 import torch_ext as tx
 from torch_ext._backend import cache
+
+# Otherwise a test would pass on code that an earlier run compiled.
+os.environ["TORCH_EXT_CACHE_DIR"] = ""
 
 
 @pytest.fixture(autouse=True)

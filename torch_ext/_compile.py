@@ -105,11 +105,13 @@ class _Variant:
 
     def is_current(self) -> bool:
         """Whether the tensors that it captured are still those that the function would find."""
-        return (
-            all(get(key) is value for get, key, value in self._bindings)
-            and all(_layout_of(x) == layout and x.storage_offset() == offset for x, layout, offset in self._layouts)
-            and all(part.data_ptr() - whole.data_ptr() == distance for whole, part, distance in self._parts)
-        )
+        for get, key, value in self._bindings:
+            if get(key) is not value:
+                return False
+        for tensor, layout, offset in self._layouts:
+            if _layout_of(tensor) != layout or tensor.storage_offset() != offset:
+                return False
+        return not self._parts or all(b.data_ptr() - a.data_ptr() == distance for a, b, distance in self._parts)
 
     def serves(self, arguments: Sequence[Any]) -> bool:
         for position, text in self._floats:
@@ -130,8 +132,6 @@ class _Recordings:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments, structure = private.flatten_call(args, kwargs)
-        if private.custom_device_name() and any(isinstance(x, torch.Tensor) and is_on_device(x) for x in arguments):
-            return self._call_on_device(args, kwargs)
         signature = (
             structure,
             current_options(),
@@ -139,10 +139,12 @@ class _Recordings:
             registry.offer_count,
             *_signature_of(arguments),
         )
-        variant = next(
-            (v for v in self._by_signature.get(signature, ()) if v.serves(arguments) and v.is_current()), None
-        )
-        if variant is None:
+        for variant in self._by_signature.get(signature, ()):
+            if variant.serves(arguments) and variant.is_current():
+                break
+        else:
+            if private.custom_device_name() and any(isinstance(x, torch.Tensor) and is_on_device(x) for x in arguments):
+                return self._call_on_device(args, kwargs)
             variant = self._record(signature, arguments, private.tree_flatten((args, kwargs))[1])
         if variant.touches_device:
             return self._call_on_device(args, kwargs)

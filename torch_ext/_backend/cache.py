@@ -1,13 +1,14 @@
 """Compiled programs by the structure of their graph."""
 
 import collections
+import hashlib
 import threading
 import time
 import warnings
 from typing import Any, NamedTuple
 
 from torch_ext import _C, _events
-from torch_ext._backend import jit, reasons
+from torch_ext._backend import disk_cache, jit, reasons
 from torch_ext._backend.xla_backend import XlaProgram
 from torch_ext._errors import AllocationError, LoopAllocationWarning, line_text, user_line
 from torch_ext._options import current_options
@@ -15,6 +16,8 @@ from torch_ext._options import current_options
 MAX_PROGRAMS = 512
 
 Constants = tuple[tuple[int, int], ...]
+Key = tuple[bytes, Constants, object]  # the structure, the constants and the options that matter
+_SIZE_BYTES = 8
 
 
 class NativeProgram(NamedTuple):
@@ -25,7 +28,7 @@ class NativeProgram(NamedTuple):
 
 Program = NativeProgram | XlaProgram
 _lock = threading.Lock()
-_programs: collections.OrderedDict[tuple[bytes, Constants, object], Program] = collections.OrderedDict()
+_programs: collections.OrderedDict[Key, Program] = collections.OrderedDict()
 # For each structure, the literals that have had the same special value in every graph so far.
 _steady_literals: dict[bytes, Constants] = {}
 
@@ -56,10 +59,24 @@ def to_kernels(computation: _C.Computation) -> _C.Program:
     return computation.to_kernels(jit.host_jit().target, log if is_verbose else None, _place)
 
 
-def _compile(computation: _C.Computation) -> Program:
+def _compile(computation: _C.Computation) -> bytes:
+    """The arena's size, then the object file."""
     program = to_kernels(computation)
-    library = jit.host_jit().load(program.llvm_ir(jit.host_jit().target))
-    return NativeProgram(library, library["run"], program.arena_bytes)
+    return program.arena_bytes.to_bytes(_SIZE_BYTES) + jit.host_jit().compile(program.llvm_ir(jit.host_jit().target))
+
+
+def _native_program(key: Key, computation: _C.Computation) -> NativeProgram:
+    # Compiling itself warns of a kept buffer, and prints the passes.
+    if disk_cache.is_enabled() and current_options().loop_allocations == "relax" and _events.debug_level() < 2:
+        digest = hashlib.sha256(jit.host_jit().identity + repr(key[1:]).encode() + key[0]).digest()
+        if (compiled := disk_cache.read(digest)) is None:
+            disk_cache.write(digest, compiled := _compile(computation))
+        else:
+            _events.debug("found the next program on disk")
+    else:
+        compiled = _compile(computation)
+    library = jit.host_jit().link(compiled[_SIZE_BYTES:])
+    return NativeProgram(library, library["run"], int.from_bytes(compiled[:_SIZE_BYTES]))
 
 
 def program_for(context: _C.LoweringContext, what: str) -> Program:
@@ -78,7 +95,7 @@ def program_for(context: _C.LoweringContext, what: str) -> Program:
 
     start = time.perf_counter()
     computation = context.computation("main")
-    program = _compile(computation) if backend == "native" else XlaProgram(computation)
+    program = _native_program(key, computation) if backend == "native" else XlaProgram(computation)
     site = f"{what} at {line_text(user_line())}"
     reason = f"{site}: {reasons.explain(site, computation)}"
     _events.count("compiles", reason)

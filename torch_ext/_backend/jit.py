@@ -1,7 +1,9 @@
 """From LLVM IR to machine code in this process."""
 
 import functools
+import hashlib
 import itertools
+import os
 import threading
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,9 @@ from typing import Any
 import torch
 
 from torch_ext import _C
+from torch_ext._errors import ArgumentError
 
+_LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3")
 _lock = threading.Lock()  # llvmlite has one LLVM context
 _library_numbers = itertools.count()
 
@@ -32,6 +36,12 @@ class Jit:
             has_fma=bool(features.get("fma")) or is_arm or cpu == "x86-64-v3",
             has_avx512=has_avx512,
         )
+        self._description = (
+            llvm.llvm_version_info,
+            llvm.get_process_triple(),
+            cpu or llvm.get_host_cpu_name(),
+            dict(features),
+        )
         self._new_machine = functools.partial(
             llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine,
             cpu=cpu or llvm.get_host_cpu_name(),
@@ -44,8 +54,16 @@ class Jit:
         self._machine = self._new_machine()
         self._linker = llvm.create_lljit_compiler(self._new_machine(), use_jit_link=True)
 
-    def load(self, llvm_ir: str) -> Any:
-        """A library whose `["run"]` is the entry's address. Its code is freed with it."""
+    @functools.cached_property
+    def identity(self) -> bytes:
+        """A digest of all that turns a graph into machine code: this build of torch_ext, LLVM and the CPU."""
+        digest = hashlib.sha256(repr((self._description, torch.__version__)).encode())
+        for path in (_C.__file__, __file__):
+            digest.update(Path(path).read_bytes())
+        return digest.digest()
+
+    def compile(self, llvm_ir: str) -> bytes:
+        """An object file."""
         llvm = self._llvm
         with _lock, llvm.parse_assembly(llvm_ir) as module:
             module.triple = self._machine.triple
@@ -57,12 +75,25 @@ class Jit:
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
             passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options()))
-            library = llvm.JITLibraryBuilder().add_object_img(self._machine.emit_object(module))
+            return bytes(self._machine.emit_object(module))
+
+    def link(self, object_file: bytes) -> Any:
+        """A library whose `["run"]` is the entry's address. Its code is freed with it."""
+        with _lock:
+            library = self._llvm.JITLibraryBuilder().add_object_img(object_file)
             name = f"program{next(_library_numbers)}"
             return library.add_current_process().export_symbol("run").link(self._linker, name)
+
+    def load(self, llvm_ir: str) -> Any:
+        return self.link(self.compile(llvm_ir))
 
 
 @functools.cache
 def host_jit() -> Jit:
     _C.connect_aten(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"))))
-    return Jit()
+    cpu = os.environ.get("TORCH_EXT_CPU") or None
+    if cpu not in (None, *_LEVELS):
+        raise ArgumentError.at(
+            f"TORCH_EXT_CPU cannot be {cpu!r}", f"Choose one of {', '.join(_LEVELS)}, or leave it empty."
+        )
+    return Jit(cpu)

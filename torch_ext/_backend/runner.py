@@ -2,12 +2,13 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torch_ext import _C, _events
+from torch_ext import _torch_private as private
 from torch_ext._backend import xla
 from torch_ext._backend.cache import NativeProgram, program_for
 from torch_ext._backend.xla_backend import XlaLaunch
@@ -15,6 +16,16 @@ from torch_ext._errors import ArgumentError
 from torch_ext._record.array import Array
 from torch_ext._record.overlaps import refuse_clashes
 from torch_ext._record.sources import Lifted, Source, strided_copy
+
+_MAX_MODEL_BYTES = 4096
+
+
+def _allocator_for(output: Array) -> Callable[[], torch.Tensor]:
+    if output.size * output.dtype.itemsize > _MAX_MODEL_BYTES:
+        return functools.partial(torch.empty, output.shape, dtype=output.dtype, device="cpu")
+    # torch takes longer to read those arguments than to allocate.
+    with private.plain_torch():
+        return functools.partial(torch.empty_like, torch.empty(output.shape, dtype=output.dtype, device="cpu"))
 
 
 class Runner:
@@ -31,7 +42,7 @@ class Runner:
         self.on_xla: XlaLaunch | None = None
         if isinstance(self._program, NativeProgram):
             self._invocation = _C.Invocation(self._program.entry, self._program.arena_bytes, parameters)
-            self._allocators = [functools.partial(torch.empty, x.shape, dtype=x.dtype, device="cpu") for x in outputs]
+            self._allocators = list(map(_allocator_for, outputs))
         else:
             self.on_xla = XlaLaunch(self._program, parameters)
 
