@@ -21,6 +21,7 @@ class Torch:
 
     sin, tanh, sigmoid, where = torch.sin, torch.tanh, torch.sigmoid, torch.where
     logsumexp, softmax, stack = torch.logsumexp, torch.softmax, torch.stack
+    sqrt, exp, roll, amax = torch.sqrt, torch.exp, torch.roll, torch.amax
 
     @staticmethod
     def row(x: Tensor, i: int | Tensor) -> Tensor:
@@ -53,6 +54,7 @@ class Jax:
 
         self.sin, self.tanh, self.where, self.stack = jnp.sin, jnp.tanh, jnp.where, jnp.stack
         self.sigmoid, self.softmax, self.gelu = jax.nn.sigmoid, jax.nn.softmax, jax.nn.gelu
+        self.sqrt, self.exp, self.roll, self.amax = jnp.sqrt, jnp.exp, jnp.roll, jnp.amax
         self.logsumexp = jax.nn.logsumexp
         self.row = lambda x, i: x[i]
         self.with_row = lambda x, i, value: x.at[i].set(value)
@@ -73,7 +75,7 @@ _rng = np.random.default_rng(0)
 
 
 def normal(*shape: int, scale: float = 1.0) -> np.ndarray:
-    return (_rng.standard_normal(shape) * scale).astype(np.float32)
+    return np.asarray(_rng.standard_normal(shape) * scale, np.float32)
 
 
 def weights(rows: int, columns: int) -> np.ndarray:
