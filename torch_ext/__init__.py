@@ -2,6 +2,7 @@
 
 from torch_ext import debug, kernel, metrics, planner, sharding
 from torch_ext._compile import compile
+from torch_ext._composites import linear_algebra as _linear_algebra  # noqa: F401 (it registers lowerings)
 from torch_ext._composites.api import composite
 from torch_ext._composites.registry import register_lowering
 from torch_ext._control.api import cond, fori_loop, scan, while_loop

@@ -88,6 +88,10 @@ class DivisionByZeroError(Error, ZeroDivisionError):
     pass
 
 
+class LinearAlgebraError(Error, torch.linalg.LinAlgError):  # type: ignore[misc, name-defined]
+    """A matrix is singular, is not positive-definite, or is not finite."""
+
+
 class NumberRangeError(Error, OverflowError):
     """A number does not fit the type that must hold it."""
 

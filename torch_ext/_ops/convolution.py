@@ -64,7 +64,7 @@ def _convolve(x: Array, weight: Array, form: _Form) -> Array:
     return call_kernel(aten.convolution.default, [_wide(x), _wide(weight), None, *form], [shape])[0]
 
 
-@lowers("convolution.")
+@lowers("convolution.", keeps_format=True)
 def convolution(
     x: Array,
     weight: Array,
@@ -95,7 +95,7 @@ def _input_gradient(gradient: Array, x: Array, weight: Array, form: _Form) -> Ar
     return _convolve(gradient, weight, mirror._replace(output_padding=unread))
 
 
-@lowers("convolution_backward.")
+@lowers("convolution_backward.", keeps_format=True)
 def convolution_backward(
     gradient: Array,
     x: Array,

@@ -172,7 +172,7 @@ def _averages_gradient(
 
 
 def _register(rank: int) -> None:
-    @lowers(f"max_pool{rank}d_with_indices")
+    @lowers(f"max_pool{rank}d_with_indices", keeps_format=True)
     def max_pool(
         x: Array,
         kernel_size: Sequence[int],
@@ -183,11 +183,11 @@ def _register(rank: int) -> None:
     ) -> tuple[Array, Array]:
         return _maxima(x, _sliding_axes(rank, x, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode))
 
-    @lowers(f"adaptive_max_pool{rank}d")
+    @lowers(f"adaptive_max_pool{rank}d", keeps_format=True)
     def adaptive_max_pool(x: Array, output_size: Sequence[int]) -> tuple[Array, Array]:
         return _maxima(x, _adaptive_axes(rank, x, output_size))
 
-    @lowers(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
+    @lowers(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward", keeps_format=True)
     def max_pool_backward(gradient: Array, x: Array, *rest: Array) -> Array:
         return _maxima_gradient(gradient, x, rest[-1], rank)
 
@@ -197,7 +197,7 @@ def _register(rank: int) -> None:
             raise NotLoweredError
         return axes
 
-    @lowers(f"avg_pool{rank}d")
+    @lowers(f"avg_pool{rank}d", keeps_format=True)
     def avg_pool(
         x: Array,
         kernel_size: Sequence[int],
@@ -210,7 +210,7 @@ def _register(rank: int) -> None:
         axes = average_axes(x, kernel_size, stride, padding, ceil_mode=ceil_mode)
         return _averages(x, axes, count_include_pad, divisor_override)
 
-    @lowers(f"avg_pool{rank}d_backward")
+    @lowers(f"avg_pool{rank}d_backward", keeps_format=True)
     def avg_pool_backward(
         gradient: Array,
         x: Array,
@@ -224,11 +224,11 @@ def _register(rank: int) -> None:
         axes = average_axes(x, kernel_size, stride, padding, ceil_mode=ceil_mode)
         return _averages_gradient(gradient, x, axes, count_include_pad, divisor_override)
 
-    @lowers(f"_adaptive_avg_pool{rank}d")
+    @lowers(f"_adaptive_avg_pool{rank}d", keeps_format=True)
     def adaptive_avg_pool(x: Array, output_size: Sequence[int]) -> Array:
         return _averages(x, _adaptive_axes(rank, x, output_size))
 
-    @lowers(f"_adaptive_avg_pool{rank}d_backward")
+    @lowers(f"_adaptive_avg_pool{rank}d_backward", keeps_format=True)
     def adaptive_avg_pool_backward(gradient: Array, x: Array) -> Array:
         return _averages_gradient(gradient, x, _adaptive_axes(rank, x, gradient.shape[-rank:]))
 

@@ -26,11 +26,18 @@ class Lowering:
     function: Callable[..., Any]
     is_elementwise: bool = False  # the result's strides follow the operands'
     keeps_strides: bool = False  # they follow the first operand's
+    keeps_format: bool = False  # it is channels-last if one of the first two operands is
+    by_columns: bool = False  # its matrices are column-major, as LAPACK's are
     any_dtype: bool = False  # it only moves elements
 
     @functools.cached_property
     def _keywords(self) -> frozenset[str]:
         return frozenset(inspect.signature(self.function).parameters)
+
+    @functools.cached_property
+    def asks_if_contiguous(self) -> bool:
+        """If so, it is told of its first operand by the keyword `is_contiguous`."""
+        return "is_contiguous" in self._keywords
 
     def __call__(self, args: list[Any], kwargs: dict[str, Any]) -> Array | tuple[Array, ...]:
         """Tensors are Arrays here, and Python numbers are themselves."""

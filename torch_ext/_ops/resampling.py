@@ -124,7 +124,7 @@ def _register(name: str, rank: int, taps_of: Callable[[_Axis], _Taps], *, is_nea
         dtype = torch.promote_types(x.dtype, torch.float32)
         return [_Axis(shape[k + 2], counts[k], factors[k], aligns_corners, dtype) for k in range(rank)]
 
-    @lowers(f"{name}.", f"{name}.out")
+    @lowers(f"{name}.", f"{name}.out", keeps_format=True)
     def forward(x: Array, output_size: Sequence[int], *rest: Any) -> Array:
         axes = axes_of(x, x.shape, output_size, rest)
         result = x if is_nearest else x.to(axes[0].dtype)
@@ -132,7 +132,7 @@ def _register(name: str, rank: int, taps_of: Callable[[_Axis], _Taps], *, is_nea
             result = _resample(result, k + 2, taps_of(axes[k]))
         return result.to(x.dtype)
 
-    @lowers(f"{name}_backward")
+    @lowers(f"{name}_backward", keeps_format=True)
     def backward(gradient: Array, output_size: Sequence[int], input_size: Sequence[int], *rest: Any) -> Array:
         axes = axes_of(gradient, input_size, output_size, rest)
         if gradient.shape != (*input_size[:2], *output_size):

@@ -107,7 +107,7 @@ class Dispatcher(private.DispatchMode):
                 result = op.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if lowering is None:
+        if lowering is None or private.schema_of(op).name in _ALWAYS_DECOMPOSED:
             try:
                 return self.decompose(op, args, kwargs)
             except NotLoweredError:
@@ -133,6 +133,8 @@ class Dispatcher(private.DispatchMode):
         operands = [self._operand(value, geometries) for value in args]
         keywords = {name: self._operand(value, geometries) for name, value in kwargs.items() if name not in schema.outs}
         memory_format = keywords.pop("memory_format", None)
+        if lowering.asks_if_contiguous:
+            keywords["is_contiguous"] = _is_dense_in(geometries[0], None)
         result = lowering(operands, keywords)
         results = result if isinstance(result, tuple) else (result,)
 
@@ -146,12 +148,11 @@ class Dispatcher(private.DispatchMode):
             for value, target in zip(converted, targets, strict=True):
                 self._store(value, target, op)
             return tuple(targets) if isinstance(result, tuple) else targets[0]
-        followed = geometries if lowering.is_elementwise else geometries[:1] if lowering.keeps_strides else []
         tensors = [
-            self.recording.new_tensor(x, _strides_for(x.shape, followed, memory_format), on_device=on_device)
+            self.recording.new_tensor(x, _strides_for(x, lowering, geometries, memory_format), on_device=on_device)
             for x in results
         ]
-        return tuple(tensors) if isinstance(result, tuple) else tensors[0]
+        return (tuple(tensors) or None) if isinstance(result, tuple) else tensors[0]
 
     def _fit(self, value: Array, target: torch.Tensor, op: Op, lowering: _ops.Lowering) -> Array:
         dtype = self.recording.view_of(target).dtype
@@ -292,7 +293,22 @@ def runs_on_device(op: Op, args: Args, kwargs: Kwargs) -> bool:
     return True
 
 
-def _strides_for(shape: Shape, followed: list[Geometry], memory_format: torch.memory_format | None) -> Shape:
+def _is_dense_in(geometry: Geometry, order: Shape | None) -> bool:
+    strides = dense_strides(geometry.sizes, order)
+    return all(size == 1 or a == b for size, a, b in zip(geometry.sizes, geometry.strides, strides, strict=True))
+
+
+def _strides_for(
+    result: Array, lowering: _ops.Lowering, operands: list[Geometry], memory_format: torch.memory_format | None
+) -> Shape:
+    shape, rank = result.shape, result.ndim
+    if lowering.by_columns and rank > 1 and result.dtype.is_floating_point:
+        return dense_strides(shape, (rank - 2, rank - 1, *reversed(range(rank - 2))))
+    for order in _CHANNELS_LAST.values() if lowering.keeps_format else ():
+        alike = [x for x in operands[:2] if len(x.sizes) == len(order) == rank]
+        if any(_is_dense_in(x, order) and not _is_dense_in(x, None) for x in alike):
+            return dense_strides(shape, order)
+    followed = operands if lowering.is_elementwise else operands[:1] if lowering.keeps_strides else []
     if memory_format in _CHANNELS_LAST:
         if len(shape) != len(_CHANNELS_LAST[memory_format]):
             raise OperandError.at(f"{memory_format} does not apply to a tensor of rank {len(shape)}")
