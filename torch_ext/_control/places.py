@@ -40,18 +40,23 @@ class Place:
         self.is_named = is_named or is_variable  # attributes and settings, rather than items
         self.is_variable = is_variable
 
+    @property
+    def _kind(self) -> Any:
+        """A subclass of dict may give its own methods any meaning, so its base's are used."""
+        return collections.OrderedDict if isinstance(self.holder, collections.OrderedDict) else dict
+
     def get(self, key: Any) -> Any:
-        return self.holder.get(key, MISSING)
+        return dict.get(self.holder, key, MISSING)
 
     def put(self, key: Any, value: Any) -> None:
         if value is MISSING:
-            del self.holder[key]
+            self._kind.__delitem__(self.holder, key)
         else:
-            self.holder[key] = value
+            self._kind.__setitem__(self.holder, key, value)
 
     def contents(self) -> dict[Any, Any]:
         if self.keys is None:
-            return dict(self.holder)
+            return dict(self.holder if type(self.holder) is dict else dict.items(self.holder))
         return {key: value for key in self.keys if (value := self.get(key)) is not MISSING}
 
     def restore(self, contents: dict[Any, Any]) -> None:

@@ -11,7 +11,7 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._backend.runner import Runner
 from torch_ext._device.deferral import defer
-from torch_ext._errors import user_line
+from torch_ext._errors import DataDependenceError, user_line
 from torch_ext._gradient.program import Differentiable, Forward
 from torch_ext._options import current_options
 from torch_ext._record import overlaps
@@ -19,9 +19,10 @@ from torch_ext._record.array import Array, constant
 from torch_ext._record.functions import FunctionInterceptor
 from torch_ext._record.gradients import Edge, StandInNeeded, edge_of, gradient_error
 from torch_ext._record.recording import Recording
+from torch_ext._record.results import split_result
 from torch_ext._record.sources import Captured, RandomState, Source
 from torch_ext._record.tensor import RecordedTensor
-from torch_ext._torch_private import autograd
+from torch_ext._torch_private import autograd, dynamo
 from torch_ext._varying.dispatch import VaryingDispatcher
 
 
@@ -29,13 +30,10 @@ class Trace:
     """A finished recording. It must be made while the recording is still open."""
 
     def __init__(self, recording: Recording, result: Any, declared: Sequence[Array] = ()) -> None:
-        self._leaves, self._structure = private.tree_flatten(result)
-        self._positions = [k for k, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor)]
-        self.outputs = [recording.read(self._leaves[k]) for k in self._positions]
-        self._views = [recording.view_of(self._leaves[k]) for k in self._positions]
-        exits = [recording.edge_of(self._leaves[k]) for k in self._positions]
-        for k in self._positions:
-            self._leaves[k] = None
+        tensors, self._form = split_result(result)
+        self.outputs = [recording.read(tensor) for tensor in tensors]
+        self._views = [recording.view_of(tensor) for tensor in tensors]
+        exits = [recording.edge_of(tensor) for tensor in tensors]
 
         written = [x for x in recording.inputs if x.cell in recording.scope.first_writes]
         self._recording = recording
@@ -104,10 +102,7 @@ class Trace:
         ).computation("")
 
     def result_with(self, tensors: Sequence[Any]) -> Any:
-        leaves = list(self._leaves)
-        for position, tensor in zip(self._positions, tensors, strict=True):
-            leaves[position] = tensor
-        return private.tree_unflatten(leaves, self._structure)
+        return self._form.filled(tensors)
 
     def fingerprint(self) -> tuple[object, list[Source]]:
         leaves = self.context.leaves()
@@ -174,6 +169,18 @@ def make_trace(
     record: Callable[[Recording], tuple[Any, Sequence[Array]]], *, is_reused: bool
 ) -> tuple[Trace, Recording]:
     """`record` gives the result, and the leaves that are declared as inputs."""
+    try:
+        return _make_trace(record, is_reused)
+    except DataDependenceError:
+        if torch.compiler.is_compiling():
+            raise
+    # Libraries look at values to take shortcuts, unless they are told that they are being compiled. They are told only
+    # now, because other code, such as torch.optim, would then take paths that only Dynamo can follow.
+    with dynamo.announcing_compilation():
+        return _make_trace(record, is_reused)
+
+
+def _make_trace(record: Callable[[Recording], tuple[Any, Sequence[Array]]], is_reused: bool) -> tuple[Trace, Recording]:
     covers: list[torch.Tensor] = []
     rewritten: list[torch.Tensor] = []
     while True:
