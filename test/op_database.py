@@ -2,13 +2,14 @@
 
 import enum
 import random
+import re
 import warnings
 from typing import NamedTuple
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
 import torch_ext as tx
 
@@ -56,6 +57,11 @@ def copied(tree, device):
         return storages[key].as_strided(value.shape, value.stride(), value.storage_offset())
 
     return tree_map(copy, tree, is_leaf=_is_size)
+
+
+def _eagerly(function, args, kwargs):
+    args, kwargs = copied((args, kwargs), "cpu")
+    return function(*args, **kwargs), args
 
 
 def on_device(function, args, kwargs):
@@ -106,9 +112,10 @@ def _assert_matches(actual, expected, tolerance, has_values):
 
 def compare(way, function, args, kwargs, *, tolerance=1e-4, has_values=True):
     """One call's results, and what it leaves in its arguments."""
-    own_args, own_kwargs = copied((args, kwargs), "cpu")
+    expected = _eagerly(function, args, kwargs)
+    # In a run of its own, as some of torch's code takes another path under a mode.
     with _NoticingDraws() as draws:
-        expected = function(*own_args, **own_kwargs), own_args
+        _eagerly(function, args, kwargs)
     has_values &= not draws.has_drawn
     tx.metrics.reset()
     try:
@@ -120,10 +127,27 @@ def compare(way, function, args, kwargs, *, tolerance=1e-4, has_values=True):
         _assert_matches(actual, expected, tolerance, has_values)
     except (AssertionError, ValueError) as error:
         return Outcome(Status.WRONG, " ".join(str(error).split()), has_values)
-    return Outcome(Status.FALLS_BACK if tx.metrics.counter("fallbacks") else Status.COMPILED, "", has_values)
+    if tx.metrics.counter("fallbacks"):
+        return Outcome(
+            Status.FALLS_BACK, " ".join(sorted(set(re.findall(r"aten\.(\w+)", tx.metrics.report())))), has_values
+        )
+    return Outcome(Status.COMPILED, "", has_values)
 
 
-def run_entry(way, op, dtype, *, most_samples=None, seed=0):
+def gradients_of(function):
+    """The gradients of an uneven sum of the results, for each floating-point argument."""
+
+    def gradients(*args, **kwargs):
+        args = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), args)
+        results = [y for y in tree_leaves(function(*args, **kwargs)) if getattr(y, "requires_grad", False)]
+        inputs = [x for x in tree_leaves(args) if getattr(x, "requires_grad", False)]
+        seeds = [torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y.dtype) for y in results]
+        return torch.autograd.grad(results, inputs, seeds, allow_unused=True) if results else ()
+
+    return gradients
+
+
+def run_entry(way, op, dtype, *, most_samples=None, seed=0, transform=lambda function: function):
     with warnings.catch_warnings(action="ignore"):
         samples = list(op.sample_inputs("cpu", dtype))
         if most_samples is not None and len(samples) > most_samples:
@@ -135,7 +159,9 @@ def run_entry(way, op, dtype, *, most_samples=None, seed=0):
                 sample.input = torch.randperm(sample.input.numel()).view(sample.input.shape).to(dtype)
             arguments = (sample.input, *sample.args), sample.kwargs
             is_defined = not op.has_nondeterministic_output
-            outcome = compare(way, op.op, *arguments, tolerance=TOLERANCES.get(dtype, 1e-4), has_values=is_defined)
+            outcome = compare(
+                way, transform(op.op), *arguments, tolerance=TOLERANCES.get(dtype, 1e-4), has_values=is_defined
+            )
             if outcome.status > Status.REFUSED:
                 outcome = outcome._replace(reason=f"{outcome.reason} for {sample.summary()}")
             outcomes.append(outcome)

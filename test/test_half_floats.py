@@ -94,6 +94,20 @@ def test_attention_over_a_growing_cache(way, dtype):
 
 
 @both_dtypes
+@three_ways
+def test_numbers_in_carries_and_from_items(way, dtype):
+    def program(cf, xs, out):
+        def body(i, c):
+            x, t = c
+            out[i] = x * t + xs[i] + i
+            return torch.cat([out[i, 1:], x[:1]]) / 2, t + xs[i, 0].item()
+
+        return cf.fori_loop(0, 4, body, (xs[0], 0.5)), cf.fori_loop(0, 4, lambda i, c: c + xs[i], 0.1)
+
+    assert_agrees(way, program, torch.randn(4, 40, dtype=dtype), torch.zeros(4, 40, dtype=dtype), tolerance=0)
+
+
+@both_dtypes
 def test_draws_stay_in_range(dtype):
     uniform, normal = tx.compile(lambda: (torch.rand(50_000, dtype=dtype), torch.randn(50_000, dtype=dtype)))()
     assert uniform.min() >= 0 and uniform.max() < 1
@@ -143,3 +157,17 @@ def test_autocast_on_the_device_is_the_cpus(dtype):
     with tx.options(eager=True):
         assert_same(actual, step(model, x), 4 * torch.finfo(dtype).eps)
     assert moved(x.to("ext")).dtype == torch.float32
+
+
+@pytest.mark.parametrize("device", ["cpu", "ext"])
+def test_gradients_under_autocast(device):
+    def gradients(layer, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            loss = tx.fori_loop(0, 3, lambda i, c: functional.silu(layer(c)).float() + c, x).square().mean()
+        return torch.autograd.grad(loss, list(layer.parameters()))
+
+    tx.device()
+    layer, x = torch.nn.Linear(16, 16), torch.randn(4, 16)
+    actual = gradients(copy.deepcopy(layer).to(device), x.to(device))
+    with tx.options(eager=True):
+        assert_same(actual, gradients(layer, x), 2e-2)

@@ -69,9 +69,11 @@ register_lowering("torch_ext.top_k", _select_partially, priority=-1)
 
 @lowers("topk")
 def _lower_top_k(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Array, ...]:
-    if not x.shape or x.dtype is torch.bool:
-        raise NotLoweredError
     dim = wrap_dim(dim, x.ndim)
+    if x.dtype is torch.bool or (not x.shape and k != 1):
+        raise NotLoweredError
+    if not x.shape:
+        return x, zeros((), torch.int64)
     if not 0 <= k <= x.shape[dim]:
         raise OperandError.at(f"topk cannot take {k} of {x.shape[dim]} elements")
     return tuple(_record("top_k", x, k=k, dim=dim, largest=largest))
@@ -129,7 +131,7 @@ def _lower_layer_norm(
     x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, Array, Array]:
     affine = [term for term in (weight, bias) if term is not None]
-    if not shape or x.size == 0 or {x.shape[-len(shape) :], *(term.shape for term in affine)} != {tuple(shape)}:
+    if not shape or 0 in shape or {x.shape[-len(shape) :], *(term.shape for term in affine)} != {tuple(shape)}:
         raise NotLoweredError
     # float32 parameters go with a float16 or bfloat16 input, and then the moments are float32 too.
     like_affine = x.widened() if affine and affine[0].dtype is torch.float32 else x

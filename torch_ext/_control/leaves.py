@@ -9,7 +9,7 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._errors import ArgumentError, CarryMismatchError
 from torch_ext._record.array import Array, Shape, literal
-from torch_ext._record.dtypes import NATIVE, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
+from torch_ext._record.dtypes import COMPUTED, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
 from torch_ext._record.fallback import call_aten
 from torch_ext._record.gradients import Edge, with_history
 from torch_ext._record.number import Number, as_python_number
@@ -83,10 +83,10 @@ def array_of(recording: Recording, leaf: Any, kind: LeafType, origin: _C.Origin 
         value = recording.read(leaf)
     else:
         number: Any = as_python_number(leaf)
-        value = literal(number, kind.dtype if kind.dtype in NATIVE else NUMBER_DTYPES[type(number)], origin)
-    if value.dtype is not kind.dtype and not {value.dtype, kind.dtype} <= NATIVE:
+        value = literal(number, kind.dtype if kind.dtype in COMPUTED else NUMBER_DTYPES[type(number)], origin)
+    if value.dtype is not kind.dtype and not {value.dtype, kind.dtype} <= COMPUTED:
         value = call_aten("aten._to_copy.default", lambda tensor: tensor.to(kind.dtype), value)
-    return value.to(kind.dtype).expand(kind.shape)
+    return value.to(kind.dtype).rounded().expand(kind.shape)
 
 
 def leaf_holding(

@@ -1,12 +1,14 @@
 """What autograd dispatches for activations, softmax, layer norm and dropout."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from torch_ext._errors import OperandError
 from torch_ext._ops.elementwise import mul
 from torch_ext._ops.promotion import Operand, cast, promote, require_float, wrap_dim, wrap_dims
+from torch_ext._ops.reductions import mean
 from torch_ext._ops.registry import elementwise, lowers
 from torch_ext._ops.special import erf, exp, sigmoid, tanh
 from torch_ext._record.array import Array, NotLoweredError, check, where
@@ -123,6 +125,33 @@ def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: torch.dtype) 
 def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: torch.dtype) -> Array:
     _require_like_result(grad, y, input_dtype)
     return grad - exp(y) * grad.reduce("add", wrap_dims(dim, y.ndim), keepdim=True)
+
+
+@lowers("native_layer_norm_backward")
+def layer_norm_backward(
+    grad: Array,
+    x: Array,
+    shape: Sequence[int],
+    centre: Array,
+    inverse_spread: Array,
+    weight: Array | None,
+    bias: Array | None,
+    wanted: Sequence[bool],
+) -> tuple[Array | None, ...]:
+    outer = x.ndim - len(shape)
+    if not shape or grad.shape != x.shape or x.shape[outer:] != tuple(shape):
+        raise NotLoweredError
+    inner, kept = range(outer, x.ndim), x.shape[:outer] + (1,) * len(shape)
+    centre, inverse_spread = (moment.reshape(kept).to(x.dtype) for moment in (centre, inverse_spread))
+    normal = (x - centre) * inverse_spread
+    scaled = grad if weight is None else grad * weight.to(x.dtype)
+    for_input = (scaled - mean(scaled, inner, True) - normal * mean(scaled * normal, inner, True)) * inverse_spread
+
+    def for_parameter(terms: Array, parameter: Array | None) -> Array | None:
+        return None if parameter is None else terms.reduce("add", range(outer)).to(parameter.dtype)
+
+    results = for_input, for_parameter(grad * normal, weight), for_parameter(grad, bias)
+    return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True))
 
 
 @lowers("_weight_norm_interface_backward")

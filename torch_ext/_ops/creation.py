@@ -37,6 +37,11 @@ for _name, _value in (("zeros", 0), ("empty", 0), ("ones", 1)):
     _register_uniform(_name, _value)
 
 
+@lowers("_efficientzerotensor")
+def zero_gradient(size: Sequence[int], *, dtype: torch.dtype | None = None) -> Array:
+    return zeros(tuple(size), dtype or torch.get_default_dtype())
+
+
 @lowers("full")
 def full(size: Sequence[int], value: Operand, *, dtype: torch.dtype | None = None) -> Array:
     return filled(cast_exactly(value, dtype or number_dtype(value)), size)

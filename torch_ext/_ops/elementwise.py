@@ -82,7 +82,9 @@ def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Array:
         return a / b
     if rounding_mode not in ("floor", "trunc"):
         raise OperandError.at(f"rounding_mode must be None, 'trunc' or 'floor', but is {rounding_mode!r}")
-    return _dividing(arithmetic.floor_divide if rounding_mode == "floor" else lambda x, y: trunc(x / y), a, b)
+    return _dividing(
+        arithmetic.floor_divide if rounding_mode == "floor" else lambda x, y: trunc((x / y).rounded()), a, b
+    )
 
 
 for _name, _function in (

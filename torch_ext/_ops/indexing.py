@@ -18,6 +18,7 @@ from torch_ext._record.array import (
     Weak,
     broadcast_shape,
     check,
+    concat,
     constant,
     emit,
     identity_of,
@@ -209,6 +210,19 @@ def masked_scatter_backward(grad: Array, mask: Array, sizes: Sequence[int]) -> A
     flat, ranks = _ranks_in_mask(mask, grad.shape)
     terms = where(flat, grad.reshape(flat.shape), 0)
     return scatter(zeros((math.prod(sizes),), grad.dtype), [0], [ranks], terms, "add").reshape(sizes)
+
+
+@lowers("nonzero_static")
+def nonzero_static(x: Array, *, size: int, fill_value: int = -1) -> Array:
+    if size < 0:
+        raise NotLoweredError
+    if not x.shape:
+        return zeros((size, 0), torch.int64)
+    flat, ranks = _ranks_in_mask(x.to(torch.bool), x.shape)
+    positions = concat([iota(x.shape, dim).reshape([x.size, 1]) for dim in range(x.ndim)], 1)
+    # One more row takes what is zero or does not fit.
+    rows = constant(fill_value, torch.int64).expand((size + 1, x.ndim))
+    return scatter(rows, [0], [where(flat, ranks.min(size), size)], positions).narrow(0, 0, size)
 
 
 @lowers("put", keeps_strides=True)

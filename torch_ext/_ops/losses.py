@@ -4,7 +4,7 @@ import torch
 
 from torch_ext._errors import OperandError
 from torch_ext._ops.indexing import checked_index, gather
-from torch_ext._ops.promotion import promote, require_float
+from torch_ext._ops.promotion import cast, promote, require_float
 from torch_ext._ops.reductions import mean
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import log, log1p
@@ -25,11 +25,30 @@ def mse_loss(x: Array, target: Array, reduction: int = _MEAN) -> Array:
     return _reduced(error * error, reduction)
 
 
+def _error_and_share(grad: Array, x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
+    """Each element's error, and the gradient of its loss."""
+    grad, x, target = promote(grad, x, target)
+    return x - target, grad * (1 / max(x.size, 1)) if reduction == _MEAN else grad
+
+
 @lowers("mse_loss_backward")
 def mse_loss_backward(grad: Array, x: Array, target: Array, reduction: int) -> Array:
-    count = max(x.size, 1) if reduction == _MEAN else 1
-    grad, x, target = promote(grad, x, target)
-    return (2 / count) * (x - target) * grad
+    error, share = _error_and_share(grad, x, target, reduction)
+    return 2 * error * share
+
+
+@lowers("huber_loss_backward")
+def huber_loss_backward(grad: Array, x: Array, target: Array, reduction: int, delta: float) -> Array:
+    error, share = _error_and_share(grad, x, target, reduction)
+    limit = cast(delta, error.dtype)
+    return error.max(-limit).min(limit) * share
+
+
+@lowers("smooth_l1_loss_backward")
+def smooth_l1_loss_backward(grad: Array, x: Array, target: Array, reduction: int, beta: float) -> Array:
+    error, share = _error_and_share(grad, x, target, reduction)
+    limit = cast(beta, error.dtype)
+    return where(error <= -limit, -1, where(error >= limit, 1, error / limit)) * share
 
 
 @lowers("binary_cross_entropy")

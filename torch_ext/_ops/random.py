@@ -13,8 +13,8 @@ from torch_ext._ops.ordering import first_in_order, searchsorted
 from torch_ext._ops.promotion import Operand, cast, require_float
 from torch_ext._ops.reductions import position_of_extreme
 from torch_ext._ops.registry import lowers
-from torch_ext._ops.special import cos, log, sqrt
-from torch_ext._record.array import Array, NotLoweredError, broadcast_shape, check, constant, emit, iota, where
+from torch_ext._ops.special import cos, exp, log, sin, sqrt
+from torch_ext._record.array import Array, NotLoweredError, apply, broadcast_shape, check, constant, emit, iota, where
 from torch_ext._record.dtypes import INDEX_DTYPES, computed_as
 from torch_ext._record.recording import current
 
@@ -116,6 +116,28 @@ def exponential(x: Array, rate: float = 1.0) -> Array:
     if not rate > 0:
         raise OperandError.at(f"exponential needs a positive rate, but received {rate}")
     return _exponential(x.shape, x.dtype) / cast(rate, x.dtype)
+
+
+@lowers("log_normal", keeps_strides=True)
+def log_normal(x: Array, mean: float = 1.0, std: float = 2.0) -> Array:
+    if not (std > 0 and x.dtype.is_floating_point):
+        raise NotLoweredError
+    return exp(_shifted_normal(x.shape, x.dtype, mean, std))
+
+
+@lowers("cauchy", keeps_strides=True)
+def cauchy(x: Array, median: float = 0.0, sigma: float = 1.0) -> Array:
+    if not (sigma > 0 and x.dtype.is_floating_point):
+        raise NotLoweredError
+    angle = (_uniform(x.shape, torch.float64) - 0.5) * math.pi
+    return (cast(median, torch.float64) + cast(sigma, torch.float64) * sin(angle) / cos(angle)).to(x.dtype)
+
+
+@lowers("geometric", keeps_strides=True)
+def geometric(x: Array, p: float) -> Array:
+    if not 0 < p < 1 or x.dtype is torch.bool:
+        raise NotLoweredError
+    return apply("ceil", _exponential(x.shape, torch.float64) / cast(-math.log1p(-p), torch.float64)).to(x.dtype)
 
 
 def _bernoulli(size: Sequence[int], probability: Operand) -> Array:

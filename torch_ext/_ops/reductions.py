@@ -136,7 +136,11 @@ def vector_norm(
     x: Array, ord: Operand = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Array:
     require_float("vector_norm", x)
-    if isinstance(ord, Array) or x.size == 0 or (dtype or x.dtype).itemsize < x.dtype.itemsize:
+    if (
+        isinstance(ord, Array)
+        or (x.size == 0 and not 0 <= ord < math.inf)
+        or (dtype or x.dtype).itemsize < x.dtype.itemsize
+    ):
         raise NotLoweredError
     size, dims = abs(x.to(dtype or x.dtype)), wrap_dims(dim, x.ndim)
     if math.isinf(ord) or (_count(x, dims) == 1 and ord != 0 and not ignores_padding()):

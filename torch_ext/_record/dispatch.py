@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +15,16 @@ from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._errors import ArgumentError, OperandError, UnsupportedError, user_line
 from torch_ext._record import aliases
-from torch_ext._record.array import Array, NotLoweredError, Shape
+from torch_ext._record.array import Array, NotLoweredError, Shape, zeros
 from torch_ext._record.aten_call import record_aten_call, with_known_masks
 from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
-from torch_ext._record.dtypes import MASK_DTYPES, NATIVE, python_type
+from torch_ext._record.dtypes import COMPUTED, MASK_DTYPES, python_type
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
 from torch_ext._record.self_overlap import refuse_crossing
 from torch_ext._record.strides import Geometry, dense_strides, strides_after
+from torch_ext._record.tensor import RecordedTensor
 
 Op = private.OpOverload
 Args = tuple[Any, ...]
@@ -149,7 +151,9 @@ class Dispatcher(private.DispatchMode):
                 self._store(value, target, op)
             return tuple(targets) if isinstance(result, tuple) else targets[0]
         tensors = [
-            self.recording.new_tensor(x, _strides_for(x, lowering, geometries, memory_format), on_device=on_device)
+            None  # a gradient that was not asked for
+            if x is None
+            else self.recording.new_tensor(x, _strides_for(x, lowering, geometries, memory_format), on_device=on_device)
             for x in results
         ]
         return (tuple(tensors) or None) if isinstance(result, tuple) else tensors[0]
@@ -186,7 +190,7 @@ class Dispatcher(private.DispatchMode):
             raise NotLoweredError
         leaves = private.tree_leaves((args, kwargs))
         if not is_required and any(
-            isinstance(x, torch.Generator) or (isinstance(x, torch.Tensor) and x.dtype not in NATIVE) for x in leaves
+            isinstance(x, torch.Generator) or (isinstance(x, torch.Tensor) and x.dtype not in COMPUTED) for x in leaves
         ):
             raise NotLoweredError
         decomposing.ops += (op,)
@@ -240,10 +244,21 @@ class Dispatcher(private.DispatchMode):
             return tensor
         return self.recording.lift(tensor)
 
+    def _empty_strided(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        *model, sizes, strides = _with_known_integers(op, args, kwargs)[0]
+        if len(sizes) != len(strides) or min([0, *sizes, *strides]) < 0:
+            raise OperandError.at(f"A tensor cannot have the sizes {sizes} with the strides {strides}")
+        geometry, on_device = Geometry(tuple(sizes), tuple(strides)), runs_on_device(op, args, kwargs)
+        dtype = kwargs.get("dtype") or (model[0].dtype if model else torch.get_default_dtype())
+        if geometry.is_nested and not geometry.repeats and geometry.span == math.prod(sizes):
+            return self.recording.new_tensor(zeros(geometry.sizes, dtype), geometry.strides, on_device=on_device)
+        storage = self.recording.new_view(zeros((geometry.span,), dtype), on_device=on_device)
+        return RecordedTensor.over(storage._replace(geometry=geometry), self.recording.scope)
+
     def _item(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """torch's C++ wants a Scalar from a tensor, as for `alpha=t` or `torch.full(shape, i)`."""
         value = self.recording.read(args[0])
-        if value.dtype not in NATIVE or self.recording.wants_real_numbers:
+        if value.dtype not in COMPUTED or self.recording.wants_real_numbers:
             known = evaluate(self.recording, value, "This use of a tensor as a number")
             with private.plain_torch():
                 return known.item()
@@ -339,6 +354,8 @@ def _handler_for(op: Op) -> Handler:
     schema = private.schema_of(op)
     if schema.name in ("lift_fresh", "lift_fresh_copy"):
         return Dispatcher._lift
+    if schema.name in ("empty_strided", "new_empty_strided") and not schema.outs:
+        return Dispatcher._empty_strided
     if schema.name == "_local_scalar_dense":
         return Dispatcher._item
     if op is torch.ops.aten.index.Tensor:

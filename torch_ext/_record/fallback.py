@@ -92,7 +92,7 @@ def _result_slots(
         try:
             with private.plain_torch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 results = function(*(slot.stand_in(device) for slot in operands))
-        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
             failures.append(error)
             continue
         if any(result.layout is not torch.strided or result.is_nested for result in results):

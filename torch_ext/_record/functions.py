@@ -13,7 +13,7 @@ from torch_ext._ops import promotion
 from torch_ext._ops.indexing import checked_index
 from torch_ext._record import indexing, saving
 from torch_ext._record.array import iota
-from torch_ext._record.dtypes import NATIVE
+from torch_ext._record.dtypes import COMPUTED
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
@@ -158,7 +158,7 @@ def _item(recording: Recording, func: Function, tensor: Tensor) -> Any:
         raise OperandError.at(f"item() needs one element, but the tensor has {tensor.numel()}")
     if tensor.dtype.is_complex:
         return _inspect(recording, func, tensor)
-    if tensor.dtype not in NATIVE:
+    if tensor.dtype not in COMPUTED:
         tensor = tensor.to(torch.float64 if tensor.dtype.is_floating_point else torch.int64)
     return Number.item_of(recording.read(tensor))
 
