@@ -25,10 +25,16 @@ def main() -> None:
         help="the CSV files of the packing suite, relative to the checkout; by default %(default)s",
     )
     parser.add_argument("--time-limit", type=float, default=5, metavar="S", help="for each packing problem")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draws the result of the loops suite there")
     arguments = parser.parse_args()
 
     suites = {
-        "loops": lambda: loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds),
+        "loops": lambda: loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds, arguments.chart),
+        "float64": lambda: loop_suite.in_float64(arguments.workloads, arguments.skip, arguments.rounds),
+        "large": lambda: loop_suite.with_more_data(arguments.workloads, arguments.skip, arguments.rounds),
+        "awkward": lambda: loop_suite.in_awkward_shapes(arguments.skip, arguments.rounds),
+        "load": lambda: loop_suite.under_load(arguments.workloads, arguments.rounds),
+        "call": lambda: op_suite.cached_call(arguments.rounds),
         "memory": lambda: memory_suite.run(arguments.workloads, "jax" not in arguments.skip),
         "packing": lambda: packing_suite.run(arguments.problems, arguments.time_limit),
         "gradients": lambda: gradient_suite.gradients(arguments.rounds),
@@ -43,7 +49,8 @@ def main() -> None:
 
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as cache:
-        # So that Inductor's first call is a first call.
+        # So that a first call is a first call.
+        os.environ["TORCH_EXT_CACHE_DIR"] = ""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         for name, run in suites.items():
             if name in (arguments.suites or suites):

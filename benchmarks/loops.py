@@ -3,6 +3,8 @@
 A workload is `body(xp, i, carry, data) -> carry`, run for `steps` steps.
 `xp` is `Torch` or `Jax()`; `carry` and `data` are tuples of arrays, and `data`
 never changes. In a compiled loop `i` is a 0-dim tensor.
+
+The docstrings give the sizes at scale 1. A step has about `scale` times that data.
 """
 
 from collections.abc import Callable
@@ -86,6 +88,11 @@ def zeros(*shape: int) -> np.ndarray:
     return np.zeros(shape, np.float32)
 
 
+def side(length: int, scale: int) -> int:
+    """Of a square with `scale` times the elements."""
+    return round(length * scale**0.5)
+
+
 def rk4(f: Callable[[Any], Any], y: Any, h: float) -> Any:
     k1 = f(y)
     k2 = f(y + 0.5 * h * k1)
@@ -94,7 +101,7 @@ def rk4(f: Callable[[Any], Any], y: Any, h: float) -> Any:
     return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
 
 
-def oscillator() -> Workload:
+def oscillator(scale: int = 1) -> Workload:
     """One Van der Pol oscillator under RK4: all overhead, almost no arithmetic."""
 
     def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
@@ -103,10 +110,11 @@ def oscillator() -> Workload:
 
         return (rk4(slope, carry[0], 1e-3),)
 
-    return Workload(5000, body, (np.array([2, 0], np.float32),), ())
+    start = np.array([2, 0], np.float32)
+    return Workload(5000, body, (start if scale == 1 else start[:, None] + normal(2, scale, scale=0.1),), ())
 
 
-def pendulums() -> Workload:
+def pendulums(scale: int = 1) -> Workload:
     """4,096 damped pendulums: fused elementwise work with a transcendental."""
 
     def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
@@ -114,10 +122,10 @@ def pendulums() -> Workload:
         speed = speed - 0.01 * (xp.sin(angle) + 0.1 * speed)
         return angle + 0.01 * speed, speed
 
-    return Workload(1000, body, (normal(4096, scale=0.5), zeros(4096)), ())
+    return Workload(1000, body, (normal(4096 * scale, scale=0.5), zeros(4096 * scale)), ())
 
 
-def kalman() -> Workload:
+def kalman(scale: int = 1) -> Workload:
     """An 8-state Kalman filter: many tiny matrix products."""
 
     def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
@@ -127,12 +135,13 @@ def kalman() -> Workload:
         gain = ph / (h @ ph + 1.0)
         return x + gain * (xp.row(readings, i) - h @ x), p - gain[:, None] * ph[None, :]
 
-    eye = np.eye(8, dtype=np.float32)
-    a = (0.95 * np.linalg.qr(normal(8, 8))[0]).astype(np.float32)
-    return Workload(5000, body, (zeros(8), eye), (a, 0.1 * eye, normal(8), normal(5000)))
+    n = side(8, scale)
+    eye = np.eye(n, dtype=np.float32)
+    a = (0.95 * np.linalg.qr(normal(n, n))[0]).astype(np.float32)
+    return Workload(5000, body, (zeros(n), eye), (a, 0.1 * eye, normal(n), normal(5000)))
 
 
-def hmm() -> Workload:
+def hmm(scale: int = 1) -> Workload:
     """The forward pass of a 64-state hidden Markov model: a fused reduction."""
 
     def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
@@ -140,30 +149,33 @@ def hmm() -> Workload:
         alpha = xp.logsumexp(carry[0][:, None] + transition, 0) + xp.row(emission, i)
         return (alpha - alpha.max(),)
 
-    return Workload(2000, body, (zeros(64),), (normal(64, 64), normal(2000, 64)))
+    n = side(64, scale)
+    return Workload(2000, body, (zeros(n),), (normal(n, n), normal(2000, n)))
 
 
-def heat() -> Workload:
+def heat(scale: int = 1) -> Workload:
     """Jacobi sweeps on a 512 x 512 plate: a stencil."""
 
     def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         u = xp.pad(carry[0])
         return (0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) + data[0],)
 
-    return Workload(300, body, (normal(512, 512),), (normal(512, 512, scale=0.01),))
+    n = side(512, scale)
+    return Workload(300 // scale, body, (normal(n, n),), (normal(n, n, scale=0.01),))
 
 
-def sinkhorn() -> Workload:
+def sinkhorn(scale: int = 1) -> Workload:
     """Log-domain optimal transport, 256 x 256: reductions along both axes."""
 
     def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         f = -xp.logsumexp(data[0] + carry[1][None, :], 1)
         return f, -xp.logsumexp(data[0] + f[:, None], 0)
 
-    return Workload(200, body, (zeros(256), zeros(256)), (normal(256, 256),))
+    n = side(256, scale)
+    return Workload(200 // scale, body, (zeros(n), zeros(n)), (normal(n, n),))
 
 
-def conjugate_gradient() -> Workload:
+def conjugate_gradient(scale: int = 1) -> Workload:
     """CG on a dense 512 x 512 system: a matrix-vector product and dot products.
 
     All but the solution converges to noise.
@@ -177,12 +189,13 @@ def conjugate_gradient() -> Workload:
         rr_next = r @ r
         return x + step * p, r, r + rr_next / rr * p, rr_next
 
-    m, b = weights(512, 512), normal(512)
-    a = m @ m.T + 0.01 * np.eye(512, dtype=np.float32)
-    return Workload(200, body, (zeros(512), b, b, np.asarray(b @ b)), (a,), compared=1)
+    n = side(512, scale)
+    m, b = weights(n, n), normal(n)
+    a = m @ m.T + 0.01 * np.eye(n, dtype=np.float32)
+    return Workload(200, body, (zeros(n), b, b, np.asarray(b @ b)), (a,), compared=1)
 
 
-def gru() -> Workload:
+def gru(scale: int = 1) -> Workload:
     """A GRU, batch 8 and width 256: thin products with weights that never change."""
 
     def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
@@ -192,26 +205,29 @@ def gru() -> Workload:
         keep = xp.sigmoid(a[:, 256:512] + b[:, 256:512])
         return (keep * h + (1 - keep) * xp.tanh(a[:, 512:] + reset * b[:, 512:]),)
 
-    return Workload(500, body, (zeros(8, 256),), (normal(500, 8, 64), weights(64, 768), weights(256, 768)))
+    steps, batch = 500 // scale, 8 * scale
+    return Workload(steps, body, (zeros(batch, 256),), (normal(steps, batch, 64), weights(64, 768), weights(256, 768)))
 
 
-def sgd() -> Workload:
+def sgd(scale: int = 1) -> Workload:
     """Training a two-layer network, batch 32: the weights are the carry."""
+    batch = 32 * scale
 
     def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         w1, w2 = carry
         x, y = xp.row(data[0], i), xp.row(data[1], i)
         h = xp.tanh(x @ w1)
-        error = (h @ w2 - y) / 32
+        error = (h @ w2 - y) / batch
         back = (error @ w2.T) * (1 - h * h)
         return w1 - 0.01 * (x.T @ back), w2 - 0.01 * (h.T @ error)
 
-    return Workload(500, body, (weights(64, 128), weights(128, 16)), (normal(500, 32, 64), normal(500, 32, 16)))
+    return Workload(500, body, (weights(64, 128), weights(128, 16)), (normal(500, batch, 64), normal(500, batch, 16)))
 
 
-def decode() -> Workload:
+def decode(scale: int = 1) -> Workload:
     """Two transformer layers of width 256 over a key-value cache, a position a step."""
-    steps, width, heads = 128, 256, 4
+    heads = side(4, scale)
+    steps, width = 128, 64 * heads
 
     def body(xp: Any, i: Any, carry: Arrays, data: Arrays) -> Arrays:
         inputs, positions, *layers = data
@@ -232,7 +248,5 @@ def decode() -> Workload:
     return Workload(steps, body, (zeros(width), *(zeros(steps, heads, width // heads) for _ in range(4))), data)
 
 
-WORKLOADS = {
-    make.__name__: make()
-    for make in (oscillator, pendulums, kalman, hmm, heat, sinkhorn, conjugate_gradient, gru, sgd, decode)
-}
+MAKERS = oscillator, pendulums, kalman, hmm, heat, sinkhorn, conjugate_gradient, gru, sgd, decode
+WORKLOADS = {make.__name__: make() for make in MAKERS}

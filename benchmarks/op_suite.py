@@ -1,4 +1,4 @@
-"""Single ops: the cost of recording one on the device, and top-k."""
+"""Single ops: the cost of recording one on the device, top-k, and a cached call."""
 
 import functools
 from collections.abc import Callable
@@ -57,4 +57,20 @@ def top_k(rounds: int) -> None:
         "The top 10 of 1,000,000 floats.",
         ["method", "ms", "time over ours"],
         [[name, 1e3 * time, time / times["ours"]] for name, time in times.items()],
+    )
+
+
+def cached_call(rounds: int) -> None:
+    import jax
+
+    ours, theirs = tx.compile(lambda x: x + 1), jax.jit(lambda x: x + 1)
+    runs = {
+        "tx.compile": functools.partial(_repeat, ours, torch.ones(4)),
+        "jax.jit": functools.partial(_repeat, theirs, jax.numpy.ones(4)),
+    }
+    times = median_seconds(runs, rounds)
+    print_table(
+        "A cached call that adds 1 to 4 floats.",
+        ["function", "µs", "time over jax.jit's"],
+        [[name, 1e6 * time / _REPEATS, time / times["jax.jit"]] for name, time in times.items()],
     )

@@ -1,5 +1,6 @@
 """Times several contenders in turns, so that a noisy moment hits them all alike."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 Run = Callable[[], object]
 # Lets the threads of the last contender stop spinning.
 _PAUSE_SECONDS = 0.03
+# A shorter sample would measure the core waking up.
+_SAMPLE_SECONDS = 0.02
 
 
 def seconds(run: Run) -> float:
@@ -20,8 +23,9 @@ def median_seconds(contenders: Mapping[str, Run], rounds: int) -> dict[str, floa
     for _ in range(rounds):
         for name, run in contenders.items():
             time.sleep(_PAUSE_SECONDS)
-            run()  # brings its data back into the cache, and wakes its threads
-            samples[name].append(seconds(run))
+            # This run also brings its data back into the cache, and wakes its threads.
+            repeats = math.ceil(_SAMPLE_SECONDS / seconds(run))
+            samples[name].append(sum(seconds(run) for _ in range(repeats)) / repeats)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -17,6 +17,11 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto kSpinTime = std::chrono::microseconds(200);  // before an idle worker sleeps
 constexpr int kSpinsPerYield = 256;
+// A wait this long, and longer than the caller's own share, means that the worker has lost its core.
+constexpr auto kStall = std::chrono::microseconds(500);
+// Stalls may take one part in so many of the time. Past that, and past a few by chance, the caller works alone.
+constexpr int kTimePerStall = 16;
+constexpr auto kExcusedStalls = std::chrono::milliseconds(6);
 
 void relax(int spins) {
   if (spins % kSpinsPerYield == 0) return std::this_thread::yield();
@@ -98,6 +103,15 @@ class ThreadPool {
     return std::min(wanted, static_cast<int>(workers.size()));
   }
 
+  void note_stall(Clock::duration stall) {
+    paid_off_ = std::max(paid_off_, Clock::now()) + kTimePerStall * stall;
+    is_contended_ = true;
+  }
+
+  bool is_contended() {
+    return is_contended_ = is_contended_ && paid_off_ - Clock::now() > kTimePerStall * kExcusedStalls;
+  }
+
   std::atomic<bool> is_held = false;
   std::deque<Worker> workers;
 
@@ -117,6 +131,9 @@ class ThreadPool {
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
     return started;
   }
+
+  Clock::time_point paid_off_;
+  bool is_contended_ = false;
 };
 
 Team::~Team() {
@@ -125,18 +142,25 @@ Team::~Team() {
 
 void Team::share(KernelFunction kernel, void* const* slots, int64_t count, int threads) {
   if (threads > 1 && !pool_) pool_ = ThreadPool::try_to_hold();
-  const int helpers = threads > 1 && pool_ ? pool_->grow_to(threads - 1) : 0;
+  const int helpers = threads > 1 && pool_ && !pool_->is_contended() ? pool_->grow_to(threads - 1) : 0;
+  if (helpers == 0) return kernel(slots, 0, count);
   const auto boundary = [&](int share) { return (count * share + helpers) / (helpers + 1); };
   for (int k = 0; k < helpers; ++k) pool_->workers[k].offer(kernel, slots, boundary(k + 1), boundary(k + 2));
+  const Clock::time_point start = Clock::now();
   kernel(slots, 0, boundary(1));
+  Clock::time_point waiting_since;
   for (int k = 0; k < helpers; ++k) {
     Worker& worker = pool_->workers[k];
     for (int spins = 1;; ++spins) {
       const int state = worker.state.load(std::memory_order_acquire);
       if (state == kIdle || (state == kOffered && worker.try_to_run())) break;
+      if (spins == kSpinsPerYield && waiting_since == Clock::time_point()) waiting_since = Clock::now();
       relax(spins);
     }
   }
+  if (waiting_since == Clock::time_point()) return;
+  const Clock::duration excess = (Clock::now() - waiting_since) - (waiting_since - start);
+  if (excess > kStall) pool_->note_stall(excess);
 }
 
 void Team::rest() {

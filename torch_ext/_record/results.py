@@ -7,7 +7,7 @@ rebuilt for each call, attribute by attribute.
 import collections
 import copy
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ _CONTAINERS = (list, tuple, dict, collections.deque)
 # They outlive a call, and lead everywhere.
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.nn.Module, torch.Tensor)
 _MAX_DEPTH = 12
+Builder = Callable[[Iterator[Any]], Any]
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:
@@ -77,15 +78,30 @@ class _Rebuilder:
         return made
 
 
+def _builder_of(tree: Any) -> Builder | None:
+    """For tuples and lists of tensors: what makes one like it from other tensors, far sooner than a pytree does."""
+    if isinstance(tree, torch.Tensor):
+        return next
+    kind = type(tree)
+    parts: list[Any] = list(map(_builder_of, tree)) if kind is tuple or kind is list else [None]
+    return (lambda tensors: kind([build(tensors) for build in parts])) if all(parts) else None
+
+
 class ResultForm:
     """A result without its tensors."""
 
-    def __init__(self, leaves: list[Any], structure: private.TreeSpec, rebuilt: set[int]) -> None:
+    def __init__(
+        self, leaves: list[Any], structure: private.TreeSpec, rebuilt: set[int], shortcut: Builder | None
+    ) -> None:
+        self._shortcut = shortcut
         self._leaves = leaves
         self._structure = structure
         self._rebuilt = rebuilt  # the ids of the objects among and inside the leaves that each call gets anew
 
     def filled(self, tensors: Sequence[Any]) -> Any:
+        if self._shortcut is not None:
+            return self._shortcut(iter(tensors))
+
         def fill(value: Any) -> Any:
             return tensors[value.position] if type(value) is _Slot else value
 
@@ -108,4 +124,6 @@ def split_result(result: Any) -> tuple[list[torch.Tensor], ResultForm]:
 
     leaves, structure = private.tree_flatten(result)
     hollow = _Rebuilder(is_copied, take)
-    return tensors, ResultForm(list(map(hollow, leaves)), structure, set(map(id, hollow.copies.values())))
+    return tensors, ResultForm(
+        list(map(hollow, leaves)), structure, set(map(id, hollow.copies.values())), _builder_of(result)
+    )

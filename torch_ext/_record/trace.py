@@ -119,6 +119,8 @@ class Trace:
         else:
             self._differentiable = self._differentiable or Differentiable(self._forward, what)
             results = self._differentiable.run(arguments, functools.partial(self._run_plainly, what, arguments))
+        if not self._epilogues:
+            return self.result_with(results)
         start = len(self.outputs)
         for epilogue, finals in self._epilogues:
             epilogue.commit(arguments, results[start : start + len(finals)])
