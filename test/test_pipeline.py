@@ -155,9 +155,10 @@ def test_temporaries_share_the_arena():
     assert tx.lower(chain, torch.ones(1024)).kernel_text().count("\nkernel") == 0, "one kernel serves all twenty"
 
 
-def test_only_large_products_go_to_aten():
+def test_only_large_batches_of_products_go_to_aten():
     for rows, expected in ((8, False), (512, True)):
-        assert ("aten_product" in launches(torch.mm, torch.ones(rows, 512), torch.ones(512, 512))[0]) is expected
+        lines = launches(torch.bmm, torch.ones(2, rows, 512), torch.ones(2, 512, 512))
+        assert any("aten_product" in line for line in lines) is expected
 
 
 def test_a_long_graph_does_not_overflow_the_stack():

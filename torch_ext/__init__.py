@@ -1,6 +1,6 @@
 """Compile PyTorch loops to one native program."""
 
-from torch_ext import debug, kernel, metrics, planner, sharding
+from torch_ext import debug, kernel, layout, metrics, planner, sharding
 from torch_ext._compile import compile
 from torch_ext._composites import linear_algebra as _linear_algebra  # noqa: F401 (it registers lowerings)
 from torch_ext._composites.api import composite
@@ -22,6 +22,7 @@ __all__ = [
     "device",
     "fori_loop",
     "kernel",
+    "layout",
     "lower",
     "metrics",
     "options",

@@ -16,6 +16,7 @@ from torch_ext._control.places import Reach
 from torch_ext._device.storage import is_on_device
 from torch_ext._errors import ArgumentError, UnsupportedError, line_text, user_line
 from torch_ext._function import RecordedFunction, record_function
+from torch_ext._layout.ops import clone_in_layout
 from torch_ext._options import current_options
 from torch_ext._record.recording import active
 from torch_ext._record.sources import Captured, shardings
@@ -158,7 +159,7 @@ class _Recordings:
     def _call_on_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The device records and caches everything by itself."""
         return private.tree_map(
-            lambda x: x.clone() if isinstance(x, torch.Tensor) else x, self._function(*args, **kwargs)
+            lambda x: clone_in_layout(x) if isinstance(x, torch.Tensor) else x, self._function(*args, **kwargs)
         )
 
     def _record(self, signature: Hashable, arguments: Sequence[Any], structure: private.TreeSpec) -> _Variant:

@@ -18,6 +18,7 @@ void bind_lowering(py::module_& module);
 void bind_runtime(py::module_& module);
 void bind_planner(py::module_ module);
 void bind_gradient(py::module_ module);
+void bind_layout(py::module_ module);
 void bind_nest(py::module_ module);
 
 // The innermost line on Python's stack that is in none of the library paths.

@@ -13,5 +13,6 @@ PYBIND11_MODULE(_C, module) {
   bind_runtime(module);
   bind_planner(module.def_submodule("planner"));
   bind_gradient(module.def_submodule("gradient"));
+  bind_layout(module.def_submodule("layout"));
   bind_nest(module.def_submodule("nest"));
 }

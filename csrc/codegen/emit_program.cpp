@@ -4,6 +4,7 @@
 
 #include "codegen/emit_kernel.h"
 #include "codegen/services.h"
+#include "kernel/describe_moves.h"
 
 namespace tx::codegen {
 namespace {
@@ -55,6 +56,7 @@ class ProgramEmitter {
     const Buffer& buffer = program_.buffers[id];
     if (!pointers_[id].empty()) return pointers_[id];
     if (buffer.space == Space::Caller) return load_pointer(out_, "%pointers", buffer.offset);
+    if (buffer.space == Space::Local) return "null";
     if (buffer.space == Space::Heap) return out_.assign("load ptr, ptr " + heap_variables_.at(id));
     return out_.assign(str("getelementptr i8, ptr %arena, i64 ", buffer.offset));
   }
@@ -241,6 +243,25 @@ class ProgramEmitter {
   int64_t emit(const AtenCall& call) {
     fill_table(pointers(call.buffers));
     call_service(out_, offsetof(Services, call_aten), ", ptr %table, ptr " + define_words(call.description));
+    return kCyclesBetweenPolls;
+  }
+
+  int64_t emit(const Tile& tile) {
+    fill_table(pointers({tile.stored, tile.plain.buffer}));
+    call_service(out_, offsetof(Services, tile), ", ptr %table, ptr " + define_words(describe(tile)));
+    return kHeapCycles + tile.type.elements();
+  }
+
+  int64_t emit(const StreamedLaunch& launch) {
+    std::vector<std::string> table;
+    for (const StreamInput& input : launch.inputs) table.push_back(pointer(input.source));
+    for (const Launch& variant : launch.variants) {
+      table.push_back(str("@kernel", variant.kernel));
+      if (module_.is_new(table.back())) define(table.back(), program_.kernels[variant.kernel]);
+      for (const BufferId buffer : variant.buffers) table.push_back(pointer(buffer));
+    }
+    fill_table(table);
+    call_service(out_, offsetof(Services, stream), ", ptr %table, ptr " + define_words(describe(launch, program_)));
     return kCyclesBetweenPolls;
   }
 

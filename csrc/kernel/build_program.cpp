@@ -10,6 +10,7 @@
 #include "ir/error.h"
 #include "kernel/aten_call.h"
 #include "kernel/fusion.h"
+#include "kernel/layout_writer.h"
 #include "kernel/program_writer.h"
 
 namespace tx::kernel {
@@ -51,6 +52,7 @@ struct Shared {
   Fusion fusion;
   ProgramWriter writer;
   const AllocationPolicy& policy;
+  bool has_streams = false;
   ValueMap<Place> places;
   int outermost_body = INT_MAX;  // the depth of the outermost loop body around the current step
 };
@@ -138,6 +140,8 @@ class RegionWriter {
       case Op::Call: return write_call(node);
       case Op::Dot: return write_product(value);
       case Op::Aten: return write_aten_call(value);
+      case Op::Raw: return write_raw(value);
+      case Op::StreamLayout: return write_reducing_stream(value);
       case Op::Order: return write_ordering(value);
       case Op::Concat: return write_concat(value);
       case Op::UpdateSlice:
@@ -174,7 +178,12 @@ class RegionWriter {
     return shared_.policy(buffer) == planner::LoopAllocations::Keep;
   }
 
-  void launch(const Nest& nest) { writer_.launch(nest, places_, is_in_loop_); }
+  LayoutWriter layouts() { return {writer_, places_, is_in_loop_}; }
+
+  void launch(const Nest& nest) {
+    shared_.has_streams ? layouts().launch(nest) : writer_.launch(nest, places_, is_in_loop_);
+  }
+
   BufferId buffer_of(const Value& value) const { return places_.at(value).buffer; }
   bool is_dense(const Value& value) const { return tx::is_dense(value.shape(), places_.at(value).strides); }
 
@@ -302,6 +311,19 @@ class RegionWriter {
     for (const Value& operand : value.node->operands) call.buffers.push_back(dense_buffer_of(operand));
     settle(value, call.buffers[0]);
     writer_.append(std::move(call));
+  }
+
+  void write_raw(const Value& value) {
+    // Only a parameter still has a layout in its type, and its memory already holds the result.
+    const BufferId buffer = value.operand(0).type().layout ? buffer_of(value.operand(0)) : choose_idle_buffer(value);
+    layouts().write_raw(value, buffer);
+    settle(value, buffer);
+  }
+
+  void write_reducing_stream(const Value& value) {
+    const BufferId buffer = choose_idle_buffer(value);
+    layouts().write_reducing_stream(value, buffer);
+    settle(value, buffer);
   }
 
   void write_ordering(const Value& value) {
@@ -441,6 +463,7 @@ class RegionWriter {
 
 Program build_program(const Computation& computation, const Target& target, const AllocationPolicy& policy) {
   Shared shared{fuse(computation), ProgramWriter(target), policy};
+  for_each_node(computation.body, [&](const NodePtr& node) { shared.has_streams |= node->op == Op::Pull; });
   int64_t position = 0;
   for (const Value& parameter : computation.parameters) {
     const Ints& strides = parameter.node->attributes.steps;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/error.h"
+#include "kernel/stored_address.h"
 
 namespace tx::kernel {
 
@@ -88,7 +89,9 @@ Indices Evaluator::source_indices(const Node& view, const Indices& indices) {
   const Shape& shape = view.operands[0].shape();
   Indices source(shape.size());
   switch (view.op) {
+    case Op::Pull:
     case Op::Copy: return indices;
+    case Op::FromRaw: return {stored_address(context_, view, indices, lanes_)};
     case Op::Reshape: return before_split(shape, view.type().shape, indices);
     case Op::Broadcast:
       for (size_t dim = 0; dim < shape.size(); ++dim) source[dim] = indices[attributes.dims[dim]];

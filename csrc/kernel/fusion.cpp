@@ -226,6 +226,10 @@ class Fuser {
       case Op::Window:
       case Op::DynamicSlice:
       case Op::Pad: return position > 0;
+      // The runtime reads their operand, so it must be in memory.
+      case Op::Raw:
+      case Op::Pull:
+      case Op::StreamLayout: return true;
       default: return false;
     }
   }

@@ -75,8 +75,21 @@ std::string location_text(const Buffer& buffer) {
   switch (buffer.space) {
     case Space::Caller: return str("pointer ", buffer.offset);
     case Space::Arena: return str("arena at ", buffer.offset);
+    case Space::Local:
+      return buffer.local_bytes ? str(buffer.is_in_l1 ? "l1" : "scratch", " at ", buffer.offset) : "the runtime";
     case Space::Registers: return "registers";
     default: return "the heap, at most";
+  }
+}
+
+void print_stream(const StreamedLaunch& launch, const std::string& indent, std::string& text) {
+  text += str("for each piece, at b", launch.position, ":\n");
+  for (const StreamInput& input : launch.inputs) {
+    text += str(indent, "  stream_layout(", names({input.storage, input.source}), ") ", input.streaming.text(), "\n");
+  }
+  for (const Launch& variant : launch.variants) {
+    text += str(indent, &variant == &launch.variants[0] ? "  launch" : "  or", " kernel", variant.kernel, "(",
+                names(variant.buffers), ")\n");
   }
 }
 
@@ -108,6 +121,10 @@ void print_block(const Block& block, const std::string& indent, std::string& tex
         [&](const Free& free) { text += str("free b", free.buffer, "\n"); },
         [&](const HostCall& call) { text += str("call ", call.name, "(", names(call.buffers), ")\n"); },
         [&](const AtenCall& call) { text += str(call.name, "(", names(call.buffers), ")\n"); },
+        [&](const Tile& tile) {
+          text += str("to_layout(", names({tile.stored, tile.plain.buffer}), ") ", tile.type.text(), "\n");
+        },
+        [&](const StreamedLaunch& launch) { print_stream(launch, indent, text); },
         [&](const Ordering& ordering) {
           text += str("order(", names({ordering.positions, ordering.keys}), ") first ", ordering.count, "\n");
         },

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "kernel/kernel.h"
+#include "layout/transfers.h"
 
 namespace tx::kernel {
 
@@ -15,12 +16,18 @@ enum class Space : uint8_t {
   Arena,      // a temporary; the planner sets `offset`
   Registers,  // small enough for LLVM to keep out of memory
   Heap,       // exists from an Allocate to its Free; `type` is an upper bound
+  Local,      // each thread has its own, at `offset` in its local memory, which the planner sets
 };
 
 struct Buffer {
   Space space;
   Type type;
   int64_t offset = 0;
+
+  // What it takes on each core: a stream's storage, or one shard of a tensor in l1.
+  int64_t local_bytes = 0;
+  bool is_in_l1 = false;  // then those bytes count against the capacity
+  std::string label;      // for the error if they do not fit
 };
 
 // How a value lies in a buffer, in elements.
@@ -94,6 +101,31 @@ struct Ordering {
   bool is_falling;
 };
 
+// Stores a plain tensor in the layout of `type`.
+struct Tile {
+  BufferId stored;
+  Place plain;
+  Type type;
+};
+
+struct StreamInput {
+  BufferId source;
+  int64_t offset;  // in elements
+  layout::Arrangement arrangement;
+  Streaming streaming;
+  BufferId storage = 0;
+};
+
+// For each piece, the runtime carries out the transfers of every input and calls a variant for each of its parts.
+// The inputs are cut alike. See layout::Parts.
+struct StreamedLaunch {
+  std::vector<StreamInput> inputs;
+  BufferId position = 0;
+  std::vector<Launch> variants;
+  bool is_collapsed = false;
+  bool is_serial = false;  // different cores write the same elements
+};
+
 // Gives a buffer in Space::Heap its memory: aligned to 64 bytes, and with 64 to spare after the last element.
 struct Allocate {
   BufferId buffer;
@@ -105,8 +137,8 @@ struct Free {
   BufferId buffer;
 };
 
-struct Statement
-    : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct, AtenCall, Ordering, Allocate, Free> {
+struct Statement : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct, AtenCall, Ordering, Tile,
+                                StreamedLaunch, Allocate, Free> {
   using variant::variant;
 };
 

@@ -45,6 +45,31 @@ BufferId ProgramWriter::allocate(const Type& type, const Limits& limits, const V
   return buffer;
 }
 
+BufferId ProgramWriter::local(const Type& type, int64_t used_bytes, std::string label) {
+  const int64_t in_l1 = layout::local_bytes(type);
+  program_.buffers.push_back({Space::Local, type, 0, in_l1 ? in_l1 : used_bytes, in_l1 > 0, std::move(label)});
+  return static_cast<BufferId>(program_.buffers.size()) - 1;
+}
+
+void ProgramWriter::count_as_local(BufferId id, int64_t bytes, std::string label) {
+  Buffer& buffer = program_.buffers[id];
+  if (bytes <= buffer.local_bytes) return;
+  buffer.local_bytes = bytes;
+  buffer.is_in_l1 = true;
+  buffer.label = std::move(label);
+}
+
+int ProgramWriter::add(Kernel kernel) {
+  const auto [entry, is_new] = kernel_ids_.emplace(print(kernel), program_.kernels.size());
+  if (is_new) program_.kernels.push_back(std::move(kernel));
+  return entry->second;
+}
+
+Launch ProgramWriter::prepare(const Nest& nest, const ValueMap<Place>& places) {
+  auto [kernel, buffers] = build_kernel(nest, places, target_);
+  return {add(std::move(kernel)), std::move(buffers)};
+}
+
 void ProgramWriter::launch(const Nest& nest, const ValueMap<Place>& places, bool is_in_loop) {
   if (nest.value.type().elements() == 0) return;
   auto [kernel, buffers] = build_kernel(nest, places, target_);
@@ -53,9 +78,7 @@ void ProgramWriter::launch(const Nest& nest, const ValueMap<Place>& places, bool
       (is_in_loop || nest.value.type().elements() == 1 || buffer(buffers[0]).space == Space::Registers) &&
       inlined_instructions_ < kMaxInlinedInstructions;
   if (is_inlined) inlined_instructions_ += std::ssize(kernel.instructions);
-  const auto [entry, is_new] = kernel_ids_.emplace(print(kernel), program_.kernels.size());
-  if (is_new) program_.kernels.push_back(std::move(kernel));
-  append(Launch{entry->second, std::move(buffers), is_inlined});
+  append(Launch{add(std::move(kernel)), std::move(buffers), is_inlined});
 }
 
 Block ProgramWriter::close_block() {

@@ -1,19 +1,24 @@
 #include <algorithm>
 
 #include "ir/rewriter.h"
+#include "layout/ops.h"
 #include "passes/passes.h"
 
 namespace tx {
 namespace {
 
-// Generated code keeps a tile in registers but does not block for the cache. That wins while one side is
-// thin or the whole product is small.
+// A tile in registers is enough while one side is thin or the whole product is small. Beyond that, the right operand
+// must be blocked for the cache.
 constexpr int64_t kThinExtent = 32;
 constexpr int64_t kSmallProduct = 1 << 22;
 // A dot product this long pays for summing across the lanes of a vector at its end.
 constexpr int64_t kLongDot = 64;
 // A smaller matrix stays in the first-level cache however it is laid out.
 constexpr int64_t kPanelledBytes = 32 << 10;
+// Of a streamed product. A deeper panel adds to the result less often, and a shallower one would do little else.
+constexpr int64_t kPanelsPerCore = 2;
+constexpr int64_t kDeepestPanel = 512;
+constexpr int64_t kShallowestPanel = 32;
 
 // Whether neighbours along `dim` are neighbours in memory, as far as the views before `value` show.
 bool is_contiguous_along(const Value& value, int64_t dim) {
@@ -22,6 +27,8 @@ bool is_contiguous_along(const Value& value, int64_t dim) {
     case Op::Transpose: return is_contiguous_along(value.operand(0), attributes.dims[dim]);
     case Op::Slice: return attributes.steps[dim] == 1 && is_contiguous_along(value.operand(0), dim);
     case Op::Window:
+    case Op::ViewLayout:
+    case Op::StreamLayout:
     case Op::DynamicSlice: return is_contiguous_along(value.operand(0), dim);
     case Op::Parameter:
       if (!attributes.steps.empty()) return attributes.steps[dim] == 1;
@@ -38,7 +45,9 @@ bool has_varying_size(const Value& value) {
 
 class ProductExpander : public Rewriter {
  public:
-  explicit ProductExpander(const Target& target) : target_(target) {}
+  ProductExpander(const Computation& computation, const Target& target) : target_(target) {
+    for_each_node(computation.body, [&](const NodePtr& node) { is_l1_taken_ |= layout::takes_local_memory(*node); });
+  }
 
  private:
   Value rewrite(const Node& node, Values operands) override {
@@ -46,7 +55,11 @@ class ProductExpander : public Rewriter {
     const Shape& shape = node.type().shape;
     const int64_t rows = shape.end()[-2], columns = shape.back(), depth = operands[0].shape().back();
     if (is_float(node.type().dtype) && std::min(rows, columns) > kThinExtent &&
-        rows * columns * depth > kSmallProduct && std::ranges::none_of(operands, has_varying_size)) {
+        rows * columns * depth > kSmallProduct && std::ranges::none_of(operands, has_varying_size) &&
+        std::ranges::none_of(operands, layout::is_streamed)) {
+      if (shape.size() == 2) {
+        if (const std::optional<Value> product = over_streamed_panels(operands[0], operands[1])) return *product;
+      }
       return Rewriter::rewrite(node, std::move(operands));
     }
     // Vectors run along the columns, so a matrix times a vector is turned around.
@@ -71,10 +84,15 @@ class ProductExpander : public Rewriter {
     const int64_t rows = left.shape()[last - 1], depth = left.shape()[last], columns = right.shape()[last];
     const bool by_columns = columns == 1 || is_contiguous_along(right, last);
     const bool by_dots = !by_columns && depth >= kLongDot && (rows == 1 || !right_is_invariant);
-    if (right_is_invariant && !by_dots && last == 1 && right.type().bytes() > kPanelledBytes) {
-      if (const int64_t width = panel_width(right.type(), rows)) return over_panels(left, right, width);
+    // A stream must reach the kernel as it is.
+    const bool may_move = !by_dots && !layout::is_streamed(right);
+    const bool is_wide = right.type().bytes() > kPanelledBytes && columns > lanes_of(right.dtype());
+    if (may_move && right_is_invariant && last == 1 && (is_wide || !by_columns) && !has_varying_size(right)) {
+      // Each panel of columns is stored whole, so the kernel reads the matrix from start to end.
+      right = layout::typed_as(builder_, right, {.tile = {depth, is_wide ? panel_width(right.type(), rows) : columns}});
+    } else if (may_move && !by_columns && (right_is_invariant || rows > 2)) {
+      right = builder_.emit(Op::Copy, {right});
     }
-    if (!by_columns && !by_dots && (right_is_invariant || rows > 2)) right = builder_.emit(Op::Copy, {right});
 
     Shape space = left.shape();
     space.push_back(columns);
@@ -83,22 +101,39 @@ class ProductExpander : public Rewriter {
     return sum_of_products(space, left, count_up(last + 1), right, right_dims, last);
   }
 
-  // The columns of one register tile, or 0 if no such width divides the matrix.
+  int64_t lanes_of(DType dtype) const { return std::max(target_.vector_bytes / size_of(dtype), 1); }
+
+  // The columns of one register tile. A width that divides the matrix leaves no narrow panel at its end.
   int64_t panel_width(const Type& right, int64_t rows) const {
-    const int64_t lanes = target_.vector_bytes / size_of(right.dtype);
-    const int64_t accumulators = target_.vector_registers * 3 / 4;
-    for (int64_t vectors = std::clamp<int64_t>(accumulators / rows, 3, 8); vectors >= 2; --vectors) {
-      if (right.shape[1] % (vectors * lanes) == 0) return vectors * lanes;
+    const int64_t lanes = lanes_of(right.dtype);
+    const int64_t widest = std::clamp<int64_t>(target_.vector_registers * 3 / 4 / rows, 3, 8);
+    for (int64_t vectors = widest; vectors >= 2; --vectors) {
+      if (ceil_div(right.shape[1], lanes) % vectors == 0) return vectors * lanes;
     }
-    return 0;
+    return std::min(widest * lanes, round_up(right.shape[1], lanes));
   }
 
-  // Each panel of columns is stored whole, so the kernel reads the matrix from start to end.
-  Value over_panels(const Value& left, const Value& right, int64_t width) {
-    const int64_t rows = left.shape()[0], depth = left.shape()[1], panels = right.shape()[1] / width;
-    Value packed = builder_.emit(Op::Reshape, {right}, {.shape = {depth, panels, width}});
-    packed = builder_.emit(Op::Copy, {builder_.emit(Op::Transpose, {packed}, {.dims = {1, 0, 2}})});
-    return sum_of_products({rows, panels, depth, width}, left, {0, 2}, packed, {1, 2, 3}, 2);
+  // Each core takes a block of columns. It pulls them through its local memory some rows at a time, and every row of
+  // the left operand passes over them while they are there. Nothing if local memory is too small for that.
+  std::optional<Value> over_streamed_panels(Value left, const Value& right) {
+    const Type& type = right.type();
+    const int64_t depth = type.shape[0], width = target_.vector_registers / 8 * lanes_of(type.dtype);
+    const int64_t blocks = ceil_div(type.shape[1], kPanelsPerCore * width),
+                  cores = blocks > 1 ? round_up(blocks, 2) : 1;
+    const int64_t columns = round_up(ceil_div(type.shape[1], cores), width);
+    // Two slots in half of it: the rest is for the rows of the left operand and of the result.
+    const int64_t deepest = std::min(kDeepestPanel, target_.local_bytes / 4 / (columns * size_of(type.dtype)));
+    if (deepest < kShallowestPanel) return std::nullopt;
+    const Ints panel = {ceil_div(depth, ceil_div(depth, deepest)), width};
+
+    const Value packed = layout::typed_as(builder_, right, {.grid = {1, cores}, .tile = panel});
+    const Layout storage{.tile = panel, .memory = is_l1_taken_ ? MemorySpace::Dram : MemorySpace::Local};
+    const layout::Change stream =
+        layout::stream_of(packed.type(), {{type.dtype, {2 * panel[0], columns}, shared(storage)}});
+    layout::verify(stream, target_.local_bytes);
+    if (!is_contiguous_along(left, 1)) left = builder_.emit(Op::Copy, {left});
+    return sum_of_products({left.shape()[0], depth, type.shape[1]}, left, {0, 1},
+                           layout::emit(builder_, packed, stream), {1, 2}, 1);
   }
 
   Value sum_of_products(const Shape& space, const Value& left, const Ints& left_dims, const Value& right,
@@ -110,12 +145,13 @@ class ProductExpander : public Rewriter {
   }
 
   const Target target_;
+  bool is_l1_taken_ = false;  // by the user's own layouts, which must not fail for the sake of ours
 };
 
 }  // namespace
 
 Computation expand_products(const Computation& computation, const Target& target) {
-  return ProductExpander(target).run(computation);
+  return ProductExpander(computation, target).run(computation);
 }
 
 }  // namespace tx

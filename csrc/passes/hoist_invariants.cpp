@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ir/rewriter.h"
+#include "layout/ops.h"
 #include "passes/passes.h"
 
 namespace tx {
@@ -8,6 +9,10 @@ namespace {
 
 class Hoister : public Rewriter {
   Value rewrite(const Node& node, Values operands) override {
+    // Outside the loop, it would hold local memory through every step.
+    if (kind_of(node.op) == OpKind::Stored && !node.attributes.streaming && layout::takes_local_memory(node)) {
+      return Rewriter::rewrite(node, std::move(operands));
+    }
     int needed = 0;
     for (const Value& operand : operands) needed = std::max(needed, operand.node->depth);
     int depth = builder_.depth();

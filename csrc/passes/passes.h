@@ -17,9 +17,18 @@ Computation simplify(const Computation& computation);
 // Moves what a loop's steps have in common out of the loop. Nothing leaves a branch of a cond.
 Computation hoist_invariants(const Computation& computation);
 
-// Turns small and thin matrix products into sums of products, which become generated code, and lays out
-// their right operand for it. The `dot`s that remain go to ATen.
+// Turns matrix products into sums of products, which become generated code, and lays out their right operand for it:
+// packed into panels if it is invariant, and streamed through local memory if the product is large. The `dot`s that
+// remain go to ATen.
 Computation expand_products(const Computation& computation, const Target& target);
+
+// Rewrites a view_layout to a to_layout where a loop reads all of it at every step, and only the view's layout can be
+// read in whole vectors.
+Computation materialise_views(const Computation& computation, const Target& target);
+
+// Replaces the three layout ops by `raw`, `from_raw` and `pull`. Only a stream that reduces stays, and afterwards only
+// parameters have a layout in their type.
+Computation lower_layouts(const Computation& computation);
 
 // Joins a float add with a product that nothing else reads. Deciding this here, not in LLVM, gives a value
 // the same bits in every kernel that computes it.

@@ -4,6 +4,7 @@
 #include "ir/verifier.h"
 #include "kernel/build_program.h"
 #include "kernel/printer.h"
+#include "layout/ops.h"
 #include "passes/passes.h"
 #include "planner/plan_storage.h"
 
@@ -22,6 +23,10 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
   // Products are laid out by whether their operands change in the loop, which hoisting reveals.
   step("hoist_invariants", hoist_invariants(computation));
   step("expand_products", expand_products(computation, target));
+  if (layout::has_layouts(computation)) {
+    step("materialise_views", materialise_views(computation, target));
+    step("lower_layouts", lower_layouts(computation));
+  }
   // The packing that was just added leaves the loop, and is shared by products with the same operand.
   step("hoist_invariants", hoist_invariants(computation));
   step("simplify", simplify(computation));
@@ -29,7 +34,7 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
   step("fuse_multiply_adds", fuse_multiply_adds(computation));
 
   kernel::Program program = kernel::build_program(computation, target, policy);
-  planner::plan_storage(program);
+  planner::plan_storage(program, target.local_bytes);
   if (log) log("plan_storage", kernel::print(program));
   return program;
 }

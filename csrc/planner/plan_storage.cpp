@@ -1,5 +1,8 @@
 #include "planner/plan_storage.h"
 
+#include <algorithm>
+
+#include "planner/plan_local.h"
 #include "planner/problem.h"
 
 namespace tx::planner {
@@ -20,6 +23,8 @@ class Lifetimes {
  public:
   explicit Lifetimes(const Program& program) : intervals(program.buffers.size()) { walk(program.body); }
 
+  int64_t end() const { return now_ + 1; }
+
   std::vector<Interval> intervals;
 
  private:
@@ -39,6 +44,11 @@ class Lifetimes {
           [&](const AtenCall& call) { use(call.buffers); },
           [&](const Ordering& ordering) { use({ordering.keys, ordering.positions}); },
           [&](const Allocate& allocate) { use({allocate.elements}); }, [](const Free&) {},
+          [&](const Tile& tile) { use({tile.stored, tile.plain.buffer}); },
+          [&](const StreamedLaunch& launch) {
+            for (const StreamInput& input : launch.inputs) use({input.source, input.storage});
+            for (const Launch& variant : launch.variants) use(variant.buffers);
+          },
           [&](const Branch& branch) {
             use({branch.flag});
             walk(branch.on_true);
@@ -76,6 +86,19 @@ class Lifetimes {
   std::vector<OpenLoop> loops_;
 };
 
+std::vector<Tenant> find_tenants(const Program& program) {
+  std::vector<Tenant> tenants;
+  if (std::ranges::none_of(program.buffers, &Buffer::local_bytes)) return tenants;
+  const Lifetimes lifetimes(program);
+  for (BufferId id = 0; id < std::ssize(program.buffers); ++id) {
+    const Buffer& buffer = program.buffers[id];
+    // The caller holds its tensors from start to end.
+    const auto [lower, upper] = buffer.space == Space::Caller ? Interval{0, lifetimes.end()} : lifetimes.intervals[id];
+    if (buffer.local_bytes > 0 && lower >= 0) tenants.push_back({id, {lower, upper, buffer.local_bytes}});
+  }
+  return tenants;
+}
+
 }  // namespace
 
 Temporaries find_temporaries(const Program& program) {
@@ -95,7 +118,8 @@ Packing pack_temporaries(const std::vector<Request>& requests) {
   return pack(requests, {.steps = kBaseSteps + kStepsPerBuffer * std::ssize(requests)});
 }
 
-void plan_storage(Program& program) {
+void plan_storage(Program& program, int64_t local_capacity) {
+  plan_local(program, find_tenants(program), local_capacity);
   const auto [ids, requests] = find_temporaries(program);
   const Packing packing = pack_temporaries(requests);
   for (size_t k = 0; k < ids.size(); ++k) program.buffers[ids[k]].offset = packing.offsets[k];

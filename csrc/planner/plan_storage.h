@@ -18,6 +18,7 @@ Temporaries find_temporaries(const kernel::Program& program);
 Packing pack_temporaries(const std::vector<Request>& requests);
 
 // Gives every temporary its offset in one arena. Temporaries that are never live together share bytes.
-void plan_storage(kernel::Program& program);
+// Local memory is planned likewise, within its capacity: see plan_local.h.
+void plan_storage(kernel::Program& program, int64_t local_capacity = INT64_MAX);
 
 }  // namespace tx::planner

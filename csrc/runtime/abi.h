@@ -29,6 +29,9 @@ struct Services {
   int (*release)(Services*, void* memory);
   // `buffers`: the result, then the operands, all dense. `description`: see kernel::describe_aten_call.
   int (*call_aten)(Services*, void* const* buffers, const int64_t* description);
+  // See kernel/describe_moves.h.
+  int (*tile)(Services*, void* const* buffers, const int64_t* description);
+  int (*stream)(Services*, void* const* buffers, const int64_t* description);
 };
 
 using Entry = int (*)(void* const* pointers, void* arena, Services* services);

@@ -11,6 +11,7 @@
 #include "runtime/arena.h"
 #include "runtime/aten.h"
 #include "runtime/heap.h"
+#include "runtime/moves.h"
 #include "runtime/ordering.h"
 #include "runtime/thread_pool.h"
 
@@ -32,6 +33,8 @@ struct Run : Services {
   Heap heap;
   Team team;
   int threads = 0;
+
+  int thread_count() { return threads ? threads : threads = aten_thread_count(); }
 };
 
 // Carried to the caller's thread, where the host is told.
@@ -54,9 +57,8 @@ int guarded(Services* services, Action action) noexcept {
 
 int share(Services* services, KernelFunction kernel, void* const* slots, int64_t count, int64_t cycles) {
   return guarded(services, [&](Run& run) {
-    if (run.threads == 0) run.threads = aten_thread_count();
     run.team.share(kernel, slots, count,
-                   static_cast<int>(std::min<int64_t>({run.threads, count, cycles / kCyclesPerThread})));
+                   static_cast<int>(std::min<int64_t>({run.thread_count(), count, cycles / kCyclesPerThread})));
   });
 }
 
@@ -97,6 +99,15 @@ int call_aten(Services* services, void* const* buffers, const int64_t* descripti
   });
 }
 
+int tile_buffer(Services* services, void* const* buffers, const int64_t* description) {
+  return guarded(services, [&](Run& run) { run_tile(buffers, description, run.team, run.thread_count()); });
+}
+
+int stream(Services* services, void* const* buffers, const int64_t* description) {
+  guarded(services, [&](Run& run) { run_stream(buffers, description, run.team, run.thread_count(), services); });
+  return static_cast<Run*>(services)->has_failed;
+}
+
 int order(Services* services, const void* keys, int64_t* positions, int64_t dtype, int64_t rows, int64_t length,
           int64_t count, int64_t is_falling) {
   return guarded(
@@ -132,7 +143,8 @@ int release(Services* services, void* memory) {
 
 void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host) {
   const Arena arena(arena_bytes);
-  Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release, call_aten}, host};
+  Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release, call_aten, tile_buffer, stream},
+          host};
   if (entry(pointers, arena.memory(), &run) == 0) return;
   TX_ASSERT(run.failure, "a program failed without a reason");
   try {

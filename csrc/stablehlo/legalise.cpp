@@ -3,6 +3,8 @@
 #include "ir/error.h"
 #include "ir/polynomials.h"
 #include "ir/rewriter.h"
+#include "layout/erase_layouts.h"
+#include "layout/ops.h"
 #include "stablehlo/windows.h"
 
 namespace tx::stablehlo {
@@ -139,7 +141,8 @@ class Legaliser : public Rewriter {
 }  // namespace
 
 Computation legalise(const Computation& computation, bool inline_composites) {
-  return Legaliser(inline_composites).run(computation);
+  return Legaliser(inline_composites)
+      .run(layout::has_layouts(computation) ? layout::erase_layouts(computation) : computation);
 }
 
 }  // namespace tx::stablehlo

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_ext._C import gradient as gradient
+from torch_ext._C import layout as layout
 from torch_ext._C import nest as nest
 from torch_ext._C import planner as planner
 

@@ -11,7 +11,8 @@ from torch_ext import _C, _events
 from torch_ext._backend import disk_cache, jit, reasons
 from torch_ext._backend.xla_backend import XlaProgram
 from torch_ext._errors import AllocationError, LoopAllocationWarning, line_text, user_line
-from torch_ext._options import current_options
+from torch_ext._layout.errors import CapacityError
+from torch_ext._options import current_options, local_capacity
 
 MAX_PROGRAMS = 512
 
@@ -56,7 +57,12 @@ def to_kernels(computation: _C.Computation) -> _C.Program:
     is_verbose = _events.debug_level() >= 2
     if is_verbose:
         log("lowering", computation.text())
-    return computation.to_kernels(jit.host_jit().target, log if is_verbose else None, _place)
+    target = _C.layout.with_local_bytes(jit.host_jit().target, local_capacity())
+    try:
+        return computation.to_kernels(target, log if is_verbose else None, _place)
+    except _C.layout.CapacityError as error:
+        advice = "Put some of them in dram, divide them over a larger grid, or raise l1_bytes."
+        raise CapacityError.at(*str(error).splitlines(), advice) from None
 
 
 def _compile(computation: _C.Computation) -> bytes:
@@ -88,7 +94,7 @@ def program_for(context: _C.LoweringContext, what: str) -> Program:
         earlier = _steady_literals.get(structure)
         if adapts and earlier is not None:
             context.keep_constant_only(earlier)
-        key = structure, tuple(context.constants()), (backend, current_options().loop_allocations)
+        key = structure, tuple(context.constants()), (backend, current_options().loop_allocations, local_capacity())
         if key in _programs:
             _programs.move_to_end(key)
             return _programs[key]

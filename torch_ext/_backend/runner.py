@@ -41,6 +41,7 @@ class Runner:
         self.reason: str | None = None  # why it runs, for the report
         self.on_xla: XlaLaunch | None = None
         if isinstance(self._program, NativeProgram):
+            self.sources = [source.for_native_code() for source in self.sources]
             self._invocation = _C.Invocation(self._program.entry, self._program.arena_bytes, parameters)
             self._allocators = list(map(_allocator_for, outputs))
         else:

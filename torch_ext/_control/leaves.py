@@ -8,6 +8,9 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._errors import ArgumentError, CarryMismatchError
+from torch_ext._layout.aliases import layout_in
+from torch_ext._layout.description import Layout
+from torch_ext._layout.stored import stored_as
 from torch_ext._record.array import Array, Shape, literal
 from torch_ext._record.dtypes import COMPUTED, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
 from torch_ext._record.fallback import call_aten
@@ -22,6 +25,7 @@ class LeafType(NamedTuple):
     shape: Shape = ()
     is_number: bool = False
     on_device: bool = False
+    layout: Layout | None = None
 
     @property
     def code(self) -> tuple[int, Shape]:
@@ -31,7 +35,9 @@ class LeafType(NamedTuple):
         return (
             f"a Python {python_type(self.dtype).__name__}"
             if self.is_number
-            else type_text(self.dtype, self.shape) + " on ext" * self.on_device
+            else type_text(self.dtype, self.shape)
+            + " on ext" * self.on_device
+            + f" in {self.layout}" * bool(self.layout)
         )
 
 
@@ -39,7 +45,9 @@ def type_of(recording: Recording, leaf: Any, path: str) -> LeafType | None:
     """None for a leaf that holds no data, and must stay as it is."""
     if isinstance(leaf, torch.Tensor):
         view = recording.view_of(leaf)
-        return LeafType(view.dtype, view.geometry.sizes, isinstance(leaf, Number), view.cell.is_on_device)
+        return LeafType(
+            view.dtype, view.geometry.sizes, isinstance(leaf, Number), view.cell.is_on_device, layout_in(view)
+        )
     number = as_python_number(leaf)
     if number is not None:
         return LeafType(NUMBER_DTYPES[type(number)], is_number=True)
@@ -70,6 +78,10 @@ def joined(first: LeafType, first_leaf: Any, second: LeafType, second_leaf: Any)
         return second if _fits(first_leaf, second.dtype) else None
     if second.is_number:
         return first if _fits(second_leaf, first.dtype) else None
+    if first.layout and second.layout and first.layout != second.layout:
+        return None
+    # A plain tensor takes the other's layout.
+    first, second = (kind._replace(layout=first.layout or second.layout) for kind in (first, second))
     # A 0-dim tensor on the CPU mixes with tensors on the device, and so may move there.
     return (
         max(first, second, key=lambda kind: kind.on_device)
@@ -86,7 +98,9 @@ def array_of(recording: Recording, leaf: Any, kind: LeafType, origin: _C.Origin 
         value = literal(number, kind.dtype if kind.dtype in COMPUTED else NUMBER_DTYPES[type(number)], origin)
     if value.dtype is not kind.dtype and not {value.dtype, kind.dtype} <= COMPUTED:
         value = call_aten("aten._to_copy.default", lambda tensor: tensor.to(kind.dtype), value)
-    return value.to(kind.dtype).rounded().expand(kind.shape)
+    value = value.to(kind.dtype).rounded().expand(kind.shape)
+    # A carry that is handed on as it is must stay recognisable as that.
+    return value if kind.layout is None or value.value.op == "argument" else stored_as(value, kind.layout)
 
 
 def leaf_holding(
@@ -94,7 +108,9 @@ def leaf_holding(
 ) -> torch.Tensor:
     if kind.is_number:
         return Number.holding(value)
-    return with_history(RecordedTensor.over(recording.new_view(value, strides, on_device=kind.on_device)), edge)
+    view = recording.new_view(value, strides, on_device=kind.on_device)
+    view.cell.layout = kind.layout
+    return with_history(RecordedTensor.over(view), edge)
 
 
 def as_recorded_number(leaf: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch_ext import _C
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
+from torch_ext._device.dispatch import refuse_gradient_to_cpu
 from torch_ext._record import overlaps
 from torch_ext._record.array import Array, building
 from torch_ext._record.recording import Recording
@@ -25,6 +26,7 @@ def defer(recording: Recording, outputs: Sequence[tuple[Array, bool]], effects: 
         [k for k, (x, _) in enumerate(captured) if x.cell in written],
         ["a captured tensor"] * len(captured),
     )
+    refuse_gradient_to_cpu(recording, [x.tensor for x in recording.handles.values() if x.view.cell in written])
     for x in recording.inputs:
         if isinstance(x.source, Captured | RandomState):
             x.source.freeze()
@@ -37,6 +39,8 @@ def defer(recording: Recording, outputs: Sequence[tuple[Array, bool]], effects: 
         ]
         pending.commit(values, recording.device_writes(), effects, is_loop=True)
     tensors = [storages.new_tensor(value) for value in values]
+    if any(source.is_large for _, source in recording.borrowed()):
+        pending.sync("a loop over a view or a stream of CPU memory")
     for handle in recording.handles.values():
         if handle.view.cell in written and isinstance(handle.source, Captured):
             torch.autograd.graph.increment_version(handle.source.tensor)

@@ -10,10 +10,12 @@ from torch_ext import _torch_private as private
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._errors import line_text
+from torch_ext._layout.borrowing import MAX_PROMPT_RESULT_BYTES
 from torch_ext._record.array import Array, Shape, literal
 from torch_ext._record.aten_call import needs_values
 from torch_ext._record.dispatch import Args, Dispatcher, Kwargs, Op, decomposing
 from torch_ext._record.dtypes import MASK_DTYPES, NATIVE, code_of
+from torch_ext._record.gradients import gradient_error
 from torch_ext._record.memory import View
 from torch_ext._record.recording import Recording
 from torch_ext._record.sources import RandomState
@@ -54,8 +56,36 @@ class OpRecording(Recording):
         return Array.of(self.builder.data((code_of(torch.int64), ()), _C.Origin.TENSOR, 0, (), source))
 
     def commit(self) -> None:
-        pending.commit(self._made, self.device_writes(), self.builder.take_effects())
+        borrowed = self.borrowed()
+        written = [(source.tensor, cell.value) for cell, source in borrowed if cell in self.scope.first_writes]
+        for _, source in borrowed:
+            source.freeze()
+        writes = self.device_writes()
+        pending.commit(self._made, writes, self.builder.take_effects())
         self.release()
+        if any(source.is_large for _, source in borrowed) and (writes or not self._can_wait()):
+            pending.sync("an op on a view or a stream of CPU memory")
+        for tensor, value in written:
+            tensor.copy_(storages.new_tensor(storages.as_own_value(value, is_shared=True)))
+
+    def _can_wait(self) -> bool:
+        """Whether it is an op on a stream whose result is best fused into what follows."""
+        sizes = [x.size * x.dtype.itemsize for x in map(Array.of, self._made)]
+        return any(x.alias.lens.streams for x in self._aliases) and max(sizes, default=0) > MAX_PROMPT_RESULT_BYTES
+
+
+def refuse_gradient_to_cpu(recording: Recording, operands: list[Any]) -> None:
+    """Autograd would give the history of such a write to the alias, and not to its source."""
+    is_written = any(cell in recording.scope.first_writes for cell, _ in recording.borrowed())
+    if (
+        is_written
+        and torch.is_grad_enabled()
+        and any(isinstance(x, torch.Tensor) and x.requires_grad for x in operands)
+    ):
+        raise gradient_error(
+            "A write with a gradient through a view or a stream of a CPU tensor",
+            "Write to the tensor itself, or do it under torch.no_grad().",
+        )
 
 
 class _DeviceDispatcher(Dispatcher):
@@ -109,5 +139,7 @@ def record_op(op: Op, args: Args, kwargs: Kwargs) -> Any:
     recording = OpRecording()
     with recording.activated():
         result = _DeviceDispatcher(recording).record(Dispatcher.compute, op, args, kwargs)
+        if recording.inputs:
+            refuse_gradient_to_cpu(recording, private.tree_leaves((args, kwargs)))
         recording.commit()
     return result

@@ -13,6 +13,7 @@ from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import record_op, upload
 from torch_ext._errors import UnsupportedError
+from torch_ext._layout.stored import Tiled
 from torch_ext._record.array import Array, building, zeros
 from torch_ext._record.dispatch import require_known_device
 from torch_ext._record.strides import Geometry
@@ -51,15 +52,21 @@ def _to_copy(
     """The flags that ask for pinned memory or for not blocking mean nothing here."""
     device, memory_format = device or source.device, memory_format or torch.preserve_format
     if device.type != storages.NAME:
-        return pending.computed(source, f"a copy to {device.type}").to(
-            device, dtype or source.dtype, copy=True, memory_format=memory_format
-        )
+        values = pending.computed(source, f"a copy to {device.type}")
+        # Untiling has already made a copy.
+        is_new = isinstance(storages.storage_of(source).value.source, Tiled) and storages.covers_storage(source)
+        return values.to(device, dtype or source.dtype, copy=not is_new, memory_format=memory_format)
     require_known_device(device)
     if source.is_cpu:
         pending.sync_if_due()
         return upload(source.to(dtype or source.dtype, memory_format=memory_format))
     result: Tensor = record_op(aten._to_copy.default, (source,), {"dtype": dtype, "memory_format": memory_format})
     return result
+
+
+def _has_layout(tensor: Tensor) -> bool:
+    storage = storages.storage_of(tensor, needs_value=False)
+    return storage.layout is not None or storage.alias is not None
 
 
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
@@ -73,6 +80,7 @@ def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
         target.shape,
         target.stride(),
     )
+    is_like = is_like and not (_has_layout(source) or _has_layout(target))
     if not (is_like and storages.covers_storage(source) and storages.covers_storage(target)):
         result: Tensor = record_op(aten.copy_.default, (target, source), {})
         return result

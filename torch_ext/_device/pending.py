@@ -12,8 +12,11 @@ from torch_ext._backend.runner import Runner
 from torch_ext._backend.xla_backend import Resident
 from torch_ext._device import storage as storages
 from torch_ext._errors import line_text
+from torch_ext._layout.borrowing import Borrowed
+from torch_ext._layout.errors import CapacityError
+from torch_ext._layout.stored import raw_of
 from torch_ext._options import current_options
-from torch_ext._record.array import building
+from torch_ext._record.array import Array, building
 
 # Pending work keeps every tensor that it reads alive, so it runs after this much has been copied to the device.
 _MAX_UPLOADED_BYTES = 256 << 20
@@ -92,7 +95,9 @@ def _compute_all(why: str, is_forced: bool) -> None:
 
 
 def _store(storage: _C.Storage, result: torch.Tensor | Resident, is_forced: bool) -> None:
-    if isinstance(result, Resident) and storage.value.shape and not storage.strides:
+    if storage.layout is not None and not isinstance(result, Resident):
+        storages.give_tiles(storage, result)
+    elif isinstance(result, Resident) and storage.value.shape and not storage.strides:
         storages.give_source(storage, result)
     else:
         buffer = result.tensor if isinstance(result, Resident) else result
@@ -101,15 +106,25 @@ def _store(storage: _C.Storage, result: torch.Tensor | Resident, is_forced: bool
         storage.value.source.is_spilled = is_forced
 
 
+def _as_stored(storage: _C.Storage) -> Array:
+    value = storages.in_storage_order(storage)
+    return value if storage.layout is None or current_options().backend == "xla" else raw_of(value, storage.layout)
+
+
 def _run(
     waiting: list[tuple[_C.Storage, _C.Value]], effects: list[_C.Effect], why: str
 ) -> Sequence[torch.Tensor | Resident]:
     with building(_C.Builder()):
-        outputs = [storages.in_storage_order(storage) for storage, _ in waiting]
+        outputs = [_as_stored(storage) for storage, _ in waiting]
     policy = _C.SpecialScalars[current_options().special_scalars]
-    runner = Runner(
-        _C.LoweringContext(policy, [output.value for output in outputs], effects, [], [], []), outputs, [], "sync"
-    )
+    context = _C.LoweringContext(policy, [output.value for output in outputs], effects, [], [], [])
+    try:
+        runner = Runner(context, outputs, [], "sync")
+    except CapacityError as error:
+        in_l1 = [value for storage, value in waiting if storage.layout is not None and storage.layout.memory == "l1"]
+        roots = [*(value for _, value in waiting), *(effect.as_dependency() for effect in effects)]
+        _lose([*in_l1, *_C.layout.in_local_memory(roots)], error)
+        raise
     runner.reason = f"sync for {why} at {line_text(_C.user_line())}"
     _events.debug(runner.reason)
     failed: list[object] = []
@@ -119,7 +134,10 @@ def _run(
             return runner(())
         return [Resident(array, x.dtype) for array, x in zip(runner.run_leaving_results_on_xla(), outputs, strict=True)]
     except BaseException as error:
-        _abandon(failed, error)
+        if stale := [x for x in context.leaves() if isinstance(x.source, Borrowed) and x.source.is_stale]:
+            _lose(stale, error)
+        else:
+            _abandon(failed, error)
         raise
 
 
@@ -159,7 +177,11 @@ def _abandon(failed: list[object], error: BaseException) -> None:
             if write.storage.value.is_same(write.after):
                 write.storage.value = write.before
 
-    lost = [node for culprit in culprits for node in culprit.nodes()]
+    _lose([node for culprit in culprits for node in culprit.nodes()], error)
+
+
+def _lose(lost: list[_C.Value], error: BaseException) -> None:
+    """Drops the pending work that depends on these."""
     waiting = _C.Storage.pending()
     nodes = [fallible.nodes() for fallible in _pending.fallible]
     is_lost = iter(
@@ -175,6 +197,9 @@ def _abandon(failed: list[object], error: BaseException) -> None:
 
 def computed(tensor: torch.Tensor, why: str) -> torch.Tensor:
     """The tensor's values on the CPU, in memory that must only be read."""
+    if storages.storage_of(tensor).alias is not None:
+        with private.plain_torch():
+            tensor = tensor.detach().clone()
     storage = storages.storage_of(tensor)
     while not storage.value.is_leaf:
         sync(why)

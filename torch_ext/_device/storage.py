@@ -11,6 +11,7 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._errors import LostValueError, UnsupportedError
+from torch_ext._layout.stored import Tiled
 from torch_ext._record.array import Array, Shape, emit
 from torch_ext._record.dtypes import DTYPES, NATIVE, code_of
 from torch_ext._record.sources import Lifted, geometry_of
@@ -68,6 +69,11 @@ def give_source(storage: _C.Storage, source: Lifted) -> None:
     storage.value = _leaf((storage.value.dtype, storage.value.shape), (), source)
 
 
+def give_tiles(storage: _C.Storage, stored: torch.Tensor) -> None:
+    """`stored` has the storage's value in its layout."""
+    storage.value = Tiled(stored, storage.value.shape, storage.layout).leaf()
+
+
 def _leaf(kind: tuple[int, Sequence[int]], strides: Shape, source: Lifted) -> _C.Value:
     _leaf_builder.set_line(_C.user_line())
     return _leaf_builder.data(kind, _C.Origin.TENSOR, 0, strides, source)
@@ -116,6 +122,8 @@ def adopt_type(storage: _C.Storage, tensor: torch.Tensor) -> None:
     """Lets a computed storage take the dtype of a tensor over it. torch.load and deepcopy fill storages as bytes."""
     size = tensor.untyped_storage().nbytes()
     if DTYPES[storage.value.dtype] is tensor.dtype or not storage.value.is_leaf or size % tensor.element_size():
+        return
+    if storage.layout is not None:
         return
     with private.plain_torch():
         flat = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(buffer_of(storage.value).untyped_storage())

@@ -9,6 +9,7 @@ import torch
 
 from torch_ext import _C
 from torch_ext._errors import AliasError, OperandError, StateError
+from torch_ext._layout.description import Layout
 from torch_ext._record.array import Array, graph
 from torch_ext._record.gradients import History
 from torch_ext._record.strides import Geometry
@@ -82,13 +83,14 @@ class Scope:
 class Cell:
     """One storage: `value` holds its elements at `geometry`."""
 
-    __slots__ = ("geometry", "is_on_device", "scope", "sharding", "tensors", "value", "why_read_only")
+    __slots__ = ("geometry", "is_on_device", "layout", "scope", "sharding", "tensors", "value", "why_read_only")
 
     def __init__(self, value: Array, geometry: Geometry, scope: Scope, is_on_device: bool = False) -> None:
         self.is_on_device = is_on_device
         self.value = value
         self.geometry = geometry
         self.scope = scope
+        self.layout: Layout | None = None
         self.sharding: Sharding | None = None
         self.why_read_only: tuple[str, ...] = ()
         self.tensors: list[weakref.ref[Any]] | None = None  # those over it, where they may have to move

@@ -12,6 +12,8 @@ from torch_ext import _torch_private as private
 from torch_ext._device import storage as storages
 from torch_ext._device.pending import Write
 from torch_ext._errors import ArgumentError, UnsupportedError
+from torch_ext._layout.aliases import Alias
+from torch_ext._layout.borrowing import Borrowed
 from torch_ext._record import overlaps
 from torch_ext._record.array import Array, Shape, concat, constant, graph, literal
 from torch_ext._record.dtypes import NATIVE, code_of
@@ -133,6 +135,7 @@ class Recording:
         # A captured tensor that lies inside one of these is a view of it, rather than an input of its own.
         self._covers = covers
         self._by_memory: dict[object, View] = {}
+        self._aliases: dict[_C.Storage, View] = {}  # the views and streams of the device
         self._random_state: Cell | None = None
 
     @property
@@ -154,7 +157,7 @@ class Recording:
         """Goes on with a finished recording, to add its backward pass."""
         root = self.scope
         root.is_open, root.successors, root.overwritten = True, [], []
-        for stale in (root.first_writes, self._device_cells):
+        for stale in (root.first_writes, self._device_cells, self._aliases):
             stale.clear()
         self.builder.take_effects()
         with self.activated(), autograd.replaying_views():
@@ -291,11 +294,15 @@ class Recording:
         """All the tensors over one storage share a cell, which starts with the storage's value, computed or not."""
         self.touches_device = True
         storage = storages.storage_of(tensor)
+        if storage.alias is not None:
+            if storage not in self._aliases:
+                self._aliases[storage] = self._view_through(storage.alias)
+            return self._part_of_alias(self._aliases[storage], tensor)
         if storage.address not in self._device_cells:
             storages.adopt_type(storage, tensor)
             value = storage.value
             cell = Cell(Array.of(value), storages.geometry_of_storage(storage), self.scopes[0], is_on_device=True)
-            cell.sharding = storage.sharding
+            cell.sharding, cell.layout = storage.sharding, storage.layout
             self._device_cells[storage.address] = _DeviceCell(storage, cell, value)
         cell, geometry, dtype = self._device_cells[storage.address].cell, geometry_of(tensor), tensor.dtype
         view = View(cell, geometry, dtype)
@@ -306,6 +313,32 @@ class Recording:
         for name, applies in (("_conj", tensor.is_conj()), ("_neg_view", tensor.is_neg())):
             view = recast(view, name, geometry, dtype) if applies else view
         return view
+
+    def _view_through(self, alias: Alias) -> View:
+        source = alias.source
+        if not source.is_cpu:
+            return alias.lens.over(self.view_on_device(source), alias.geometry)
+        memory = (Borrowed, source.data_ptr(), source.dtype, geometry_of(source), source.is_conj(), source.is_neg())
+        if memory not in self._by_memory:
+            self._by_memory[memory] = self.add_input(Borrowed(source), source, geometry_of(source))
+            self._by_memory[memory].cell.is_on_device = True
+        return alias.lens.over(self._by_memory[memory], alias.geometry)
+
+    @staticmethod
+    def _part_of_alias(whole: View, tensor: torch.Tensor) -> View:
+        geometry, dtype = geometry_of(tensor), tensor.dtype
+        if dtype.itemsize != whole.dtype.itemsize:
+            raise UnsupportedError.at(
+                f"A view or a stream of {whole.dtype} cannot be seen as {dtype}", "Clone it first."
+            )
+        view = whole._replace(geometry=geometry)
+        flags = {"view": dtype is not whole.dtype, "_conj": tensor.is_conj(), "_neg_view": tensor.is_neg()}
+        for name, applies in flags.items():
+            view = recast(view, name, geometry, dtype) if applies else view
+        return view
+
+    def borrowed(self) -> list[tuple[Cell, Borrowed]]:
+        return [(x.cell, x.source) for x in self.inputs if isinstance(x.source, Borrowed)]
 
     def is_a_storages_value(self, value: Array) -> bool:
         return any(value.value.is_same(known.before) for known in self._device_cells.values())

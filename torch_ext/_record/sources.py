@@ -34,6 +34,10 @@ class Source:
         """The tensor for one call, given that call's flat arguments."""
         raise NotImplementedError
 
+    def for_native_code(self) -> "Source":
+        """The memory that a leaf with a layout is read from."""
+        return self
+
     def is_like(self, other: "Source") -> bool:
         """Whether two recordings that have these in the same place are the same program."""
         return type(other) is type(self)

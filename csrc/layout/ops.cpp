@@ -1,0 +1,182 @@
+#include "layout/ops.h"
+
+#include "ir/error.h"
+
+namespace tx::layout {
+namespace {
+
+int64_t grid_axis(std::optional<int64_t> axis, const Ints& grid) {
+  if (!axis) return -1;
+  if (*axis < -std::ssize(grid) || *axis >= std::ssize(grid)) {
+    throw RuleError(str("the grid [", join(grid), "] has no axis ", *axis));
+  }
+  return *axis < 0 ? *axis + std::ssize(grid) : *axis;
+}
+
+// The strides of a reshape, if it only splits dimensions or joins those that follow each other in memory.
+std::optional<Ints> reshaped_strides(const Shape& from, const Ints& strides, const Shape& to) {
+  Ints result(to.size(), 0);
+  int64_t dim = std::ssize(from), left = 1, stride = 0;
+  for (size_t k = to.size(); k-- > 0;) {
+    while (left % to[k] != 0) {
+      if (from[--dim] == 1) continue;
+      if (left == 1) stride = strides[dim];
+      if (strides[dim] != stride * left) return std::nullopt;
+      left *= from[dim];
+    }
+    result[k] = stride;
+    stride *= to[k];
+    left /= to[k];
+  }
+  return result;
+}
+
+std::optional<Location> through_view(const Node& view, Location location) {
+  const Attributes& attributes = view.attributes;
+  if (view.op == Op::Reshape && view.type().shape == view.operands[0].shape()) return location;
+  if (location.arrangement.layout) return std::nullopt;
+  const Ints inner = location.arrangement.strides;
+  Ints& strides = location.arrangement.strides = Ints(view.type().rank(), 0);
+  if (view.op == Op::Reshape) {
+    const std::optional<Ints> reshaped = reshaped_strides(view.operands[0].shape(), inner, view.type().shape);
+    if (!reshaped) return std::nullopt;
+    strides = *reshaped;
+    return location;
+  }
+  for (size_t dim = 0; dim < inner.size(); ++dim) {
+    if (view.op == Op::Transpose) strides[dim] = inner[attributes.dims[dim]];
+    if (view.op == Op::Broadcast) strides[attributes.dims[dim]] = inner[dim];
+    if (view.op == Op::Slice) {
+      strides[dim] = inner[dim] * attributes.steps[dim];
+      location.offset += inner[dim] * attributes.starts[dim];
+    }
+  }
+  return location;
+}
+
+}  // namespace
+
+Change stream_of(const Type& source, const StreamRequest& request) {
+  const Layout own = layout_of(source), storage = layout_of(request.storage);
+  Layout result = request.view.value_or(own), pieces = result;
+  const int64_t reduced = grid_axis(request.reduced_axis, result.grid);
+  const auto has_shards = [&](const Layout& layout) {
+    return layout.grid.size() == result.grid.size() && (reduced < 0 ? product(layout.grid) : layout.grid[reduced]) > 1;
+  };
+  // A view that already has one shard along the reduced axis describes the result.
+  if (reduced >= 0 && !has_shards(pieces) && has_shards(own)) pieces = own;
+  if (!has_shards(pieces) && has_shards(storage)) pieces.grid = storage.grid;
+  // The tiles may change on the way into the storage, or on the way out of it.
+  if (storage.tile == own.tile && storage.faces == own.faces)
+    std::tie(pieces.tile, pieces.faces) = std::tie(own.tile, own.faces);
+
+  const Streaming streaming{{source.dtype, source.shape, shared(pieces)},
+                            request.storage,
+                            grid_axis(request.multicast_axis, pieces.grid),
+                            reduced};
+  if (reduced >= 0) result.grid[reduced] = 1;
+  const Shape shape = reduced >= 0 ? reduced_shape(streaming.pieces, reduced) : source.shape;
+  return {Op::StreamLayout, source, {source.dtype, shape, shared(result)}, streaming};
+}
+
+Value emit(Builder& builder, const Value& source, const Change& change, Op combiner) {
+  return builder.emit(change.op, {source},
+                      {.shape = change.result.shape,
+                       .dtype = change.result.dtype,
+                       .combiner = combiner,
+                       .layout = change.result.layout,
+                       .streaming = change.streaming ? std::make_shared<Streaming>(*change.streaming) : nullptr});
+}
+
+Value typed_as(Builder& builder, const Value& value, const Layout& layout) {
+  const Value& source =
+      value.op() == Op::Reshape && value.operand(0).shape() == value.shape() ? value.operand(0) : value;
+  const bool is_stored = source.op() == Op::ToLayout || source.op() == Op::Data;
+  if (is_stored && source.type().layout && *source.type().layout == layout) return value;
+  return emit(builder, value, {Op::ToLayout, value.type(), {value.dtype(), value.shape(), shared(layout)}});
+}
+
+Value emit_raw(Builder& builder, const Value& value, const Layout& layout) {
+  const int64_t elements = Geometry(layout, value.shape()).stored_elements();
+  return builder.emit(Op::Raw, {value}, {.shape = {elements}, .dtype = value.dtype(), .layout = shared(layout)});
+}
+
+Value emit_from_raw(Builder& builder, const Value& raw, const Type& type) {
+  return builder.emit(Op::FromRaw, {raw}, {.shape = type.shape, .dtype = type.dtype, .layout = type.layout});
+}
+
+std::optional<Location> locate(const Value& value, const std::function<std::optional<Ints>(const Value&)>& strides_of) {
+  const Node& node = *value.node;
+  if (node.op == Op::ToLayout || (kind_of(node.op) == OpKind::Leaf && value.type().layout)) {
+    return Location{value, {value.type().layout}};
+  }
+  if (std::optional<Ints> strides = strides_of(value)) return Location{value, {nullptr, std::move(*strides)}};
+  switch (node.op) {
+    case Op::FromRaw:
+      if (!strides_of(node.operands[0])) return std::nullopt;
+      return Location{node.operands[0], {node.attributes.layout}};
+    case Op::ViewLayout:
+    case Op::StreamLayout:
+    case Op::Pull: return locate(node.operands[0], strides_of);
+    case Op::Reshape:
+    case Op::Transpose:
+    case Op::Broadcast:
+    case Op::Slice: {
+      std::optional<Location> inner = locate(node.operands[0], strides_of);
+      return inner ? through_view(node, std::move(*inner)) : std::nullopt;
+    }
+    default: return std::nullopt;
+  }
+}
+
+Arrangement recorded_arrangement(const Value& source) {
+  const auto strides_of = [](const Value& value) -> std::optional<Ints> {
+    const Attributes& attributes = value.node->attributes;
+    const bool passes_on = value.op() == Op::ViewLayout || value.op() == Op::StreamLayout;
+    if (kind_of(value.op()) == OpKind::View || (passes_on && attributes.combiner == Op::Copy)) return std::nullopt;
+    return kind_of(value.op()) == OpKind::Leaf && !attributes.steps.empty() ? attributes.steps
+                                                                            : dense_strides(value.shape());
+  };
+  const std::optional<Location> location = locate(source, strides_of);
+  return location ? location->arrangement : Arrangement{nullptr, dense_strides(source.shape())};
+}
+
+Stream planned_stream(const Value& stream) {
+  TX_ASSERT(stream.node->attributes.streaming, name_of(stream.op()), " has no transfers");
+  return {*stream.node->attributes.streaming, recorded_arrangement(stream.operand(0))};
+}
+
+bool has_layouts(const Computation& computation) {
+  bool found = false;
+  for_each_node(computation.body,
+                [&](const NodePtr& node) { found |= node->attributes.layout || node->attributes.streaming; });
+  return found;
+}
+
+bool takes_local_memory(const Node& node) {
+  const auto is_local = [](const LayoutPtr& layout) { return layout && layout->memory == MemorySpace::Local; };
+  const Attributes& attributes = node.attributes;
+  if (attributes.streaming) return is_local(attributes.streaming->storage.layout);
+  return is_local(attributes.layout) && kind_of(node.op) != OpKind::View;
+}
+
+Values in_local_memory(const Values& values) {
+  Values found;
+  for (const NodePtr& node : collect_region(values, {}, 0).nodes) {
+    bool is_local = takes_local_memory(*node);
+    for (const Region& region : node->regions) {
+      for_each_node(region, [&](const NodePtr& inner) { is_local |= takes_local_memory(*inner); });
+    }
+    if (is_local) found.push_back({node});
+  }
+  return found;
+}
+
+bool is_streamed(const Value& value) {
+  const Op op = value.op();
+  if (op == Op::Pull || op == Op::StreamLayout) return value.node->attributes.combiner == Op::Copy;
+  const bool keeps_all = op == Op::Transpose || op == Op::Reshape || op == Op::Broadcast || op == Op::ViewLayout;
+  return keeps_all && is_streamed(value.operand(0));
+}
+
+}  // namespace tx::layout

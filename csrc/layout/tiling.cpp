@@ -1,0 +1,212 @@
+#include "layout/tiling.h"
+
+#include <algorithm>
+#include <cstring>
+
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
+#include "layout/padding.h"
+#include "layout/transfers.h"
+
+namespace tx::layout {
+namespace {
+
+using Run = Tiling::Run;
+
+// A part is so many rows by so many columns.
+constexpr int64_t kStripeRows = 256;
+constexpr int64_t kChunkColumns = 16 << 10;
+// Where a side is not contiguous, a block this wide and tall keeps its cache lines until they are used up.
+constexpr int64_t kBlockSide = 64;
+// A larger tensor does not stay in the cache, so its lines are written without being read first.
+constexpr int64_t kUncachedBytes = 16 << 20;
+constexpr int64_t kLineBytes = 64;
+
+struct Wide {
+  uint64_t halves[2];
+};
+
+template <class Action>
+void with_element_type(int64_t bytes, Action action) {
+  switch (bytes) {
+    case 1: return action(uint8_t{});
+    case 2: return action(uint16_t{});
+    case 4: return action(uint32_t{});
+    case 8: return action(uint64_t{});
+    default: return action(Wide{});
+  }
+}
+
+// Short rows are the rule, and a call to memcpy would cost as much as the copy.
+inline void copy_row(const char* from, char* to, int64_t bytes, [[maybe_unused]] bool bypasses_cache) {
+#if defined(__SSE2__)
+  if (bypasses_cache && (reinterpret_cast<uintptr_t>(to) | bytes) % kLineBytes == 0) {
+    for (int64_t line = 0; line < bytes; line += kLineBytes) {
+      const auto* source = reinterpret_cast<const __m128i*>(from + line);
+      auto* destination = reinterpret_cast<__m128i*>(to + line);
+#pragma GCC unroll 4
+      for (int k = 0; k < 4; ++k) _mm_stream_si128(destination + k, _mm_loadu_si128(source + k));
+    }
+    return;
+  }
+#endif
+  if (bytes % 32 != 0 || bytes > 512) return void(std::memcpy(to, from, bytes));
+  for (int64_t done = 0; done < bytes; done += 32) std::memcpy(to + done, from + done, 32);
+}
+
+#if defined(__SSE2__)
+// Four by four elements of four bytes.
+inline void transpose_square(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
+  const auto load = [&](int k) { return _mm_loadu_ps(reinterpret_cast<const float*>(from + k * from_stride)); };
+  __m128 rows[] = {load(0), load(1), load(2), load(3)};
+  _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
+#pragma GCC unroll 4
+  for (int k = 0; k < 4; ++k) _mm_storeu_ps(reinterpret_cast<float*>(to + k * to_stride), rows[k]);
+}
+#endif
+
+template <class Element>
+void copy_scattered(const char* from, char* to, Run outer, Run inner) {
+  if (std::abs(outer.to_stride) < std::abs(inner.to_stride) && outer.length > 1) std::swap(outer, inner);
+  from += outer.from + inner.from;
+  to += outer.to + inner.to;
+  int64_t row = 0;
+#if defined(__SSE2__)
+  if (sizeof(Element) == 4 && outer.from_stride == 4 && inner.to_stride == 4 && inner.length % 4 == 0) {
+    for (; row + 4 <= outer.length; row += 4) {
+      for (int64_t k = 0; k < inner.length; k += 4) {
+        transpose_square(from + 4 * row + k * inner.from_stride, inner.from_stride, to + row * outer.to_stride + 4 * k,
+                         outer.to_stride);
+      }
+    }
+  }
+#endif
+  for (; row < outer.length; ++row) {
+    for (int64_t k = 0; k < inner.length; ++k) {
+      std::memcpy(to + row * outer.to_stride + k * inner.to_stride,
+                  from + row * outer.from_stride + k * inner.from_stride, sizeof(Element));
+    }
+  }
+}
+
+}  // namespace
+
+Tiling::Tiling(const Type& type, const Ints& strides)
+    : geometry_(type),
+      dtype_(type.dtype),
+      pad_(layout_of(type).pad),
+      element_bytes_(size_of(type.dtype)),
+      stored_(geometry_.map().axes) {
+  const Ints plain_strides = strides_with_rank_two(strides);
+  for (IndexMap::Axis axis : stored_) {
+    axis.levels.clear();
+    int64_t inside = axis.extent();
+    for (size_t k = 0; k < axis.dims.size(); ++k) {
+      if (axis.extents[k] == 1) continue;
+      const int64_t stride = plain_strides[axis.dims[k]];
+      if (!axis.levels.empty() && axis.levels.back().stride == stride * axis.extents[k]) axis.levels.pop_back();
+      axis.levels.push_back({inside /= axis.extents[k], stride});
+    }
+    if (axis.levels.empty()) axis.levels.push_back({1, 1});
+    plain_.push_back(std::move(axis));
+  }
+  for (auto* side : {&plain_, &stored_}) {
+    if (side->size() == 1) side->insert(side->begin(), IndexMap::Axis{{}, {}, {{1, 0}}});
+  }
+  for (size_t axis = 0; axis + 2 < stored_.size(); ++axis) outer_rows_ *= stored_[axis].extent();
+  stripes_ = ceil_div(stored_.end()[-2].extent(), kStripeRows);
+  chunks_ = ceil_div(stored_.back().extent(), kChunkColumns);
+}
+
+void Tiling::tile(const void* plain, void* stored, int64_t first_part, int64_t end_part) const {
+  copy(static_cast<const char*>(plain), static_cast<char*>(stored), true, first_part, end_part);
+}
+
+void Tiling::untile(const void* stored, void* plain, int64_t first_part, int64_t end_part) const {
+  copy(static_cast<const char*>(stored), static_cast<char*>(plain), false, first_part, end_part);
+}
+
+void Tiling::find_runs(int64_t axis, int64_t begin, int64_t end, int64_t longest, bool is_tiling,
+                       std::vector<Run>& runs) const {
+  runs.clear();
+  end = std::min(end, stored_[axis].extent());
+  for (; begin < end; begin += runs.back().length) {
+    IndexMap::Run from = plain_[axis].run_at(begin), to = stored_[axis].run_at(begin);
+    if (!is_tiling) std::swap(from, to);
+    runs.push_back({from.offset * element_bytes_, from.stride * element_bytes_, to.offset * element_bytes_,
+                    to.stride * element_bytes_, std::min({from.length, to.length, end - begin, longest})});
+  }
+}
+
+void Tiling::copy(const char* from, char* to, bool is_tiling, int64_t first_part, int64_t end_part) const {
+  const int64_t last = std::ssize(stored_) - 1;
+  const bool is_contiguous = plain_[last].levels.back().stride == 1 && stored_[last].levels.back().stride == 1;
+  const bool bypasses_cache = bytes() >= kUncachedBytes;
+  std::vector<Run> bands, columns;
+  for (int64_t part = first_part; part < end_part; ++part) {
+    const int64_t chunk = part % chunks_, stripe = part / chunks_ % stripes_;
+    const char* source = from;
+    char* destination = to;
+    for (int64_t axis = last - 2, rest = part / chunks_ / stripes_; axis >= 0; rest /= stored_[axis--].extent()) {
+      const int64_t coordinate = rest % stored_[axis].extent();
+      source += (is_tiling ? plain_ : stored_)[axis].run_at(coordinate).offset * element_bytes_;
+      destination += (is_tiling ? stored_ : plain_)[axis].run_at(coordinate).offset * element_bytes_;
+    }
+    find_runs(last - 1, stripe * kStripeRows, (stripe + 1) * kStripeRows, kBlockSide, is_tiling, bands);
+    if (part == first_part || chunks_ > 1) {
+      find_runs(last, chunk * kChunkColumns, (chunk + 1) * kChunkColumns, is_contiguous ? kChunkColumns : kBlockSide,
+                is_tiling, columns);
+    }
+    for (const Run band : bands) {
+      if (!is_contiguous) {
+        with_element_type(element_bytes_, [&]<class Element>(Element) {
+          for (const Run& run : columns) copy_scattered<Element>(source, destination, band, run);
+        });
+        continue;
+      }
+      const auto copy_at = [=, size = element_bytes_](int64_t row, const Run& run) {
+        copy_row(source + band.from + row * band.from_stride + run.from,
+                 destination + band.to + row * band.to_stride + run.to, run.length * size, bypasses_cache);
+      };
+      // The source is read in order, which is what the prefetcher can follow.
+      if (is_tiling) {
+        for (int64_t row = 0; row < band.length; ++row) {
+          for (const Run& run : columns) copy_at(row, run);
+        }
+      } else {
+        for (const Run& run : columns) {
+          for (int64_t row = 0; row < band.length; ++row) copy_at(row, run);
+        }
+      }
+    }
+  }
+#if defined(__SSE2__)
+  if (bypasses_cache) _mm_sfence();
+#endif
+}
+
+void Tiling::fill_padding(void* stored) const {
+  if (geometry_.stored_elements() == geometry_.collapsed().total()) return;
+  const layout::Element pattern = padding_element(pad_, dtype_);
+  const int64_t last = geometry_.rank() - 1, tile = geometry_.tile().total();
+  const Tiles tiles = geometry_.shard_tiles();
+  const Ints row_counts(tiles.counts.begin(), tiles.counts.end() - 1);
+  with_element_type(element_bytes_, [&]<class Element>(Element value) {
+    std::memcpy(&value, pattern.data(), sizeof value);
+    Element* row_start = static_cast<Element*>(stored);
+    Ints shard(last + 1, 0), full(last + 1), row(last, 0);
+    do {
+      for (int64_t axis = 0; axis <= last; ++axis)
+        full[axis] = geometry_.filled(axis, shard[axis]) / geometry_.tile()[axis];
+      do {
+        const bool is_inside = std::equal(row.begin(), row.end(), full.begin(), std::less<>());
+        std::fill(row_start + (is_inside ? full[last] : 0) * tile, row_start + tiles[last] * tile, value);
+        row_start += tiles[last] * tile;
+      } while (advance(row, row_counts));
+    } while (advance(shard, geometry_.grid()));
+  });
+}
+
+}  // namespace tx::layout

@@ -1,0 +1,32 @@
+// The one interface of to_layout, view_layout and stream_layout, and its verifier.
+#pragma once
+
+#include <optional>
+
+#include "ir/layout.h"
+#include "ir/op_table.h"
+
+namespace tx::layout {
+
+// What an op declares. The verifier and the recorder go by this, not by the op's name.
+struct Effects {
+  bool allocates;       // its result has memory of its own, and so may have another dtype and lie in another memory
+  bool aliases_source;  // a later write to either is seen in both, and the result keeps the source alive
+  bool writes_storage;  // its consumers overwrite the storage
+};
+Effects effects_of(Op op);
+
+// One use of one of the three.
+struct Change {
+  Op op;
+  Type source, result;
+  std::optional<Streaming> streaming;  // of an op that writes storage
+};
+
+// Throws a RuleError that names both sides. `local_capacity` is in bytes, for each core.
+void verify(const Change& change, int64_t local_capacity);
+
+// The shape that is left of `pieces` when its shards along a grid axis are combined.
+Shape reduced_shape(const Type& pieces, int64_t axis);
+
+}  // namespace tx::layout
