@@ -21,6 +21,7 @@ from torch_ext._options import current_options
 from torch_ext._record.recording import active
 from torch_ext._record.sources import Captured, shardings
 from torch_ext._record.tensor import RecordedTensor
+from torch_ext._torch_private import dynamo
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -131,6 +132,7 @@ class _Recordings:
         self._lock = threading.Lock()
         self._by_signature: collections.OrderedDict[Hashable, list[_Variant]] = collections.OrderedDict()
 
+    @dynamo.never_traced
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments, structure = private.flatten_call(args, kwargs)
         signature = (
@@ -182,6 +184,7 @@ class _Recordings:
         return variant
 
 
+@private.hidden_from_dynamo
 def compile(fn_or_module: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """A function that gives what `fn_or_module` gives, from one native program. Also a decorator.
 
@@ -197,8 +200,9 @@ def compile(fn_or_module: Callable[_Parameters, _Result]) -> Callable[_Parameter
     recordings = _Recordings(fn_or_module)
 
     @functools.wraps(fn_or_module, updated=())
+    @private.hidden_from_dynamo
     def compiled(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        if current_options().eager or active.recording is not None:
+        if dynamo.is_making_one_graph() or current_options().eager or active.recording is not None:
             return fn_or_module(*args, **kwargs)
         result: _Result = recordings.call(args, kwargs)
         return result

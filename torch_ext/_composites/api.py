@@ -22,6 +22,7 @@ from torch_ext._gradient.composite import CompositeJunction
 from torch_ext._record import gradients
 from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import Recording, active
+from torch_ext._torch_private import dynamo
 from torch_ext._varying.tensor import VaryingTensor
 
 _Parameters = ParamSpec("_Parameters")
@@ -138,6 +139,7 @@ def _with_gradient(use: _Use, recording: Recording, result: Any) -> Any:
     return private.tree_unflatten(flat, structure)
 
 
+@dynamo.never_traced
 @private.hidden_from_dynamo
 def call_composite(definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     use = _Use(definition, args, kwargs)
@@ -181,6 +183,8 @@ def composite(
 
         @functools.wraps(body)
         def op(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+            if dynamo.is_making_one_graph() and not side_effect:
+                return body(*args, **kwargs)
             result: _Result = call_composite(definition, args, kwargs)
             return result
 

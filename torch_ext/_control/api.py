@@ -1,7 +1,7 @@
 """The public control flow. A carry is any pytree of tensors and Python numbers."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -13,6 +13,7 @@ from torch_ext._gradient import optimizers  # noqa: F401  (it registers itself)
 from torch_ext._options import current_options
 from torch_ext._record.recording import Recording, active
 from torch_ext._record.trace import make_trace
+from torch_ext._torch_private import dynamo
 
 _Carry = TypeVar("_Carry")
 
@@ -27,6 +28,14 @@ def _is_eager() -> bool:
     return current_options().eager and active.recording is None
 
 
+def _forms_for_dynamo() -> Any:
+    # Importing it imports Dynamo, which takes a second.
+    from torch_ext._control import one_graph
+
+    return one_graph
+
+
+@dynamo.never_traced
 @private.hidden_from_dynamo
 def _record_and_run(name: str, record: Callable[..., Any], *args: Any) -> Any:
     """Inside other recorded code it becomes a part of that. Otherwise it is a program of its own."""
@@ -41,6 +50,7 @@ def _record_and_run(name: str, record: Callable[..., Any], *args: Any) -> Any:
         trace.release()
 
 
+@private.hidden_from_dynamo
 def fori_loop(
     lower: int | torch.Tensor, upper: int | torch.Tensor, body: Callable[[Any, _Carry], _Carry], init: _Carry
 ) -> _Carry:
@@ -56,6 +66,8 @@ def fori_loop(
     comes back as a tensor.
     """
     _require_functions("fori_loop", body=body)
+    if dynamo.is_making_one_graph():
+        return cast(_Carry, _forms_for_dynamo().fori_loop(lower, upper, body, init))
     arguments = lower, upper, body, init
     result: _Carry = (
         eager.fori_loop(*arguments)
@@ -65,6 +77,7 @@ def fori_loop(
     return result
 
 
+@private.hidden_from_dynamo
 def while_loop(cond: Callable[[_Carry], Any], body: Callable[[_Carry], _Carry], init: _Carry) -> _Carry:
     """Runs this loop as one native program::
 
@@ -76,6 +89,8 @@ def while_loop(cond: Callable[[_Carry], Any], body: Callable[[_Carry], _Carry], 
     `cond` returns one bool. The carry is as in `fori_loop`.
     """
     _require_functions("while_loop", cond=cond, body=body)
+    if dynamo.is_making_one_graph():
+        return cast(_Carry, _forms_for_dynamo().while_loop(cond, body, init))
     arguments = cond, body, init
     result: _Carry = (
         eager.while_loop(*arguments)
@@ -85,6 +100,7 @@ def while_loop(cond: Callable[[_Carry], Any], body: Callable[[_Carry], _Carry], 
     return result
 
 
+@private.hidden_from_dynamo
 def scan(
     step: Callable[[_Carry, Any], tuple[_Carry, Any]], init: _Carry, xs: Any, *, reverse: bool = False
 ) -> tuple[_Carry, Any]:
@@ -100,12 +116,15 @@ def scan(
     first, and `ys[k]` still belongs to `xs[k]`.
     """
     _require_functions("scan", step=step)
+    if dynamo.is_making_one_graph():
+        return cast(tuple[_Carry, Any], _forms_for_dynamo().scan(step, init, xs, reverse))
     if _is_eager() and loop_forms.scan_length(xs) > 0:
         return eager.scan(step, init, xs, reverse)
     result: tuple[_Carry, Any] = _record_and_run("scan", loop_forms.record_scan, step, init, xs, reverse)
     return result
 
 
+@private.hidden_from_dynamo
 def cond(pred: bool | torch.Tensor, on_true: Callable[..., Any], on_false: Callable[..., Any], *operands: Any) -> Any:
     """Chooses when the program runs::
 
@@ -114,6 +133,8 @@ def cond(pred: bool | torch.Tensor, on_true: Callable[..., Any], on_false: Calla
     Both functions are recorded, and only the chosen one runs. They must return the same shapes and dtypes.
     """
     _require_functions("cond", on_true=on_true, on_false=on_false)
+    if dynamo.is_making_one_graph():
+        return _forms_for_dynamo().cond(pred, on_true, on_false, *operands)
     if _is_eager():
         return eager.cond(pred, on_true, on_false, operands)
 

@@ -45,3 +45,59 @@ def is_wrapped_float(placeholder: Any) -> bool:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that autograd knows it as a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def never_traced(function: _Function) -> _Function:
+    """Makes a call of it break Dynamo's graph. Unlike `torch.compiler.disable`, this does not import Dynamo."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def _asked_while_tracing(function: _Function) -> _Function:
+    """Dynamo calls such a function, rather than tracing it, and takes the answer for a constant."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def _tracer() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
+@_asked_while_tracing
+def _serves_our_fullgraph() -> bool:
+    return bool(_tracer().one_graph) and getattr(_tracer().output.compiler_fn, "_compiler_name", None) == "torch_ext"
+
+
+def is_making_one_graph() -> bool:
+    """Whether Dynamo is tracing this code for `torch.compile(backend="torch_ext", fullgraph=True)`."""
+    return torch.compiler.is_dynamo_compiling() and _serves_our_fullgraph()
+
+
+def as_subgraph(function: Callable[[], Any], mode: torch.overrides.TorchFunctionMode) -> Any:
+    """Calls it under the mode. Dynamo makes one node of the call, and refuses one that changes Python state."""
+    unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+
+    def under_mode() -> Any:
+        unchecked(lambda: torch._C._push_on_torch_function_stack(mode))
+        result = function()
+        unchecked(lambda: torch._C._pop_torch_function_stack())
+        return result
+
+    return torch.ops.higher_order.wrap(under_mode)
+
+
+def is_subgraph_call(node: Any) -> bool:
+    return node.target is torch.ops.higher_order.wrap
+
+
+def generated_forward(module: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Dynamo's modules write their code at the first call, which a recording would take for a change of state."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            part.recompile()
+            _LazyGraphModule.force_recompile(part)
+    return module.forward
