@@ -10,6 +10,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._backend.runner import Runner
+from torch_ext._device import storage as storages
 from torch_ext._device.deferral import defer
 from torch_ext._errors import DataDependenceError, user_line
 from torch_ext._gradient.program import Differentiable, Forward
@@ -133,7 +134,11 @@ class Trace:
         if self._recording.touches_device:
             places = [view.cell.is_on_device for view in self._views]
             places += [epilogue.is_on_device for epilogue, finals in self._epilogues for _ in finals]
-            return defer(self._recording, list(zip(self._results, places, strict=True)), self._effects)
+            results = defer(self._recording, list(zip(self._results, places, strict=True)), self._effects)
+            for result, view in zip(results, self._views, strict=False):
+                if view.is_whole and view.cell.layout is not None and not result.is_cpu:
+                    storages.storage_of(result).layout = view.cell.layout
+            return results
         if self._runner is None:
             context = self._context_for(self._results) if self._epilogues else self.context
             self._runner = Runner(context, self._results, self._written, what)
