@@ -23,6 +23,7 @@ from torch_ext._record.tensor import RecordedTensor
 from torch_ext._torch_private import dynamo
 
 Body = Callable[..., Sequence[Any]]
+_in_graph: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.allow_in_graph
 
 
 # While Dynamo traces. The markers run only on its fake tensors.
@@ -35,44 +36,44 @@ def _fresh(value: Any) -> Tensor:
     return torch.zeros((), dtype=torch.bool if is_bool else torch.int64 if is_int else torch.float64)
 
 
-@torch.compiler.allow_in_graph
+@_in_graph
 def _open_body(*examples: Any) -> tuple[Tensor, ...]:
     """The body's arguments. One more result ties the markers together, however few arguments there are."""
     return *map(_fresh, examples), torch.zeros(())
 
 
-@torch.compiler.allow_in_graph
+@_in_graph
 def _close_body(tie: Tensor, *results: Any) -> tuple[Tensor, ...]:
     """Stands for the body, until the back end puts the function in its place."""
     return tuple(map(_fresh, (*results, tie)))
 
 
-@torch.compiler.allow_in_graph
+@_in_graph
 def _control_flow(name: str, bodies: list[Any], settings: list[Any], operands: list[Any], results: list[Any]) -> Any:
     return tuple(map(_fresh, results))
 
 
-@torch.compiler.allow_in_graph
+@_in_graph
 def _part(x: Tensor, *index: Any) -> Tensor:
     """`x[index]`. torch would ask for the value of a symbolic int there, on which the result's type does not depend."""
     return x[tuple(0 if isinstance(item, torch.SymInt) else item for item in index)]
 
 
-@torch.compiler.allow_in_graph
+@_in_graph
 def _set_part(x: Tensor, value: Any, *index: Any) -> None:
     x[tuple(0 if isinstance(item, torch.SymInt) else item for item in index)] = value
 
 
-@torch.compiler.allow_in_graph
+@_in_graph
 def _boxed(number: Any) -> Tensor:
     """A subgraph cannot return a float. The back end takes the box away again."""
     return _fresh(number)
 
 
-@torch.compiler.allow_in_graph
+@_in_graph
 def _stacked(row: Any, length: int) -> Tensor:
-    row = _fresh(row)
-    return row.expand(length, *row.shape)
+    example = _fresh(row)
+    return example.expand(length, *example.shape)
 
 
 class _IndexingByNumbers(torch.overrides.TorchFunctionMode):
@@ -98,8 +99,8 @@ def _trace(function: Callable[..., Any], *examples: Any) -> tuple[Tensor, Any]:
     result, are_tensors = dynamo.as_subgraph(call, _IndexingByNumbers())
     returned, form = private.tree_flatten(result)
     *tensors, body = _close_body(tie, *_present(returned))
-    examples = [x if is_tensor else python_type(x.dtype)(0) for x, is_tensor in zip(tensors, are_tensors, strict=True)]
-    return body, private.tree_unflatten(_refilled(returned, examples), form)
+    results = [x if is_tensor else python_type(x.dtype)(0) for x, is_tensor in zip(tensors, are_tensors, strict=True)]
+    return body, private.tree_unflatten(_refilled(returned, results), form)
 
 
 def _present(leaves: Sequence[Any]) -> list[Any]:
@@ -205,8 +206,8 @@ def _run_checked(types: Sequence[tuple[torch.dtype, Sequence[int | None]]], name
 
 def _cut_body(module: fx.GraphModule, close: fx.Node) -> None:
     """Moves what lies between two markers into a module, and makes a function of that."""
-    graph, tie = module.graph, close.args[0]
-    opening = tie.args[0]  # type: ignore[union-attr]
+    graph, tie = module.graph, close.all_input_nodes[0]
+    (opening,) = tie.all_input_nodes
     inner = fx.Graph()
     everything, given = inner.placeholder("arguments"), inner.placeholder("captured")
     copies: dict[fx.Node, fx.Node] = {opening: everything}

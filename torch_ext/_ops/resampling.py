@@ -15,7 +15,7 @@ from torch_ext._record.views import inverse
 
 class _Axis(NamedTuple):
     size: int
-    count: int  # of outputs
+    outputs: int
     factor: float | None  # as the user gave it
     aligns_corners: bool
     dtype: torch.dtype  # in which ATen computes positions
@@ -24,11 +24,11 @@ class _Axis(NamedTuple):
     def step(self) -> float:
         """From one output to the next, in inputs."""
         if self.aligns_corners:
-            return (self.size - 1) / (self.count - 1) if self.count > 1 else 0.0
-        return 1 / self.factor if self.factor and self.factor > 0 else self.size / self.count
+            return (self.size - 1) / (self.outputs - 1) if self.outputs > 1 else 0.0
+        return 1 / self.factor if self.factor and self.factor > 0 else self.size / self.outputs
 
     def centres(self, taps: int) -> Array:
-        outputs = iota((self.count, taps), 0).to(self.dtype)
+        outputs = iota((self.outputs, taps), 0).to(self.dtype)
         return outputs * self.step if self.aligns_corners else (outputs + 0.5) * self.step - 0.5
 
     def clamped(self, positions: Array) -> Array:
@@ -42,22 +42,22 @@ class _Taps(NamedTuple):
 
 def _nearest(axis: _Axis, shift: float) -> _Taps:
     # ATen picks among kernels by layout and size. They round differently, and some take shortcuts.
-    outputs = np.arange(axis.count)
-    ways = [np.floor((outputs + shift).astype(kind) * kind(axis.step)) for kind in (np.float32, np.float64)]
+    outputs = np.arange(axis.outputs)
+    ways = [np.floor((outputs + shift).astype(kind) * np.array(axis.step, kind)) for kind in ("f4", "f8")]
     if axis.dtype is torch.float32:
         ways.pop()
-    if not shift and axis.count in (axis.size, 2 * axis.size):
-        ways.append(outputs * axis.size // axis.count)
+    if not shift and axis.outputs in (axis.size, 2 * axis.size):
+        ways.append(outputs * axis.size // axis.outputs)
     if any((np.minimum(way, axis.size - 1) != np.minimum(ways[0], axis.size - 1)).any() for way in ways):
         raise NotLoweredError
-    positions = (iota((axis.count, 1), 0).to(torch.float32) + shift) * axis.step
+    positions = (iota((axis.outputs, 1), 0).to(torch.float32) + shift) * axis.step
     return _Taps(axis.clamped(positions.to(torch.int64)))
 
 
 def _linear(axis: _Axis) -> _Taps:
-    if axis.count == axis.size:
-        return _Taps(iota((axis.count, 1), 0))
-    centres, tap = axis.centres(2).max(0), iota((axis.count, 2), 1)
+    if axis.outputs == axis.size:
+        return _Taps(iota((axis.outputs, 1), 0))
+    centres, tap = axis.centres(2).max(0), iota((axis.outputs, 2), 1)
     below = axis.clamped(centres.to(torch.int64))
     fraction = (centres - below.to(axis.dtype)).min(1)
     return _Taps(axis.clamped(below + tap), where(tap.eq(0), 1 - fraction, fraction))
@@ -70,7 +70,7 @@ def _cubic_weight(distance: Array, sharpness: float) -> Array:
 
 
 def _cubic(axis: _Axis) -> _Taps:
-    centres, offsets = axis.centres(4), iota((axis.count, 4), 1) - 1
+    centres, offsets = axis.centres(4), iota((axis.outputs, 4), 1) - 1
     below = apply("floor", centres).min(axis.size - 1)
     distance = abs((centres - below).min(1) - offsets.to(axis.dtype))
     return _Taps(axis.clamped(below.to(torch.int64) + offsets), _cubic_weight(distance, -0.75))
@@ -78,12 +78,12 @@ def _cubic(axis: _Axis) -> _Taps:
 
 def _antialiased(axis: _Axis, radius: int, weight_at: Callable[[Array], Array]) -> _Taps:
     """When shrinking, the filter widens by the step. Its weights are scaled to sum to 1."""
-    if axis.count == axis.size:
+    if axis.outputs == axis.size:
         if axis.step != 1 and axis.size > 1:
             raise NotLoweredError  # ATen skips such a dimension on the way forward, but not on the way back
-        return _Taps(iota((axis.count, 1), 0))
+        return _Taps(iota((axis.outputs, 1), 0))
     width = max(axis.step, 1)
-    shape = axis.count, 2 * math.ceil(radius * width) + 1
+    shape = axis.outputs, 2 * math.ceil(radius * width) + 1
     centres = (iota(shape, 0).to(axis.dtype) + 0.5) * axis.step
     positions = (centres - radius * width + 0.5).to(torch.int64).max(0) + iota(shape, 1)
     distance = abs(positions.to(axis.dtype) - centres + 0.5) / width
@@ -120,7 +120,8 @@ def _register(name: str, rank: int, taps_of: Callable[[_Axis], _Taps], *, is_nea
             raise NotLoweredError
         if not x.dtype.is_floating_point and not (is_nearest and x.dtype is torch.uint8):
             raise NotLoweredError
-        aligns_corners, *factors = [*([False] if is_nearest else []), *rest, *[None] * rank]
+        aligns_corners = not is_nearest and rest[0]
+        factors = [*rest[not is_nearest :], *[None] * rank]
         dtype = torch.promote_types(x.dtype, torch.float32)
         return [_Axis(shape[k + 2], counts[k], factors[k], aligns_corners, dtype) for k in range(rank)]
 
