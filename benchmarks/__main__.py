@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import gradient_suite, loop_suite, memory_suite, op_suite, packing_suite, slice_suite
+from benchmarks import gradient_suite, loop_suite, memory_suite, model_suite, op_suite, packing_suite, slice_suite
 from benchmarks.loops import WORKLOADS
 
 
