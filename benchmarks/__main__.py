@@ -36,6 +36,8 @@ def main() -> None:
         "load": lambda: loop_suite.under_load(arguments.workloads, arguments.rounds),
         "call": lambda: op_suite.cached_call(arguments.rounds),
         "memory": lambda: memory_suite.run(arguments.workloads, "jax" not in arguments.skip),
+        "models": lambda: model_suite.forward_passes("inductor" not in arguments.skip, arguments.rounds),
+        "decoding": lambda: model_suite.decoding(arguments.rounds),
         "packing": lambda: packing_suite.run(arguments.problems, arguments.time_limit),
         "gradients": lambda: gradient_suite.gradients(arguments.rounds),
         "training": lambda: gradient_suite.training(arguments.rounds),
