@@ -12,6 +12,7 @@
 #include "kernel/fusion.h"
 #include "kernel/layout_writer.h"
 #include "kernel/program_writer.h"
+#include "kernel/storage_order.h"
 
 namespace tx::kernel {
 namespace {
@@ -52,6 +53,7 @@ struct Shared {
   Fusion fusion;
   ProgramWriter writer;
   const AllocationPolicy& policy;
+  StorageOrder order;
   bool has_streams = false;
   ValueMap<Place> places;
   int outermost_body = INT_MAX;  // the depth of the outermost loop body around the current step
@@ -154,19 +156,17 @@ class RegionWriter {
             Check{buffer_of(node->operands[0]), buffer_of(node->operands[1]), node->attributes.number});
       default: break;
     }
-    const BufferId buffer =
-        is_kept_in_loop(*node) ? writer_.allocate(value.type(), step_->limits, places_) : choose_buffer(value);
-    Nest nest{.value = value,
-              .destination = dense(buffer, value.shape()),
-              .reduction = step_->reduction,
-              .limits = loop_limits(*step_)};
+    const Place place = is_kept_in_loop(*node)
+                            ? dense(writer_.allocate(value.type(), step_->limits, places_), value.shape())
+                            : choose_place(value);
+    Nest nest{.value = value, .destination = place, .reduction = step_->reduction, .limits = loop_limits(*step_)};
     if (node->op == Op::Cumulative) {
       nest.value = node->operands[0];
       nest.combiner = node->attributes.combiner;
       nest.running_dim = node->attributes.dims[0];
     }
     launch(nest);
-    settle(value, buffer);
+    settle(value, place);
   }
 
   bool is_kept_in_loop(const Node& node) const {
@@ -201,10 +201,22 @@ class RegionWriter {
   BufferId copy_to_temporary(const Value& value) { return copy_to(new_buffer(value.type(), is_in_loop_), value); }
   BufferId dense_buffer_of(const Value& value) { return is_dense(value) ? buffer_of(value) : copy_to_temporary(value); }
 
-  // Records that `buffer` holds `value` from now on.
-  void settle(const Value& value, BufferId buffer) {
-    places_[value] = dense(buffer, value.shape());
-    if (const auto owned = busy_until_.find(buffer); owned != busy_until_.end()) {
+  Place copy_with_strides(const Value& value, const Ints& strides) {
+    const Place place{new_buffer(value.type(), is_in_loop_), strides};
+    launch({value, place});
+    return place;
+  }
+
+  bool has_strides(const Value& value, const Ints& strides) const {
+    return lie_alike(value.shape(), places_.at(value).strides, value.shape(), strides);
+  }
+
+  void settle(const Value& value, BufferId buffer) { settle(value, dense(buffer, value.shape())); }
+
+  // Records that `place` holds `value` from now on.
+  void settle(const Value& value, const Place& place) {
+    places_[value] = place;
+    if (const auto owned = busy_until_.find(place.buffer); owned != busy_until_.end()) {
       owned->second = std::max(owned->second, last_reads_[value]);
     }
   }
@@ -234,17 +246,24 @@ class RegionWriter {
     return claim(is_idle ? preferred->second : new_buffer(value.type(), is_in_loop_));
   }
 
-  BufferId choose_buffer(const Value& value) {
+  Place choose_place(const Value& value) {
+    const Ints strides = shared_.order.strides_of(value);
+    const auto fits = [&](BufferId buffer) {
+      return can_overwrite(buffer) && std::ranges::all_of(step_->reads, [&](const Step::Read& read) {
+               const Place& place = places_.at(read.value);
+               return place.buffer != buffer || lie_alike(read.value.shape(), place.strides, value.shape(), strides);
+             });
+    };
     const auto preferred = preferred_.find(value);
-    if (preferred != preferred_.end() && can_overwrite(preferred->second)) return preferred->second;
+    if (preferred != preferred_.end() && fits(preferred->second)) return {preferred->second, strides};
     for (const Step::Read& read : step_->reads) {
       const BufferId buffer = buffer_of(read.value);
       if (read.is_aligned && read.value.dtype() == value.dtype() && writer_.buffer(buffer).space == Space::Arena &&
-          !reserved_.contains(buffer) && can_overwrite(buffer)) {
-        return buffer;
+          !reserved_.contains(buffer) && fits(buffer)) {
+        return {buffer, strides};
       }
     }
-    return new_buffer(value.type(), is_in_loop_);
+    return {new_buffer(value.type(), is_in_loop_), strides};
   }
 
   // A buffer that holds `source` now and that `result` may overwrite.
@@ -283,12 +302,13 @@ class RegionWriter {
 
   void write_concat(const Value& value) {
     const int64_t dim = value.node->attributes.dims[0];
-    Place destination = dense(choose_idle_buffer(value), value.shape());
+    const Place whole{choose_idle_buffer(value), shared_.order.strides_of(value)};
+    Place destination = whole;
     for (const Value& part : value.node->operands) {
       launch({part, destination});
       destination.offset += part.shape()[dim] * destination.strides[dim];
     }
-    settle(value, destination.buffer);
+    settle(value, whole);
   }
 
   void write_product(const Value& value) {
@@ -374,13 +394,11 @@ class RegionWriter {
 
   void write_loop(const NodePtr& node) {
     const Values results = results_of(node);
+    const ValueMap<Place> replaced = turn_what_is_read();
     std::vector<BufferId> carries;
     for (size_t k = 0; k < results.size(); ++k) {
-      const Value& initial = node->operands[k];
-      const bool is_small = initial.type().bytes() <= kSmallBytes;
-      carries.push_back(is_small ? copy_to(new_buffer(initial.type(), true), initial)
-                                 : take_or_copy(initial, results[k]));
-      places_[node->arguments[k]] = dense(carries[k], initial.shape());
+      places_[node->arguments[k]] = place_of_carry(*node, results[k]);
+      carries.push_back(buffer_of(node->arguments[k]));
     }
 
     Loop loop{.carries = carries};
@@ -398,31 +416,60 @@ class RegionWriter {
       inner.prefer(body.results[k], carries[k]);
     }
     inner.write_steps();
-    loop.rotations = inner.hand_over(carries);
+    loop.rotations = inner.hand_over(carries, node->arguments);
     loop.body = writer_.close_block();
     shared_.outermost_body = outer_body;
 
     writer_.append(std::move(loop));
-    for (size_t k = 0; k < results.size(); ++k) settle(results[k], carries[k]);
+    for (const auto& [value, place] : replaced) places_[value] = place;
+    for (size_t k = 0; k < results.size(); ++k) settle(results[k], Place(places_.at(node->arguments[k])));
+  }
+
+  // Gives the current loop copies in a better order. Returns the places that hold again after it.
+  ValueMap<Place> turn_what_is_read() {
+    ValueMap<Place> replaced;
+    for (const Step::Read& read : step_->reads) {
+      const Value& value = read.value;
+      if (!shared_.order.is_worth_turning(value) || has_strides(value, turned_strides(value.shape()))) continue;
+      replaced[value] = places_.at(value);
+      places_[value] = copy_with_strides(value, turned_strides(value.shape()));
+    }
+    return replaced;
+  }
+
+  Place place_of_carry(const Node& loop, const Value& result) {
+    const Value& initial = loop.operands[result.index];
+    const Ints strides = shared_.order.strides_of(loop.arguments[result.index]);
+    if (initial.type().bytes() <= kSmallBytes)
+      return dense(copy_to(new_buffer(initial.type(), true), initial), initial.shape());
+    if (tx::is_dense(initial.shape(), strides)) return {take_or_copy(initial, result), strides};
+    const bool is_taken = has_strides(initial, strides) && can_overwrite(buffer_of(initial));
+    return is_taken ? Place{claim(buffer_of(initial)), strides} : copy_with_strides(initial, strides);
   }
 
   // Makes a loop body's results the next step's carries: small ones by copying, large ones by rotation.
-  std::vector<Rotation> hand_over(const std::vector<BufferId>& carries) {
+  std::vector<Rotation> hand_over(const std::vector<BufferId>& carries, const Values& arguments) {
+    const auto strides_of = [&](size_t k) { return places_.at(arguments[k]).strides; };
+    const auto is_home = [&](size_t k) {
+      return buffer_of(region_.results[k]) == carries[k] && has_strides(region_.results[k], strides_of(k));
+    };
     std::vector<Move> moves;
     std::map<BufferId, BufferId> next;  // the buffer whose memory each carry takes
     std::set<BufferId> taken;
     for (size_t k = 0; k < carries.size(); ++k) {
-      if (buffer_of(region_.results[k]) == carries[k]) taken.insert(carries[k]);
+      if (is_home(k)) taken.insert(carries[k]);
     }
     for (size_t k = 0; k < carries.size(); ++k) {
       const Value& result = region_.results[k];
       const BufferId source = buffer_of(result);
-      if (source == carries[k]) continue;
+      if (is_home(k)) continue;
       if (result.type().bytes() <= kSmallBytes) {
         moves.push_back({result, dense(carries[k], result.shape())});
         continue;
       }
-      next[carries[k]] = busy_until_.contains(source) && !taken.contains(source) ? source : copy_to_temporary(result);
+      const bool can_move =
+          busy_until_.contains(source) && !taken.contains(source) && has_strides(result, strides_of(k));
+      next[carries[k]] = can_move ? source : copy_with_strides(result, strides_of(k)).buffer;
       taken.insert(next[carries[k]]);
     }
     write_moves(std::move(moves));
@@ -462,7 +509,7 @@ class RegionWriter {
 }  // namespace
 
 Program build_program(const Computation& computation, const Target& target, const AllocationPolicy& policy) {
-  Shared shared{fuse(computation), ProgramWriter(target), policy};
+  Shared shared{fuse(computation), ProgramWriter(target), policy, StorageOrder(computation)};
   for_each_node(computation.body, [&](const NodePtr& node) { shared.has_streams |= node->op == Op::Pull; });
   int64_t position = 0;
   for (const Value& parameter : computation.parameters) {

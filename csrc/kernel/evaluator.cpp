@@ -80,6 +80,7 @@ Reg Evaluator::compute(const Node& node, const Indices& indices) {
     return builder_.value_of(counted, lanes_.count);
   }
   if (node.op == Op::Pad) return pad(node, indices);
+  if (node.op == Op::Concat) return concat(node, indices);
   if (node.op == Op::Window) return window(node, indices);
   return evaluate(node.operands[0], source_indices(node, indices));
 }
@@ -129,20 +130,20 @@ Indices Evaluator::source_indices(const Node& view, const Indices& indices) {
 void Evaluator::narrow(Reg& mask, Reg holds) { mask = mask == kNone ? holds : builder_.apply(Op::And, mask, holds); }
 
 // Along the vector, lanes outside the operand are masked off. Along other dimensions the index is clamped.
-Reg Evaluator::pad(const Node& node, Indices indices) {
-  const Shape& shape = node.operands[0].shape();
+Evaluator::Placed Evaluator::place(const Value& part, const Shape& whole, const Ints& starts, Indices indices) {
+  const Shape& shape = part.shape();
   const Reg outer_mask = mask_;
   Reg inside = kNone;
   for (size_t dim = 0; dim < shape.size(); ++dim) {
-    if (shape[dim] == node.type().shape[dim]) continue;
-    Index& index = indices[dim] = indices[dim] + -node.attributes.starts[dim];
-    context_.sight({index, Purpose::Counted});
+    if (shape[dim] == whole[dim]) continue;
+    Index& index = indices[dim] = indices[dim] + -starts[dim];
+    context_.sight({.index = index, .use = Purpose::Counted, .unmasked = 2 * shape[dim] > whole[dim] ? shape[dim] : 0});
     if (context_.sightings) continue;
 
     const Range range = builder_.range_of(index, lanes_.active).value_or(Range{-1, shape[dim]});
     if (range.highest < 0 || range.lowest >= shape[dim]) {
       mask_ = outer_mask;
-      return evaluate(node.operands[1], {});
+      return {};
     }
     if (range.lowest >= 0 && range.highest < shape[dim]) continue;
     const Reg position = builder_.value_of(index, lanes_.count);
@@ -158,10 +159,32 @@ Reg Evaluator::pad(const Node& node, Indices indices) {
       index = builder_.clamped(position, shape[dim] - 1);
     }
   }
-  const Reg element = evaluate(node.operands[0], indices);
+  const Reg element = evaluate(part, indices);
   mask_ = outer_mask;
+  return {element, inside};
+}
+
+Reg Evaluator::pad(const Node& node, const Indices& indices) {
+  const auto [element, inside] = place(node.operands[0], node.type().shape, node.attributes.starts, indices);
   const Reg fill = evaluate(node.operands[1], {});
+  if (element == kNone) return fill;
   return inside == kNone ? element : builder_.apply(Op::Select, {inside, element, fill}, node.type().dtype);
+}
+
+Reg Evaluator::concat(const Node& node, const Indices& indices) {
+  const int64_t dim = node.attributes.dims[0];
+  Ints starts(indices.size(), 0);
+  Reg result = kNone;
+  for (const Value& part : node.operands) {
+    const auto [element, inside] = place(part, node.type().shape, starts, indices);
+    starts[dim] += part.shape()[dim];
+    if (element == kNone) continue;
+    result = inside == kNone || result == kNone
+                 ? element
+                 : builder_.apply(Op::Select, {inside, element, result}, node.type().dtype);
+  }
+  // It is outside every part only where a mask around it discards it.
+  return result == kNone ? builder_.constant(0, node.type().dtype) : result;
 }
 
 // As a pad, but the operand is not even read from the length on, where it may have no memory.

@@ -20,6 +20,7 @@ struct KernelContext {
     Index index;
     Purpose use;
     DType dtype = DType::Int64;
+    int64_t unmasked = 0;  // if set, there is no mask while the index is in [0, unmasked)
   };
   // Set for a trial run, whose only purpose is to see how memory is walked.
   std::vector<Sighting>* sightings = nullptr;
@@ -53,7 +54,13 @@ class Evaluator {
  private:
   Reg compute(const Node& node, const Indices& indices);
   Indices source_indices(const Node& view, const Indices& indices);
-  Reg pad(const Node& node, Indices indices);
+  // An element of a value that lies at `starts` in a larger one, and whether it is inside. kNone: never, and always.
+  struct Placed {
+    Reg element = kNone, inside = kNone;
+  };
+  Placed place(const Value& part, const Shape& whole, const Ints& starts, Indices indices);
+  Reg pad(const Node& node, const Indices& indices);
+  Reg concat(const Node& node, const Indices& indices);
   Reg window(const Node& node, Indices indices);
   void narrow(Reg& mask, Reg holds);
 

@@ -36,10 +36,16 @@ struct Deadline {
   int64_t elements = 0;
 };
 
-bool can_be_fused(Op op) {
-  const OpKind kind = kind_of(op);
+// As `roll` gives. Its readers choose between the parts, which costs less than copying them.
+bool is_rejoined(const Node& node) {
+  return node.op == Op::Concat && node.operands.size() <= 3 && node.type().bytes() > kSmallBytes &&
+         std::ranges::all_of(node.operands, [](const Value& part) { return part.op() == Op::Slice; });
+}
+
+bool can_be_fused(const Node& node) {
+  const OpKind kind = kind_of(node.op);
   return kind == OpKind::Generator || kind == OpKind::View || kind == OpKind::Cheap || kind == OpKind::Costly ||
-         kind == OpKind::Reduction;
+         kind == OpKind::Reduction || is_rejoined(node);
 }
 
 bool keeps_indices(const Node& node) {
@@ -70,9 +76,10 @@ class Fuser {
   }
 
   void note_cost_and_deadline(const Node& node) {
-    if (!can_be_fused(node.op)) return;
+    if (!can_be_fused(node)) return;
     const OpKind kind = kind_of(node.op);
-    int cost = kind == OpKind::Costly ? kCostlyOps : kind == OpKind::Cheap && node.op != Op::Pad;
+    int cost =
+        kind == OpKind::Costly ? kCostlyOps : (kind == OpKind::Cheap && node.op != Op::Pad) + 2 * is_rejoined(node);
     Deadline earliest;
     const auto consider = [&](Deadline deadline) {
       if (deadline.stamp > node.stamp && deadline.stamp < earliest.stamp) earliest = deadline;
@@ -109,7 +116,7 @@ class Fuser {
 
   bool should_fuse(const NodePtr& pointer) {
     const Node& node = *pointer;
-    if (!can_be_fused(node.op) || stored_.contains(&node)) return false;
+    if (!can_be_fused(node) || stored_.contains(&node)) return false;
     if (node.op == Op::Reshape && !only_splits(node.operands[0].shape(), node.type().shape)) return false;
     const std::vector<Use>& uses = uses_[{pointer}];
     if (uses.empty()) return true;

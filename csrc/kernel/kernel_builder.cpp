@@ -129,9 +129,9 @@ void KernelBuilder::write(Reg variable, Reg value) {
   ordered({Code::Write, at(variable).dtype, at(variable).lanes, {variable, wide}});
 }
 
-void KernelBuilder::loop(Reg begin, Reg end, int64_t limit, const std::function<void(Reg)>& body) {
+void KernelBuilder::loop(Reg begin, Reg end, Range range, const std::function<void(Reg)>& body) {
   const Reg counter = define({Code::For, DType::Int64, 1, {begin, end}}, static_cast<int>(open_.size()));
-  ranges_[counter] = {0, limit - 1};
+  ranges_[counter] = range;
   open_.emplace_back();
   body(counter);
   kernel_.instructions[counter].body = std::move(open_.back().body);

@@ -42,7 +42,10 @@ class KernelBuilder {
   Reg read(Reg variable);
   void write(Reg variable, Reg value);
   // The counter runs over [begin, end), which lies within [0, limit).
-  void loop(Reg begin, Reg end, int64_t limit, const std::function<void(Reg)>& body);
+  void loop(Reg begin, Reg end, int64_t limit, const std::function<void(Reg)>& body) {
+    loop(begin, end, Range{0, limit - 1}, body);
+  }
+  void loop(Reg begin, Reg end, Range range, const std::function<void(Reg)>& body);
 
   const Instruction& at(Reg reg) const { return kernel_.instructions[reg]; }
   int level_of(Reg reg) const { return levels_[reg]; }

@@ -75,7 +75,14 @@ class NestWriter {
       if (builder_.level_of(reg) > 0 && is_float(instruction.dtype))
         float_bytes = std::max(float_bytes, size_of(instruction.dtype));
     }
-    for (const auto& [index, use, dtype] : sightings) {
+    survey.interior_begins.resize(extents_.size());
+    survey.interior_ends = extents_;
+    for (const auto& [index, use, dtype, unmasked] : sightings) {
+      for (size_t dim = 0; unmasked && dim < counters.size(); ++dim) {
+        if (index.terms != Index::of(counters[dim]).terms) continue;
+        survey.interior_begins[dim] = std::max(survey.interior_begins[dim], -index.constant);
+        survey.interior_ends[dim] = std::min(survey.interior_ends[dim], unmasked - index.constant);
+      }
       Survey::Walk& walk = survey.walks.emplace_back(Survey::Walk{{}, use});
       for (const Reg counter : counters)
         walk.strides.push_back(index.terms.contains(counter) ? index.terms.at(counter) : 0);
@@ -169,8 +176,19 @@ class NestWriter {
 
   // Whole tiles [begin, end) of an axis.
   void sweep_tiles(const Axis& axis, const Tile& tile, Reg begin, Reg end, const TileVisitor& visit) {
-    builder_.loop(begin, end, axis.extent / axis.step(),
-                  [&](Reg counter) { visit(spread(tile, axis, Index::of(counter) * axis.step(), axis.step())); });
+    const auto body = [&](Reg counter) { visit(spread(tile, axis, Index::of(counter) * axis.step(), axis.step())); };
+    const int64_t edges[] = {0, axis.interior_begin, axis.interior_end, axis.extent / axis.step()};
+    if (edges[1] == edges[2]) return builder_.loop(begin, end, edges[3], body);
+    for (int part = 0; part < 3; ++part) {
+      const int64_t first = edges[part], last = edges[part + 1];
+      if (first == last) continue;
+      if (first + 1 == last && builder_.at(end).code == Code::Constant) {
+        visit(spread(tile, axis, {first * axis.step()}, axis.step()));
+      } else {
+        builder_.loop(builder_.apply(Op::Max, begin, builder_.constant(first)),
+                      builder_.apply(Op::Min, end, builder_.constant(last)), Range{first, last - 1}, body);
+      }
+    }
   }
 
   void sweep_remainder(const Axis& axis, const Tile& tile, const TileVisitor& visit) {

@@ -39,6 +39,7 @@ class Scheduler {
       axes_.back()->unroll = axes_.back()->vectors();
     }
     if (!schedule_.reduced.empty()) hide_latency();
+    if (schedule_.reduced.empty() && !schedule_.is_straight && !axes_.empty()) find_interior(*axes_.back());
     return schedule_;
   }
 
@@ -176,6 +177,15 @@ class Scheduler {
         if (down) down->unroll = rows;
       }
     }
+  }
+
+  // Only the innermost loop is split. Along the others a test is made once for a whole row.
+  void find_interior(Axis& axis) const {
+    const int64_t begin = survey_.interior_begins[axis.dim], end = survey_.interior_ends[axis.dim];
+    if (axis.is_limited || axis.is_ordered || (begin == 0 && end == survey_.extents[axis.dim])) return;
+    if (axis.extent != survey_.extents[axis.dim] || end / axis.step() < ceil_div(begin, axis.step()) + 2) return;
+    axis.interior_begin = ceil_div(begin, axis.step());
+    axis.interior_end = end / axis.step();
   }
 
   void hide_latency() {

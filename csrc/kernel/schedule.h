@@ -25,9 +25,10 @@ struct Survey {
   };
 
   Shape extents;
-  Ints reduced;  // dimensions that are combined into one result
-  Ints ordered;  // dimensions that must run one element after another
-  Ints limited;  // dimensions that end before their extent, where only the running kernel knows
+  Ints reduced;                         // dimensions that are combined into one result
+  Ints ordered;                         // dimensions that must run one element after another
+  Ints limited;                         // dimensions that end before their extent, where only the running kernel knows
+  Ints interior_begins, interior_ends;  // along each dimension, the stretch in which no pad needs a mask
   std::vector<Walk> walks;
   int vector_ops = 0;     // the cost of one element or one vector
   int per_lane_ops = 0;   // what costs again for each lane
@@ -41,6 +42,7 @@ struct Axis {
   bool is_limited = false;
   int lanes = 1;
   int64_t unroll = 1;
+  int64_t interior_begin = 0, interior_end = 0;  // in tiles. If it is not empty, it gets a loop of its own.
 
   int64_t step() const { return lanes * unroll; }
   int64_t vectors() const { return ceil_div(extent, lanes); }

@@ -30,6 +30,9 @@ Computation materialise_views(const Computation& computation, const Target& targ
 // parameters have a layout in their type.
 Computation lower_layouts(const Computation& computation);
 
+// Divides a long reduction with few results into a fixed number of parts, which threads can share.
+Computation split_reductions(const Computation& computation);
+
 // Joins a float add with a product that nothing else reads. Deciding this here, not in LLVM, gives a value
 // the same bits in every kernel that computes it.
 Computation fuse_multiply_adds(const Computation& computation);

@@ -27,6 +27,7 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
     step("materialise_views", materialise_views(computation, target));
     step("lower_layouts", lower_layouts(computation));
   }
+  step("split_reductions", split_reductions(computation));
   // The packing that was just added leaves the loop, and is shared by products with the same operand.
   step("hoist_invariants", hoist_invariants(computation));
   step("simplify", simplify(computation));
