@@ -18,11 +18,12 @@ using Run = Tiling::Run;
 // A part is so many rows by so many columns.
 constexpr int64_t kStripeRows = 256;
 constexpr int64_t kChunkColumns = 16 << 10;
-// Where a side is not contiguous, a block this wide and tall keeps its cache lines until they are used up.
+// Where a side is not contiguous, a block this wide keeps its cache lines until they are used up.
 constexpr int64_t kBlockSide = 64;
 // A larger tensor does not stay in the cache, so its lines are written without being read first.
 constexpr int64_t kUncachedBytes = 16 << 20;
 constexpr int64_t kLineBytes = 64;
+constexpr size_t kRunsAhead = 4;  // how far untiling prefetches
 
 struct Wide {
   uint64_t halves[2];
@@ -40,20 +41,47 @@ void with_element_type(int64_t bytes, Action action) {
 }
 
 // Short rows are the rule, and a call to memcpy would cost as much as the copy.
-inline void copy_row(const char* from, char* to, int64_t bytes, [[maybe_unused]] bool bypasses_cache) {
+inline void copy_row(const char* from, char* to, int64_t bytes) {
+  if (bytes % 32 != 0 || bytes > 512) return void(std::memcpy(to, from, bytes));
+  for (int64_t done = 0; done < bytes; done += 32) std::memcpy(to + done, from + done, 32);
+}
+
+// `to` and `bytes` are whole cache lines.
+inline void write_past_cache(const char* from, char* to, int64_t bytes) {
 #if defined(__SSE2__)
-  if (bypasses_cache && (reinterpret_cast<uintptr_t>(to) | bytes) % kLineBytes == 0) {
-    for (int64_t line = 0; line < bytes; line += kLineBytes) {
-      const auto* source = reinterpret_cast<const __m128i*>(from + line);
-      auto* destination = reinterpret_cast<__m128i*>(to + line);
+  for (int64_t line = 0; line < bytes; line += kLineBytes) {
+    const auto* source = reinterpret_cast<const __m128i*>(from + line);
+    auto* destination = reinterpret_cast<__m128i*>(to + line);
 #pragma GCC unroll 4
-      for (int k = 0; k < 4; ++k) _mm_stream_si128(destination + k, _mm_loadu_si128(source + k));
+    for (int k = 0; k < 4; ++k) _mm_stream_si128(destination + k, _mm_loadu_si128(source + k));
+  }
+#else
+  std::memcpy(to, from, bytes);
+#endif
+}
+
+// Each of `columns` is contiguous on both sides. The source is read in order, which is what the prefetcher can follow,
+// unless that would scatter single cache lines.
+template <auto kCopy>
+void copy_band(const char* from, char* to, Run band, const std::vector<Run>& columns, bool is_tiling) {
+  from += band.from;
+  to += band.to;
+  if (is_tiling && columns[0].length * columns[0].to_stride > kLineBytes) {
+    for (int64_t row = 0; row < band.length; ++row, from += band.from_stride, to += band.to_stride) {
+      for (const Run& run : columns) kCopy(from + run.from, to + run.to, run.length * run.to_stride);
     }
     return;
   }
-#endif
-  if (bytes % 32 != 0 || bytes > 512) return void(std::memcpy(to, from, bytes));
-  for (int64_t done = 0; done < bytes; done += 32) std::memcpy(to + done, from + done, 32);
+  for (size_t k = 0; k < columns.size(); ++k) {
+    const char *source = from + columns[k].from,
+               *later = from + columns[std::min(k + kRunsAhead, columns.size() - 1)].from;
+    char* destination = to + columns[k].to;
+    const int64_t bytes = columns[k].length * columns[k].to_stride;
+    for (int64_t row = 0; row < band.length; ++row) {
+      if (!is_tiling) __builtin_prefetch(later + row * band.from_stride, 0, 2);
+      kCopy(source + row * band.from_stride, destination + row * band.to_stride, bytes);
+    }
+  }
 }
 
 #if defined(__SSE2__)
@@ -75,10 +103,19 @@ void copy_scattered(const char* from, char* to, Run outer, Run inner) {
   int64_t row = 0;
 #if defined(__SSE2__)
   if (sizeof(Element) == 4 && outer.from_stride == 4 && inner.to_stride == 4 && inner.length % 4 == 0) {
-    for (; row + 4 <= outer.length; row += 4) {
-      for (int64_t k = 0; k < inner.length; k += 4) {
-        transpose_square(from + 4 * row + k * inner.from_stride, inner.from_stride, to + row * outer.to_stride + 4 * k,
-                         outer.to_stride);
+    const auto square = [&](int64_t down, int64_t across) {
+      transpose_square(from + 4 * down + across * inner.from_stride, inner.from_stride,
+                       to + down * outer.to_stride + 4 * across, outer.to_stride);
+    };
+    row = outer.length / 4 * 4;
+    // Lines that lie far apart evict each other, so that side is the one that is walked along its lines.
+    if (inner.from_stride > outer.to_stride) {
+      for (int64_t across = 0; across < inner.length; across += 4) {
+        for (int64_t down = 0; down < row; down += 4) square(down, across);
+      }
+    } else {
+      for (int64_t down = 0; down < row; down += 4) {
+        for (int64_t across = 0; across < inner.length; across += 4) square(down, across);
       }
     }
   }
@@ -154,11 +191,13 @@ void Tiling::copy(const char* from, char* to, bool is_tiling, int64_t first_part
       source += (is_tiling ? plain_ : stored_)[axis].run_at(coordinate).offset * element_bytes_;
       destination += (is_tiling ? stored_ : plain_)[axis].run_at(coordinate).offset * element_bytes_;
     }
-    find_runs(last - 1, stripe * kStripeRows, (stripe + 1) * kStripeRows, kBlockSide, is_tiling, bands);
+    find_runs(last - 1, stripe * kStripeRows, (stripe + 1) * kStripeRows, kStripeRows, is_tiling, bands);
     if (part == first_part || chunks_ > 1) {
       find_runs(last, chunk * kChunkColumns, (chunk + 1) * kChunkColumns, is_contiguous ? kChunkColumns : kBlockSide,
                 is_tiling, columns);
     }
+    int64_t column_edges = 0;
+    for (const Run& run : columns) column_edges |= run.to | run.length * element_bytes_;
     for (const Run band : bands) {
       if (!is_contiguous) {
         with_element_type(element_bytes_, [&]<class Element>(Element) {
@@ -166,20 +205,10 @@ void Tiling::copy(const char* from, char* to, bool is_tiling, int64_t first_part
         });
         continue;
       }
-      const auto copy_at = [=, size = element_bytes_](int64_t row, const Run& run) {
-        copy_row(source + band.from + row * band.from_stride + run.from,
-                 destination + band.to + row * band.to_stride + run.to, run.length * size, bypasses_cache);
-      };
-      // The source is read in order, which is what the prefetcher can follow.
-      if (is_tiling) {
-        for (int64_t row = 0; row < band.length; ++row) {
-          for (const Run& run : columns) copy_at(row, run);
-        }
-      } else {
-        for (const Run& run : columns) {
-          for (int64_t row = 0; row < band.length; ++row) copy_at(row, run);
-        }
-      }
+      const int64_t edges =
+          column_edges | band.to | (band.length > 1 ? band.to_stride : 0) | reinterpret_cast<intptr_t>(destination);
+      (bypasses_cache && edges % kLineBytes == 0 ? copy_band<write_past_cache>
+                                                 : copy_band<copy_row>)(source, destination, band, columns, is_tiling);
     }
   }
 #if defined(__SSE2__)

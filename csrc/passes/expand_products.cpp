@@ -58,7 +58,7 @@ class ProductExpander : public Rewriter {
         rows * columns * depth > kSmallProduct && std::ranges::none_of(operands, has_varying_size) &&
         std::ranges::none_of(operands, layout::is_streamed)) {
       if (shape.size() == 2) {
-        if (const std::optional<Value> product = over_streamed_panels(operands[0], operands[1])) return *product;
+        if (const std::optional<Value> product = blocked_product(operands[0], operands[1])) return *product;
       }
       return Rewriter::rewrite(node, std::move(operands));
     }
@@ -111,6 +111,16 @@ class ProductExpander : public Rewriter {
       if (ceil_div(right.shape[1], lanes) % vectors == 0) return vectors * lanes;
     }
     return std::min(widest * lanes, round_up(right.shape[1], lanes));
+  }
+
+  // A few rows times a large, transposed matrix is turned around, which moves less than packing that matrix would.
+  std::optional<Value> blocked_product(const Value& left, const Value& right) {
+    const int64_t rows = left.shape()[0], depth = left.shape()[1], columns = right.shape()[1];
+    if (is_invariant(right) || !is_contiguous_along(right, 0) || 2 * rows * (depth + columns) > depth * columns) {
+      return over_streamed_panels(left, right);
+    }
+    const std::optional<Value> turned = over_streamed_panels(transposed(right), transposed(left));
+    return turned ? std::optional(transposed(*turned)) : std::nullopt;
   }
 
   // Each core takes a block of columns. It pulls them through its local memory some rows at a time, and every row of
