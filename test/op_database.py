@@ -1,5 +1,6 @@
 """Runs the entries of torch's own database of ops through torch_ext, against the CPU."""
 
+import contextlib
 import enum
 import random
 import re
@@ -121,6 +122,8 @@ def compare(way, function, args, kwargs, *, tolerance=1e-4, has_values=True):
     try:
         actual = way(function, args, kwargs)
     except Exception as error:
+        with contextlib.suppress(tx.Error):
+            tx.sync()  # what is left pending must not reach the next sample
         status = Status.REFUSED if isinstance(error, tx.Error) else Status.CRASHED
         return Outcome(status, f"{type(error).__name__}: {str(error).strip().splitlines()[0]}", has_values)
     try:

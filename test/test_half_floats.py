@@ -114,6 +114,16 @@ def test_draws_stay_in_range(dtype):
     assert abs(uniform.float().mean() - 0.5) < 0.01 and abs(normal.float().std() - 1) < 0.02
 
 
+@pytest.mark.parametrize("parameters", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("way", [compiled, on_device])
+def test_moments_have_the_dtype_of_the_parameters(way, parameters):
+    def program(cf, x, weight, mean, variance):
+        by_batch = torch.native_batch_norm(x, weight, weight, mean, variance, True, 0.1, 1e-5)
+        return by_batch, torch.native_layer_norm(x, [4], weight, weight, 1e-5)
+
+    assert_agrees(way, program, torch.randn(8, 4).bfloat16(), *torch.rand(3, 4).to(parameters).clone(), tolerance=1e-2)
+
+
 def test_mixed_dtypes_are_refused_where_torch_refuses_them():
     with pytest.raises(tx.Error, match="one dtype"):
         tx.compile(torch.mm)(torch.ones(2, 2).bfloat16(), torch.ones(2, 2))

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from ways import directly
 
 import torch_ext as tx
 
@@ -18,10 +19,28 @@ DRAWS = {
     "multinomial": lambda x: torch.multinomial(x[:, None] + torch.arange(4, device=x.device), 1)[:, 0],
 }
 
+RARER_DRAWS = {
+    "rand in bfloat16": lambda x: torch.rand_like(x, dtype=torch.bfloat16).float(),
+    "log_normal": lambda x: torch.empty_like(x).log_normal_(0.5, 0.3),
+    "cauchy": lambda x: torch.empty_like(x).cauchy_(1, 2).atan(),
+    "geometric": lambda x: torch.empty_like(x).geometric_(0.3),
+    "randperm": lambda x: torch.randperm(len(x)) * 100 // len(x),
+    "with replacement": lambda x: torch.multinomial(torch.tensor([0.0, 1, 0, 5, 2, 0]), len(x), True),
+    "without replacement": lambda x: torch.multinomial(x[:, None] + torch.arange(5) ** 2, 3)[:, 2],
+}
+
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_distribution_matches_eager(run, name):
-    draw = DRAWS[name]
+    assert_same_distribution(run, DRAWS[name])
+
+
+@pytest.mark.parametrize("name", RARER_DRAWS)
+def test_rarer_distributions(name):
+    assert_same_distribution(directly, RARER_DRAWS[name])
+
+
+def assert_same_distribution(run, draw):
     ours = run(lambda cf, xs: cf.scan(lambda c, x: (c, draw(x)), None, xs)[1], torch.zeros(200, 100))
     theirs = draw(torch.zeros(20000))
     assert ours.dtype == theirs.dtype

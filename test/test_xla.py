@@ -234,3 +234,8 @@ def test_sharded_over_two_processes():
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert sorted(re.findall(r"process (\d) of 2", done.stdout)) == ["0", "1"]
+
+
+def test_complex32_is_refused():
+    with tx.options(backend="xla"), pytest.raises(tx.Error, match="no complex32"):
+        tx.compile(torch.clone)(torch.ones(2, dtype=torch.complex64).view(torch.complex32))

@@ -26,6 +26,7 @@ bool is_contiguous_along(const Value& value, int64_t dim) {
   switch (value.op()) {
     case Op::Transpose: return is_contiguous_along(value.operand(0), attributes.dims[dim]);
     case Op::Slice: return attributes.steps[dim] == 1 && is_contiguous_along(value.operand(0), dim);
+    case Op::Convert:
     case Op::Window:
     case Op::ViewLayout:
     case Op::StreamLayout:
@@ -39,8 +40,9 @@ bool is_contiguous_along(const Value& value, int64_t dim) {
 
 // ATen would multiply the padding too.
 bool has_varying_size(const Value& value) {
-  const bool is_moved = value.op() == Op::Transpose || value.op() == Op::Reshape || value.op() == Op::Broadcast;
-  return value.op() == Op::Window || (is_moved && has_varying_size(value.operand(0)));
+  const Op op = value.op();
+  const bool keeps_padding = op == Op::Transpose || op == Op::Reshape || op == Op::Broadcast || op == Op::Convert;
+  return op == Op::Window || (keeps_padding && has_varying_size(value.operand(0)));
 }
 
 class ProductExpander : public Rewriter {

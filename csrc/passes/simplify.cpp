@@ -124,6 +124,10 @@ class Simplifier : public Rewriter {
       return node.op == Op::Broadcast && source.op() == Op::Constant ? std::nullopt
                                                                      : std::optional(filled(0, node.type()));
     }
+    // A product can take a transposed operand as it lies, so widening one need not move its elements.
+    if (node.op == Op::Convert && is_opaque(source.dtype()) && source.op() == Op::Transpose) {
+      return make(Op::Transpose, {make(Op::Convert, {source.operand(0)}, node.attributes)}, source.node->attributes);
+    }
     if (is_elementwise(node.op)) {
       if (std::optional<Value> same = fold_identity(node)) return same;
       return compute_before_broadcast(node);

@@ -61,6 +61,8 @@ class XlaProgram:
             module = computation.for_xla(xla.callback_target())
         except _C.RuleError as error:
             raise UnsupportedError.at(f"The program cannot run on XLA: {error}") from None
+        if "complex<f16>" in module.text:
+            raise UnsupportedError.at("The program cannot run on XLA, which has no complex32")
         self.has_status = module.has_status
         self.has_calls = bool(module.call_handlers)
         self.executable = xla.Executable(module, [functools.partial(_call_handler, k) for k in module.call_handlers])

@@ -15,6 +15,7 @@ from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import sqrt
 from torch_ext._record.array import Array, NotLoweredError, zeros
 from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
+from torch_ext._record.dtypes import computed_as
 
 aten = torch.ops.aten
 
@@ -41,31 +42,18 @@ def batch_norm_by_statistics(
     return (result if bias is None else result + by_channel(bias)).to(x.dtype), nothing, nothing
 
 
-@lowers("native_batch_norm.", keeps_format=True)
-def batch_norm(
-    x: Array,
-    weight: Array | None,
-    bias: Array | None,
-    mean: Array | None,
-    variance: Array | None,
-    training: bool,
-    momentum: Operand,
-    eps: Operand,
-) -> tuple[Array, Array, Array]:
-    if training:
-        raise NotLoweredError
-    if mean is None or variance is None:
-        raise OperandError.at("batch_norm needs running_mean and running_var unless it is training")
-    return batch_norm_by_statistics(x, weight, bias, mean, variance, momentum, eps)
-
-
-def _with_statistics(*arguments: Any) -> Any:
-    *tensors, training, momentum, eps = arguments
+def _batch_norm(x: torch.Tensor, *arguments: Any) -> Any:
+    *terms, training, momentum, eps = arguments
     if not training:
-        return aten._native_batch_norm_legit_no_training(*tensors, momentum, eps)
+        if any(statistic is None for statistic in terms[2:]):
+            raise OperandError.at("batch_norm needs running_mean and running_var unless it is training")
+        return aten._native_batch_norm_legit_no_training(x, *terms, momentum, eps)
     decomposition = private.decomposition_of(aten._native_batch_norm_legit.default, core_only=False)
     assert decomposition is not None
-    return decomposition(*arguments)
+    # The moments have the parameters' dtype, which may be float32 where the input's is narrower.
+    result, *moments = decomposition(x.to(computed_as(x.dtype)), *arguments)
+    dtype = next((term.dtype for term in terms if term is not None), x.dtype)
+    return result.to(x.dtype), *(moment.to(dtype) for moment in moments)
 
 
 def _with_reserve(x: torch.Tensor, *rest: Any, training: bool) -> tuple[torch.Tensor, ...]:
@@ -73,10 +61,13 @@ def _with_reserve(x: torch.Tensor, *rest: Any, training: bool) -> tuple[torch.Te
     return *aten.native_batch_norm(x, *rest[:4], training, *rest[4:]), x.new_empty(0, dtype=torch.uint8)
 
 
-# Other names for the same.
 OWN_DECOMPOSITIONS.update(
     {
-        aten._native_batch_norm_legit.default: _with_statistics,
+        aten.native_batch_norm.default: _batch_norm,
+        aten._native_batch_norm_legit.default: _batch_norm,
+        aten._native_batch_norm_legit.no_stats: lambda x, weight, bias, *rest: _batch_norm(
+            x, weight, bias, None, None, *rest
+        ),
         aten._batch_norm_with_update.default: functools.partial(_with_reserve, training=True),
         aten._batch_norm_no_update.default: functools.partial(_with_reserve, training=False),
         aten.batch_norm_backward.default: lambda *arguments: aten.native_batch_norm_backward(*arguments[:-1]),

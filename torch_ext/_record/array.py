@@ -294,7 +294,9 @@ def _fitted(number: Any, dtype: torch.dtype) -> float:
 
 def constant(number: float, dtype: torch.dtype) -> Array:
     if dtype in HALF:
-        return constant(number, torch.float32).to(dtype)
+        # Zero is the one constant that the IR has in these dtypes. Kernels skip padding that they know to be zero.
+        is_zero = number == 0 and math.copysign(1, number) > 0
+        return zeros((), dtype) if is_zero else constant(number, torch.float32).to(dtype)
     return Array(graph.builder.constant(_fitted(number, dtype), code_of(dtype)), dtype, ())
 
 

@@ -150,7 +150,7 @@ def _narrow(recording: Recording, func: Function, input: Tensor, dim: int, start
     return func(input, dim, start, length)
 
 
-@handles(Tensor.item)
+@handles(Tensor.item, torch.ops.aten._local_scalar_dense.default)
 def _item(recording: Recording, func: Function, tensor: Tensor) -> Any:
     if isinstance(tensor, VaryingTensor):
         tensor = RecordedTensor.over(tensor.fixed_view("item()"))
