@@ -9,7 +9,8 @@ SIZES = (1, 2, 3, 5, 8, 16, 17, 33, 70)
 UNARY = [
     torch.tanh, torch.sin, torch.sigmoid, torch.neg, torch.abs, torch.relu, torch.erf, torch.clone,
     lambda x: x * 0.5, lambda x: x + 1, lambda x: 0 - x, lambda x: x * 1, lambda x: x.clamp(-0.5, 0.7),
-    lambda x: x.flip(0), lambda x: x.roll(2, -1), lambda x: x.softmax(0), lambda x: x.cumsum(-1) / x.shape[-1],
+    lambda x: x.flip(0), lambda x: x.roll(2, -1),
+    lambda x: x.roll((1, -1), (0, 1)) - x, lambda x: x.softmax(0), lambda x: x.cumsum(-1) / x.shape[-1],
     lambda x: x - x.mean(0), lambda x: x - x.amax(-1, keepdim=True), lambda x: x.logsumexp(0).expand_as(x) * 0.1,
     lambda x: x.mT.contiguous().mT, lambda x: x.mT.reshape(x.shape), lambda x: x.tril(),
     lambda x: x.float().double() * 0,
@@ -28,6 +29,12 @@ WITH_INDEX = [
     lambda x, i: x - x[i % len(x)],
     lambda x, i: x + x[:, -1 - i % x.shape[1], None],
     lambda x, i: torch.where(torch.arange(x.shape[1], device=x.device) <= i, x, -1.0),
+    lambda x, i: x + x[:i].sum(0).sin(),
+    lambda x, i: x * x[:, i % x.shape[1] :].softmax(1).square().sum(1, keepdim=True),
+    lambda x, i: x + (x[i:].mT @ x[i:, 0]).tanh(),
+    lambda x, i: x - (x[:, : 7 * i] @ x[0, : 7 * i]).cos()[:, None],
+    lambda x, i: torch.cat([x[:, i:], x[:, :i].sigmoid()], 1),
+    lambda x, i: x + x[i - 2 : i + 1, 1 : 9 * i : 2].tanh().cumsum(1).sum().sin(),
 ]
 WRITES = [
     lambda x, y, i: x.add_(y.tanh()),
@@ -37,6 +44,9 @@ WRITES = [
     lambda x, y, i: x.__setitem__((0, -1), i),
     lambda x, y, i: x[len(x) // 2 :].copy_(y[len(x) // 2 :].flip(1)),
     lambda x, y, i: x.diagonal().zero_(),
+    lambda x, y, i: x[i:, : 5 * i].add_(y[i:, : 5 * i].sin()),
+    lambda x, y, i: x.__setitem__((slice(i, i + 2), slice(-i, None, 2)), y[0, -i::2].cos()),
+    lambda x, y, i: x[i % len(x), i:].mul_(0.5),
 ]
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from oracle import assert_same
+from oracle import Python, assert_same
 from random_programs import random_program
 
 import torch_ext as tx
@@ -17,6 +17,22 @@ PROGRAMS = int(os.environ.get("TORCH_EXT_TEST_PROGRAMS", "60"))
 def test_random_loop(agrees, seed):
     program, arguments = random_program(seed)
     agrees(lambda cf, *xs: [x + 1 for x in program(cf, *xs)], *arguments, tolerance=1e-8)
+
+
+def gradients_of_random_loop(cf, seed):
+    program, tensors = random_program(seed)
+    inputs = [x.requires_grad_() for x in tensors]
+    written = inputs[3] * 1
+    # Eager torch would refuse a tensor that is written after it was saved.
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+        results = [*program(cf, *inputs[:3], written, inputs[4]), written]
+    total = sum((x * (k + x.detach().cos())).sum() for k, x in enumerate(results))
+    return torch.stack(torch.autograd.grad(total, inputs, allow_unused=True, materialize_grads=True))
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS // 3))
+def test_gradient_of_a_random_loop(seed):
+    assert_same(gradients_of_random_loop(tx, seed), gradients_of_random_loop(Python, seed), 1e-7)
 
 
 def _random_view(rng, x, index):
