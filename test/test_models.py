@@ -172,3 +172,26 @@ def test_a_subclass_of_dict_is_left_as_it_is():
     factories = Factories(relu=torch.nn.ReLU)
     assert tx.compile(lambda x: factories["relu"](x))(-torch.ones(1)) == 0
     assert list(dict.values(factories)) == [torch.nn.ReLU]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_the_fused_inference_ops_of_torch_nn(norm_first):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 12, 0, "gelu", batch_first=True, norm_first=norm_first).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) > torch.tensor([[4], [2]])
+
+    def function(layer, x, padding, future):
+        return (
+            layer(x, src_key_padding_mask=padding),
+            layer(x, future, padding),
+            layer.self_attn(x, x, x, padding),
+            layer.self_attn(x, x, x, attn_mask=future, need_weights=False),
+        )
+
+    arguments = layer, x, padding, torch.ones(5, 5, dtype=torch.bool).triu(1)
+    expected = function(*arguments)
+    assert_same(tx.compile(function)(*arguments), expected)
+    assert_same(function(*(copy.deepcopy(x).to(tx.device()) for x in arguments)), expected)
+    torch.compiler.reset()
+    assert_same(torch.compile(function, backend="torch_ext")(*arguments), expected)
+    assert tx.metrics.counter("fallbacks") == 0, tx.metrics.report()

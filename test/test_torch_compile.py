@@ -213,6 +213,25 @@ def test_one_graph_refuses_a_body_that_changes_python_state():
         ours(lambda x: tx.fori_loop(0, 3, lambda i, c: seen.append(c) or c * 2, x), fullgraph=True)(torch.ones(2))
 
 
+def test_a_graph_may_leave_grad_mode_changed():
+    def function(x):
+        y = (x * 2).T
+        torch.set_grad_enabled(False)
+        return y
+
+    compiled = ours(function)
+    for _ in range(2):
+        with torch.enable_grad():
+            assert compiled(torch.ones(2, 3, requires_grad=True)).requires_grad
+            assert not torch.is_grad_enabled()
+
+
+def test_a_graph_on_the_device():
+    device = tx.device()
+    assert ours(lambda x: (x.to(device) + 1).sum())(torch.ones(3)).item() == 6
+    assert ours(lambda x: x * 2)(torch.ones((), device=device)).item() == 2
+
+
 def test_modes_are_refused():
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="takes no mode"):
         ours(lambda x: x + 1, mode="max-autotune")(torch.ones(2))

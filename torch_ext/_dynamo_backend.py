@@ -14,7 +14,6 @@ from torch_ext import _events
 from torch_ext import _torch_private as private
 from torch_ext._compile import compile
 from torch_ext._control.one_graph import restore_control_flow
-from torch_ext._device.storage import is_on_device
 from torch_ext._errors import AliasError, ArgumentError, DataDependenceError, Error, UnsupportedError
 from torch_ext._options import current_options
 from torch_ext._record.number import Number
@@ -44,15 +43,18 @@ class _View:
 class _Outcome(NamedTuple):
     owners: list[Tensor]
     results: Any  # with a _View for each tensor
+    is_grad_enabled: bool  # as the graph leaves it
 
     def results_for(self, arguments: Sequence[Any]) -> Any:
         owners = [*arguments, *self.owners]
         leaves, structure = private.tree_flatten(self.results)
-        made = {id(leaf): leaf.among(owners) for leaf in leaves if isinstance(leaf, _View)}
+        with torch.enable_grad():
+            made = {id(leaf): leaf.among(owners) for leaf in leaves if isinstance(leaf, _View)}
+        torch.set_grad_enabled(self.is_grad_enabled)
         return private.tree_unflatten([made.get(id(leaf), leaf) for leaf in leaves], structure)
 
 
-def _as_views(recording: Recording, arguments: Sequence[Any], results: Any) -> _Outcome:
+def _as_views(recording: Recording, arguments: Sequence[Any], results: Any) -> tuple[list[Tensor], Any]:
     def is_tensor(value: Any) -> bool:
         return isinstance(value, Tensor) and not isinstance(value, Number)
 
@@ -79,7 +81,7 @@ def _as_views(recording: Recording, arguments: Sequence[Any], results: Any) -> _
                 raise UnsupportedError.at("Two tensors of different dtypes share their storage across a graph break")
             place = None if member is owner else geometry._replace(offset=geometry.offset - start)
             places[id(member)] = _View(position, place, is_detached=not member.requires_grad)
-    return _Outcome(owners, private.tree_map(lambda x: places.get(id(x), x), results))
+    return owners, private.tree_map(lambda x: places.get(id(x), x), results)
 
 
 def _owner_of(members: Sequence[Tensor], geometries: Sequence[Geometry]) -> Tensor:
@@ -109,12 +111,12 @@ def _unwrap_floats(module: torch.fx.GraphModule) -> list[int]:
     return positions
 
 
-def _any_on_device(arguments: Sequence[Any]) -> bool:
-    return bool(private.custom_device_name()) and any(isinstance(x, Tensor) and is_on_device(x) for x in arguments)
-
-
 class _NotRecordableError(Exception):
     """Tells an error of recording from one of running, after which the graph must not run again."""
+
+
+class _OnDeviceError(Exception):
+    """The graph uses the device, which records everything by itself."""
 
 
 def compile_graph(module: torch.fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -130,27 +132,37 @@ def compile_graph(module: torch.fx.GraphModule, example_inputs: Sequence[Any], *
     floats = _unwrap_floats(module)
     forward = dynamo.generated_forward(module)
     obstacle: Error | None = None  # to recording the graph
+    uses_device = False
 
     def graph_of_dynamo(*arguments: Any) -> _Outcome:
         try:
-            return _as_views(current(), arguments, forward(*arguments))
+            if active.recording is None:
+                raise _OnDeviceError
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                results, is_grad_enabled = forward(*arguments), torch.is_grad_enabled()
+            if current().touches_device:
+                raise _OnDeviceError
+            with torch.enable_grad():
+                return _Outcome(*_as_views(current(), arguments, results), is_grad_enabled)
         except (DataDependenceError, UnsupportedError) as error:
             raise _NotRecordableError(error) from None
 
     compiled = compile(graph_of_dynamo)
 
     def run(*given: Any) -> Any:
-        nonlocal obstacle
+        nonlocal obstacle, uses_device
         arguments = list(given)
         for position in floats:
             arguments[position] = arguments[position].item()
-        # Each of these records, or does not, by itself.
-        if current_options().eager or active.recording is not None or _any_on_device(arguments):
+        if current_options().eager or active.recording is not None or uses_device:
             return forward(*arguments)
         reason = obstacle
         if reason is None:
             try:
                 return compiled(*arguments).results_for(arguments)
+            except _OnDeviceError:
+                uses_device = True
+                return forward(*arguments)
             except _NotRecordableError as error:
                 reason = obstacle = error.args[0]
             except AliasError as error:  # raised before anything is written

@@ -283,15 +283,13 @@ def restore_control_flow(module: fx.GraphModule) -> None:
             restore_control_flow(child)
     graph = module.graph
     for node in _calls_of(graph, _control_flow):
-        types = [
-            (x.dtype, [size if type(size) is int else None for size in x.shape]) for x in node.meta["example_value"]
-        ]
+        types = dynamo.traced_types(node)
         node.target, node.args = _applied(functools.partial(_run_checked, types)), node.args[:-1]
     for node in _calls_of(graph, _open_body):
         node.args = ()
     for node in _calls_of(graph, _close_body):
         _cut_body(module, node)
-    for node in _calls_of(graph, torch.ops.aten._assert_scalar.default):
+    for node in _calls_of(graph, dynamo.ASSERTION):
         node.target = _require
     for node in _calls_of(graph, torch.ops.aten.sym_size.int):
         node.target = _applied(lambda x, dim: x.size(dim))

@@ -8,6 +8,7 @@ from torch_ext._ops import (
     elementwise,
     embeddings,
     factorisations,
+    histograms,
     indexing,
     losses,
     movement,
@@ -21,6 +22,7 @@ from torch_ext._ops import (
     reductions,
     resampling,
     special,
+    transformer,
 )
 from torch_ext._ops.registry import Lowering, lowering_for
 
@@ -33,6 +35,7 @@ __all__ = [
     "elementwise",
     "embeddings",
     "factorisations",
+    "histograms",
     "indexing",
     "losses",
     "lowering_for",
@@ -47,4 +50,5 @@ __all__ = [
     "reductions",
     "resampling",
     "special",
+    "transformer",
 ]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+ASSERTION = torch.ops.aten._assert_scalar.default  # how a graph checks what Dynamo assumed of a number
 
 
 class _Announcements:
@@ -40,6 +41,11 @@ def is_wrapped_float(placeholder: Any) -> bool:
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)) and (
         placeholder.meta["example_value"].dtype is torch.float64
     )
+
+
+def traced_types(node: Any) -> list[tuple[torch.dtype, list[int | None]]]:
+    """Of the tensors that a node gives. None stands for a size that is dynamic."""
+    return [(x.dtype, [size if type(size) is int else None for size in x.shape]) for x in node.meta["example_value"]]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
