@@ -1,8 +1,8 @@
 """Products of matrices and vectors."""
 
 from torch_ext._errors import OperandError
-from torch_ext._ops.promotion import Operand, cast_exactly, require_same_dtype
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.promotion import Operand, cast_exactly, promote, require_same_dtype
+from torch_ext._ops.registry import elementwise, lowers
 from torch_ext._record.array import Array, emit, where
 
 
@@ -50,3 +50,10 @@ for _name, _product in (("addmm", mm), ("addmv", mv), ("baddbmm", bmm)):
     lowers(f"{_name}.", f"{_name}.out")(
         lambda x, a, b, *, beta=None, alpha=None, product=_product: _plus(x, product(a, b), beta, alpha)
     )
+
+
+@elementwise("prims::fma")
+def multiply_add(a: Operand, b: Operand, c: Operand) -> Array:
+    """Dynamo writes an optimizer's updates with it."""
+    a, b, c = promote(a, b, c)
+    return a * b + c
