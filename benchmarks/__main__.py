@@ -7,7 +7,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import gradient_suite, loop_suite, memory_suite, model_suite, op_suite, packing_suite, slice_suite
+from benchmarks import (
+    gradient_suite,
+    layout_suite,
+    loop_suite,
+    memory_suite,
+    model_suite,
+    op_suite,
+    packing_suite,
+    slice_suite,
+)
 from benchmarks.loops import WORKLOADS
 
 
@@ -44,6 +53,7 @@ def main() -> None:
         "slices": lambda: slice_suite.run(arguments.rounds),
         "top-k": lambda: op_suite.top_k(arguments.rounds),
         # Last, so that the other suites run in a process that has no device.
+        "layouts": lambda: layout_suite.run(arguments.rounds),
         "recording": lambda: op_suite.recording(arguments.rounds),
     }
     if unknown := set(arguments.suites) - set(suites):

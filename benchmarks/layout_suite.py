@@ -12,6 +12,7 @@ from torch_ext.layout import Layout, raw, to_layout
 
 _SIDE, _TILE = 4096, 32
 _STEPS = 200
+_PRODUCT_HEADER = ["m x k x n", "ours, µs", "torch.mm, µs", "speed-up"]
 
 
 @contextlib.contextmanager
@@ -61,32 +62,36 @@ def _in_a_loop(name: str, weights: torch.Tensor, rounds: int) -> list[str | floa
     return _row(name, functools.partial(ours, xs, weights), theirs, rounds, _STEPS)
 
 
-def _products(rounds: int) -> None:
-    header = ["m x k x n", "ours, µs", "torch.mm, µs", "speed-up"]
+def _products_in_a_loop(rounds: int) -> None:
     with _on_threads(1):
         rows = [
             _in_a_loop("8 x 256 x 768", torch.randn(256, 768), rounds),
             _in_a_loop("8 x 256 x 768, transposed", torch.randn(768, 256).t(), rounds),
             _in_a_loop("8 x 256 x 770", torch.randn(256, 770), rounds),
         ]
-    print_table(f"A product in a loop of {_STEPS} steps, on one thread, its packing included.", header, rows)
+    print_table(f"A product in a loop of {_STEPS} steps, on one thread, its packing included.", _PRODUCT_HEADER, rows)
 
+
+def _large_products(rounds: int) -> None:
     rows = []
     for m, k, n, is_transposed in [
         (256, 256, 256, False),
         (1024, 1024, 1024, False),
         (1000, 1000, 1000, True),
         (64, 1024, 1024, False),
-        (40, 2048, 2048, True),
+        (64, 2048, 2048, True),
         (4096, 256, 64, False),
     ]:
         a, b = torch.randn(m, k), torch.randn(n, k).t() if is_transposed else torch.randn(k, n)
         ours, theirs = functools.partial(tx.compile(torch.mm), a, b), functools.partial(torch.mm, a, b)
         torch.testing.assert_close(ours(), theirs(), rtol=1e-4, atol=1e-3)
         rows.append(_row(f"{m} x {k} x {n}" + ", transposed" * is_transposed, ours, theirs, rounds))
-    print_table("One large product, its panels streamed through local memory.", header, rows)
+    print_table(f"One large product, its panels streamed. Threads: {torch.get_num_threads()}.", _PRODUCT_HEADER, rows)
 
 
 def run(rounds: int) -> None:
-    _products(rounds)
+    _products_in_a_loop(rounds)
+    for count in sorted({1, torch.get_num_threads()}):
+        with _on_threads(count):
+            _large_products(rounds)
     _tiling(rounds)

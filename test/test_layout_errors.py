@@ -40,6 +40,8 @@ CASES = {
     "negative size": (lambda x: empty((-1, 4), torch.float32, TILED), r"must be positive.*\[-1, 4\]"),
     "huge shape": (lambda x: empty((2**40, 2**40), torch.float32, TILED), "overflows"),
     "huge padding": (lambda x: to_layout(x, Layout((2**20, 2**20), (2**20, 2**20))), "overflows"),
+    "huge tile": (lambda x: to_layout(x, Layout(tile=(2**20, 2**20))), "overflows.*256 GiB"),
+    "huge storage": (lambda x: streamed(x, (2**14, 2**14)), "1073741824 bytes of l1"),
     "multicast axis": (lambda x: streamed(x, options={"multicast": 2}), r"\[1, 1\] has no axis 2"),
     "reduced axis": (lambda x: streamed(x, options={"reduce": ("sum", -3)}), "has no axis -3"),
     "combiner": (lambda x: streamed(x, options={"reduce": ("mean", 0)}), "'mean'"),

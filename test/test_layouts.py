@@ -207,6 +207,16 @@ def test_a_tiled_tensor_of_the_device_is_exported_as_its_values():
     assert torch.equal(context.parameter_id_tensor_mapping()[0], x)
 
 
+@each_alias
+def test_an_alias_is_no_input(alias):
+    x = torch.ones(4, 4).to(tx.device())
+    t, context = alias(x), tx.LoweringContext()
+    context.build([t.exp()], [x])
+    assert "_layout(%0)" in context.ir_text()
+    with pytest.raises(tx.Error, match="Declare its source"):
+        context.build([t.exp()], [t])
+
+
 def test_a_view_moves_and_allocates_nothing():
     def plan(function):
         context = tx.lower(function, torch.ones(100, 100))

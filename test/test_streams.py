@@ -202,7 +202,7 @@ def test_invariant_weights_are_packed_once(columns, is_transposed):
     assert_same(tx.compile(program)(xs, w), xs @ w)
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(256, 256, 256), (131, 1100, 333), (700, 200, 40)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(256, 256, 256), (131, 1100, 333), (700, 200, 70)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_large_product_streams_its_panels(rows, depth, columns, dtype):
     a, b, bias = (torch.randn(shape, dtype=dtype) for shape in ((depth, rows), (depth, columns), (columns,)))
@@ -218,7 +218,7 @@ def test_a_large_product_streams_its_panels(rows, depth, columns, dtype):
 
 
 def test_a_few_rows_times_transposed_weights_stream_the_rows():
-    x, w = torch.randn(40, 512), torch.randn(600, 512)
+    x, w = torch.randn(64, 512), torch.randn(600, 512)
     result, moved = moved_bytes(lambda: tx.compile(torch.nn.functional.linear)(x, w))
     assert x.nbytes <= moved < w.nbytes
     assert_same(result, x @ w.t())

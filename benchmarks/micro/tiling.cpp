@@ -5,8 +5,8 @@
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
+#include <ctime>
 #include <memory>
 
 namespace tx::micro {
@@ -20,12 +20,13 @@ std::unique_ptr<void, void (*)(void*)> touched_memory() {
   return {std::memset(std::aligned_alloc(64, kBytes), 1, kBytes), std::free};
 }
 
+// Of CPU time, so that a busy core slows neither side.
 template <class Action>
 double seconds(Action action) {
-  const auto start = std::chrono::steady_clock::now();
+  const std::clock_t start = std::clock();
   action();
   benchmark::ClobberMemory();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
 }
 
 void measure(benchmark::State& state, const Layout& layout, decltype(&layout::Tiling::tile) move) {

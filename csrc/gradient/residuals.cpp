@@ -56,7 +56,7 @@ Values residuals_of_program(const Region& backward, uint64_t forward_end, const 
     if (value.node->stamp > forward_end) return late.contains(value.node.get());
     // Scalars that come from literals stay in the program, where they may be constants.
     if (value.op() == Op::Data) return value.node->payload != nullptr;
-    return kind != OpKind::View && kind != OpKind::Generator;
+    return kind != OpKind::View && kind != OpKind::Generator && value.op() != Op::StreamLayout;
   });
 }
 

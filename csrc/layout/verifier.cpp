@@ -8,6 +8,8 @@
 namespace tx::layout {
 namespace {
 
+constexpr int64_t kMaxStoredBytes = int64_t{256} << 30;  // as for any tensor on the device
+
 // A plain tensor is named with its layout too, since that may be what differs.
 std::string full_text(const Type& type) { return Type{type.dtype, type.shape, shared(layout_of(type))}.text(); }
 
@@ -67,7 +69,13 @@ void verify(const Change& change, int64_t local_capacity) {
   const bool reduces = streaming && streaming->reduced_axis >= 0;
   require(result.shape == (reduces ? reduced_shape(streaming->pieces, streaming->reduced_axis) : source.shape),
           "shape");
-  if (effects.allocates) return verify_capacity("the result", result, local_capacity);
+  if (effects.allocates) {
+    verify_capacity("the result", result, local_capacity);
+    if (Geometry(result).stored_elements() >= kMaxStoredBytes / size_of(result.dtype)) {
+      throw RuleError(str("the size overflows: ", full_text(source), " takes 256 GiB or more as ", result.text()));
+    }
+  }
+  if (!effects.aliases_source) return;
   require(result.dtype == source.dtype, "dtype");
   require(layout_of(result).memory == layout_of(source).memory, "memory");
 }

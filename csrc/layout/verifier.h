@@ -8,10 +8,10 @@
 
 namespace tx::layout {
 
-// What an op declares. The verifier and the recorder go by this, not by the op's name.
+// What an op declares. The verifier goes by this, not by the op's name.
 struct Effects {
-  bool allocates;       // its result has memory of its own, and so may have another dtype and lie in another memory
-  bool aliases_source;  // a later write to either is seen in both, and the result keeps the source alive
+  bool allocates;       // its result has memory of its own, which must fit
+  bool aliases_source;  // a later write to either is seen in both, so the two have one dtype and memory
   bool writes_storage;  // its consumers overwrite the storage
 };
 Effects effects_of(Op op);

@@ -15,10 +15,13 @@ constexpr int64_t kSmallProduct = 1 << 22;
 constexpr int64_t kLongDot = 64;
 // A smaller matrix stays in the first-level cache however it is laid out.
 constexpr int64_t kPanelledBytes = 32 << 10;
+// A kernel transposes a smaller matrix in less time than the tiling routine takes to start.
+constexpr int64_t kCopiedBytes = 4 << 10;
 // Of a streamed product. A deeper panel adds to the result less often, and a shallower one would do little else.
 constexpr int64_t kPanelsPerCore = 2;
 constexpr int64_t kDeepestPanel = 512;
 constexpr int64_t kShallowestPanel = 32;
+constexpr int64_t kSmallResult = 8192;
 
 // Whether neighbours along `dim` are neighbours in memory, as far as the views before `value` show.
 bool is_contiguous_along(const Value& value, int64_t dim) {
@@ -89,7 +92,8 @@ class ProductExpander : public Rewriter {
     // A stream must reach the kernel as it is.
     const bool may_move = !by_dots && !layout::is_streamed(right);
     const bool is_wide = right.type().bytes() > kPanelledBytes && columns > lanes_of(right.dtype());
-    if (may_move && right_is_invariant && last == 1 && (is_wide || !by_columns) && !has_varying_size(right)) {
+    const bool is_worth_packing = is_wide || (!by_columns && right.type().bytes() > kCopiedBytes);
+    if (may_move && right_is_invariant && last == 1 && is_worth_packing && !has_varying_size(right)) {
       // Each panel of columns is stored whole, so the kernel reads the matrix from start to end.
       right = layout::typed_as(builder_, right, {.tile = {depth, is_wide ? panel_width(right.type(), rows) : columns}});
     } else if (may_move && !by_columns && (right_is_invariant || rows > 2)) {
@@ -126,7 +130,8 @@ class ProductExpander : public Rewriter {
   }
 
   // Each core takes a block of columns. It pulls them through its local memory some rows at a time, and every row of
-  // the left operand passes over them while they are there. Nothing if local memory is too small for that.
+  // the left operand passes over them while they are there. Nothing if local memory is too small for that, or if
+  // the result is so small that moving the panels would cost more than it saves.
   std::optional<Value> over_streamed_panels(Value left, const Value& right) {
     const Type& type = right.type();
     const int64_t depth = type.shape[0], width = target_.vector_registers / 8 * lanes_of(type.dtype);
@@ -135,7 +140,8 @@ class ProductExpander : public Rewriter {
     const int64_t columns = round_up(ceil_div(type.shape[1], cores), width);
     // Two slots in half of it: the rest is for the rows of the left operand and of the result.
     const int64_t deepest = std::min(kDeepestPanel, target_.local_bytes / 4 / (columns * size_of(type.dtype)));
-    if (deepest < kShallowestPanel) return std::nullopt;
+    if (deepest < kShallowestPanel || type.shape[1] < width || left.shape()[0] * type.shape[1] < kSmallResult)
+      return std::nullopt;
     const Ints panel = {ceil_div(depth, ceil_div(depth, deepest)), width};
 
     const Value packed = layout::typed_as(builder_, right, {.grid = {1, cores}, .tile = panel});

@@ -184,6 +184,7 @@ void untile(const layout::Tiling& tiling, const void* stored, void* plain, Team&
 void run_tile(void* const* buffers, const int64_t* description, Team& team, int threads) {
   layout::DescriptionReader in(description);
   const layout::Tiling tiling{in.type(), in.list()};
+  prefer_huge_pages(buffers[0], tiling.bytes());
   tile(tiling, static_cast<const char*>(buffers[1]) + in.number(), buffers[0], team, threads);
 }
 

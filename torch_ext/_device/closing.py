@@ -65,6 +65,10 @@ def close_graph(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor],
         values = [recording.read(tensor).value for tensor in outputs]
         views = [recording.view_of(tensor) for tensor in inputs]
         for k, (tensor, view) in enumerate(zip(inputs, views, strict=True)):
+            if storages.storage_of(tensor).alias is not None:
+                raise ArgumentError.at(
+                    f"inputs[{k}] is a view_layout or a stream_layout, which has no memory", "Declare its source."
+                )
             if (
                 any(other.cell is view.cell and share_elements(view.geometry, other.geometry) for other in views[:k])
                 or view.geometry.repeats

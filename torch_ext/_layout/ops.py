@@ -1,5 +1,6 @@
 """to_layout, view_layout and stream_layout, in a recording and on the device."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch_ext import _torch_private as private
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.api import device
-from torch_ext._errors import ArgumentError, user_line
+from torch_ext._errors import AllocationError, ArgumentError, user_line
 from torch_ext._layout.aliases import Alias, Lens, NoMemory
 from torch_ext._layout.description import Layout, as_int, as_ints, from_native, full_type, geometry_in, native, verified
 from torch_ext._layout.gradients import needs_gradient, passing_gradient, shards_combined
@@ -26,6 +27,8 @@ from torch_ext._record.tensor import RecordedTensor
 
 # A larger CPU tensor is tiled as it is copied to the device. A smaller one is copied, and its tiling is recorded.
 _MAX_RECORDED_BYTES = 1 << 20
+# A larger empty tensor is left untouched, padding included, and so costs nothing until it is read.
+_MAX_FILLED_BYTES = 64 << 20
 _COPY = _C.OP_NAMES.index("copy")
 _COMBINERS = {"sum": "add", "max": "max"}
 
@@ -81,14 +84,23 @@ def empty(shape: Sequence[int], dtype: torch.dtype, layout: Layout) -> torch.Ten
     _require_layout("empty", layout)
     _require_dtype("empty", dtype)
     shape = as_ints("shape", shape)
-    geometry_in(layout, shape)
+    elements = geometry_in(layout, shape).stored_elements
+    plain, stored = full_type(dtype, shape, Layout()), full_type(dtype, shape, layout)
+    change = _C.layout.Change(_C.OP_NAMES.index("to_layout"), plain, stored)
+    with verified("empty"):
+        change.verify(sys.maxsize)
     if active.recording is not None:
-        change = _C.layout.Change(
-            _C.OP_NAMES.index("to_layout"), full_type(dtype, shape, Layout()), full_type(dtype, shape, layout)
-        )
         return _moved(torch.zeros(shape, dtype=dtype), change, layout, converts=False)
     blank = torch.zeros((), dtype=dtype, device="cpu").expand(shape)
-    return _noted(blank.clone(), layout) if _stays_plain(None) else _tensor_over(Tiled.of(blank, layout), layout)
+    if _stays_plain(None):
+        return _noted(blank.clone(), layout)
+    if elements * dtype.itemsize <= _MAX_FILLED_BYTES:
+        return _tensor_over(Tiled.of(blank, layout), layout)
+    try:
+        untouched = torch.empty(elements, dtype=dtype, device="cpu")
+    except RuntimeError:
+        raise AllocationError.at(f"There is no memory for {elements * dtype.itemsize} bytes in {layout}") from None
+    return _tensor_over(Tiled(untouched, shape, layout), layout)
 
 
 def _moved(fresh: torch.Tensor, change: _C.layout.Change, layout: Layout, *, converts: bool) -> torch.Tensor:
