@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from torch_ext import _torch_private as private
+from torch_ext._torch_private import dynamo
 
 aten = torch.ops.aten
 
@@ -86,3 +87,11 @@ def test_modes():
     with private.without_onednn():
         assert not torch.backends.mkldnn.enabled
     assert torch.backends.mkldnn.enabled
+
+
+def test_compilation_is_announced_until_the_last_recording_ends():
+    with dynamo.announcing_compilation():
+        with dynamo.announcing_compilation():
+            assert torch.compiler.is_compiling()
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
