@@ -191,6 +191,7 @@ def slices(tx, x, m):
         y[i:] += x[: 7 - i].exp() * m[i, i:].mean()
         y[i : i + 2] = m[:i, i : i + 2].sum(0) + y[i : i + 2].clone().sin()
         y[0] += x[: i + 1].max() + m[:i, :i].logsumexp(1).sum() + torch.cat([x[i:], x[:i] * 2])[1] + x[i:].norm()
+        y[1] += x[: i + 2].var() + m[i:].std(0).sum() + (x[i : i + 1] * x[: i + 1]).log_softmax(0)[0]
         return y
 
     return tx.fori_loop(0, 6, body, torch.zeros_like(x))

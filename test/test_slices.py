@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import Python, assert_agrees, assert_same
+from torch.utils._pytree import tree_leaves
 from ways import directly, on_xla
 
 import torch_ext as tx
@@ -189,6 +190,33 @@ def test_reads_on_xla(name):
     assert_agrees(on_xla, collected(READS[name], 0, N - 1), torch.randn(N), torch.randn(N, N), tolerance=1e-4)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "extremes",
+        "var",
+        "softmax",
+        "matrix product",
+        "layer norm",
+        "sort",
+        "topk",
+        "embedding",
+        "index",
+        "gather",
+        "steps",
+        "cat that varies",
+    ],
+)
+def test_gradients_of_reads(name):
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ([N], [N, N])]
+
+    def gradients(cf):
+        results = [y for y in tree_leaves(collected(READS[name], 0, 4)(cf, *inputs)) if y.requires_grad]
+        return torch.autograd.grad(sum(y.sin().sum() for y in results), inputs, materialize_grads=True)
+
+    assert_same(gradients(tx), gradients(Python), 1e-6)
+
+
 WRITES = {
     "fill": "x[:i] = i",
     "tail": "x[i:] += m[i % 5, i:]",
@@ -208,6 +236,9 @@ WRITES = {
     "leading one": "x[:i] = m[:1, :i]",
     "out": "torch.add(x[:i], m[2, :i], out=m[3, :i])",
     "diagonal": "m.diagonal()[i:] += 1",
+    "scatter": "x[: abs(i) + 1].scatter_add_(0, x[: abs(i) + 1].argsort() // 2, m[0, : abs(i) + 1])",
+    "index": "m[m[0].argsort(stable=True)[:i], :2] = x[:i, None]",
+    "index_add": "x.index_add_(0, m[0].argsort()[i:] // 3, m[1, i:])",
     "seen by a view": "part = x[:i]; x.mul_(1.1); m[0, :i] = part",
 }
 

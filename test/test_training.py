@@ -177,6 +177,21 @@ def test_a_compiled_step_without_a_loop(name):
     assert tx.metrics.counter("traces") == 2, "one for the first step, and one for the others"
 
 
+def test_a_compiled_step_follows_a_scheduler():
+    def run(wrap):
+        w = torch.ones(2, requires_grad=True)
+        optimizer = torch.optim.SGD([w], lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        step = wrap(lambda: (optimizer.zero_grad(), w.square().sum().backward(), optimizer.step()))
+        for _ in range(4):
+            step()
+            scheduler.step()
+        return w
+
+    assert_same(run(tx.compile), run(lambda f: f))
+    assert tx.metrics.counter("compiles") == 1
+
+
 def test_an_old_gradient_keeps_its_value():
     def run(tx):
         w = torch.ones(2, requires_grad=True)

@@ -22,7 +22,7 @@ from torch_ext._record.memory import Cell, Scope, View
 from torch_ext._record.recording import Recording, active
 from torch_ext._record.strides import Geometry
 from torch_ext._record.tensor import RecordedTensor
-from torch_ext._torch_private import autograd
+from torch_ext._torch_private import autograd, tree_leaves
 
 State = dict[torch.Tensor, dict[str, Any]]
 
@@ -40,6 +40,12 @@ def _one_at_a_time(optimizer: Optimizer) -> Optimizer:
     return _copy_of(
         optimizer, param_groups=[group | {"foreach": False, "fused": False} for group in optimizer.param_groups]
     )
+
+
+def _settings_of(optimizer: Optimizer) -> list[object]:
+    """A scheduler changes these between the calls of a compiled step."""
+    values = (value for group in optimizer.param_groups for name, value in group.items() if name != "params")
+    return [id(x) if isinstance(x, torch.Tensor) else x for x in tree_leaves(list(values))]
 
 
 def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -143,6 +149,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     recording = active.recording
     if recording is None or not recording.is_user_code or recording.histories.is_stepping:
         return None
+    settings = _settings_of(optimizer)
+    recording.assumptions.append(lambda _: _settings_of(optimizer) == settings)
     if all(optimizer.state.get(parameter) for parameter in _parameters_of(optimizer)):
         return (_one_at_a_time(optimizer), *args[1:]), kwargs
     closure = args[1] if len(args) > 1 else kwargs.get("closure")

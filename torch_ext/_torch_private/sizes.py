@@ -3,6 +3,7 @@
 So torch's own code for `linear` or `einsum` cannot mistake such a size for a number.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 
 class _Node:
-    """`held` is an Extent or a Condition."""
+    """`held` is an Extent, a Real or a Condition."""
 
     def __init__(self, held: Any) -> None:
         self.held = held
@@ -73,6 +74,18 @@ class ConditionNode(_Node):
     sym_not = _forwarded(lambda held: ConditionNode(held), operator.invert)
 
 
+class FloatNode(_Node):
+    def is_float(self) -> bool:
+        return True
+
+    @property
+    def number(self) -> Any:
+        return self.held.as_number()
+
+    def wrap_float(self, number: float) -> "FloatNode":
+        return FloatNode(self.held.constant(number))
+
+
 class SizeNode(_Node):
     def is_int(self) -> bool:
         return True
@@ -92,6 +105,9 @@ class SizeNode(_Node):
 
     def wrap_int(self, number: int) -> "SizeNode":
         return SizeNode(self.held.constant(number))
+
+    def sym_float(self) -> FloatNode:
+        return FloatNode(self.held.as_real())
 
     def wrap_bool(self, truth: bool) -> ConditionNode:
         return ConditionNode(self.held.compare("eq", self.held).constant(truth))
@@ -119,8 +135,11 @@ for _name, _function in {
     "sym_max": lambda a, b: a.max(b),
 }.items():
     setattr(SizeNode, _name, _forwarded(SizeNode, _function))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(SizeNode, _name, _forwarded(ConditionNode, lambda a, b, name=_name: a.compare(name, b)))
+for _name in ("add", "sub", "mul", "truediv", "float_truediv"):
+    _function = getattr(operator, _name.removeprefix("float_"))
+    setattr(FloatNode, _name, _forwarded(FloatNode, lambda a, b, function=_function: a.combine(function, b)))
+for _node, _name in itertools.product((SizeNode, FloatNode), ("eq", "ne", "lt", "le", "gt", "ge")):
+    setattr(_node, _name, _forwarded(ConditionNode, lambda a, b, name=_name: a.compare(name, b)))
 
 
 def as_size(extent: Any) -> Any:

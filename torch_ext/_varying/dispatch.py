@@ -12,6 +12,7 @@ from torch_ext._record.dispatch import Args, Dispatcher, Handler, Kwargs, Op, de
 from torch_ext._record.number import Number
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._torch_private.sizes import as_size, extent_in
+from torch_ext._varying import indexed  # noqa: F401  (it registers its rules)
 from torch_ext._varying.bounds import extent_of, is_size
 from torch_ext._varying.ops import Call, rule_for
 from torch_ext._varying.tensor import VaryingTensor
@@ -83,4 +84,7 @@ class VaryingDispatcher(Dispatcher):
         sizes = [size for x in private.tree_leaves((args, kwargs)) if isinstance(x, VaryingTensor) for size in x.sizes]
         if all(size.is_usual for size in sizes) and not decomposing.ops:
             raise NotLoweredError
-        return self.decompose(op, args, kwargs)
+        try:
+            return self.decompose(op, args, kwargs)
+        except AttributeError:  # some of torch's decompositions take every SymInt for one of Dynamo's
+            raise NotLoweredError from None

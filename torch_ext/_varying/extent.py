@@ -82,6 +82,34 @@ class Condition:
         return unknown_size_error("This op")
 
 
+@dataclasses.dataclass(frozen=True)
+class Real:
+    """A float that torch computes from sizes, as in the gradient of a variance."""
+
+    guess: float  # when the sizes are at their highest
+    build: Callable[[], Array]
+
+    @staticmethod
+    def constant(number: float) -> "Real":
+        return Real(number, lambda: constant(number, torch.float64))
+
+    def combine(self, function: Callable[[Any, Any], Any], other: "Real") -> "Real":
+        guess = math.nan if function is operator.truediv and not other.guess else function(self.guess, other.guess)
+        return Real(guess, lambda: function(self.build(), other.build()))
+
+    def compare(self, name: str, other: "Real") -> Condition:
+        build = getattr(Array if name in ("eq", "ne") else operator, name)
+        return Condition(
+            None, getattr(operator, name)(self.guess, other.guess), lambda: build(self.build(), other.build())
+        )
+
+    def as_number(self) -> Number:
+        return Number.holding(self.build())
+
+    def unknown_error(self) -> Exception:
+        return unknown_size_error("This op")
+
+
 def _times(a: float, b: float) -> float:
     return a * b if a and b else 0
 
@@ -217,6 +245,9 @@ class Extent:
             numbers[self.key] = Number.holding(self.array())
         number: Number = numbers[self.key]
         return number
+
+    def as_real(self) -> Real:
+        return Real(self.highest, lambda: self.array().to(torch.float64))
 
     def __add__(self, other: "Extent | int") -> "Extent":
         terms = dict(self.terms)

@@ -16,12 +16,10 @@ from torch_ext._errors import IndexRangeError, OperandError
 from torch_ext._ops.promotion import require_float, wrap_dim, wrap_dims
 from torch_ext._ops.special import exp
 from torch_ext._record.array import Array, NotLoweredError, Stretch, check, constant, ignoring_padding, window, zeros
-from torch_ext._record.dtypes import MASK_DTYPES
 from torch_ext._record.number import Number
 from torch_ext._record.recording import current
 from torch_ext._record.strides import Geometry
 from torch_ext._record.views import write_window
-from torch_ext._varying.bounds import checked_position
 from torch_ext._varying.extent import Extent
 from torch_ext._varying.overlap import is_same_part, refuse_crossing
 from torch_ext._varying.tensor import (
@@ -72,12 +70,13 @@ class Call(NamedTuple):
 
 Rule = Callable[[Call], Any]
 RULES: dict[str, Rule] = {}
+WRITING_RULES: set[Rule] = set()  # those that also serve the forms which write in place
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
-        return rule
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
 
     return register
 
@@ -107,7 +106,7 @@ def _fitted(tensor: torch.Tensor, result: Sizes) -> Sizes:
     )
 
 
-@_rule(
+@rule(
     *("clone", "_to_copy", "copy", "fill", "zero", "masked_fill", "tril", "triu", "native_dropout"),
     *("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "randint_like"),
     *("bernoulli", "uniform", "normal", "random", "exponential"),
@@ -136,27 +135,21 @@ def elementwise(call: Call) -> Any:
             refuse_crossing(other, tensors[name])
     result = call.run(**twins)
     for name in schema.written:
-        _store(tensors[name], current().read(twins[name]))
+        store(tensors[name], current().read(twins[name]))
     return schema.results_among(call.named) if schema.written else call.result(result, sizes)
 
 
-def _store(target: torch.Tensor, value: Array) -> None:
+WRITING_RULES.add(elementwise)
+
+
+def store(target: torch.Tensor, value: Array) -> None:
     if isinstance(target, VaryingTensor):
         target.write(current(), value)
     else:
         current().view_of(target).write(current().scope, value)
 
 
-@_rule("index_put", "_index_put_impl")
-def _put_by_mask(call: Call) -> Any:
-    x, (mask, *others), value = call.named["self"], call.named["indices"], call.named["values"]
-    if others or mask.dtype is not torch.bool or mask.ndim != x.ndim or value.ndim or call.named.get("accumulate"):
-        raise NotLoweredError
-    op = aten.masked_fill_.Tensor if private.schema_of(call.op).written else aten.masked_fill.Tensor
-    return elementwise(call._replace(op=op, named={"self": x, "mask": mask, "value": value}, keywords=frozenset()))
-
-
-@_rule("zeros", "ones", "empty", "full", "rand", "randn", "randint", "new_zeros", "new_ones", "new_empty", "new_full")
+@rule("zeros", "ones", "empty", "full", "rand", "randn", "randint", "new_zeros", "new_ones", "new_empty", "new_full")
 def _create(call: Call) -> Any:
     sizes = [_as_new_size(size) for size in call.named["size"]]
     model = {"self": zeros((), call.named["self"].dtype)} if "self" in call.named else {}
@@ -170,7 +163,7 @@ def _as_new_size(size: Any) -> Extent:
     return extent.max(0)
 
 
-@_rule("empty_strided", "new_empty_strided")
+@rule("empty_strided", "new_empty_strided")
 def _create_strided(call: Call) -> Any:
     """The strides of new memory decide nothing but how it can be viewed."""
     dtype = call.named.get("dtype") or (call.named["self"].dtype if "self" in call.named else torch.get_default_dtype())
@@ -178,7 +171,7 @@ def _create_strided(call: Call) -> Any:
     return call.result(zeros(bounds_of(sizes), dtype), sizes)
 
 
-@_rule("arange")
+@rule("arange")
 def _arange(call: Call) -> Any:
     start, step = call.named.get("start", 0), call.named.get("step", 1)
     if type(start) is not int or step != 1:
@@ -187,7 +180,7 @@ def _arange(call: Call) -> Any:
     return call.result(call.run(end=start + size.bound), [size])
 
 
-@_rule("eye")
+@rule("eye")
 def _eye(call: Call) -> Any:
     sizes = {name: _as_new_size(call.named[name]) for name in ("n", "m") if name in call.named}
     return call.result(
@@ -198,12 +191,12 @@ def _eye(call: Call) -> Any:
 _EXTREMES = ("amax", "amin", "aminmax", "argmax", "argmin", "max", "min")
 
 
-def _lengths(sizes: Sizes) -> list[Array | None]:
+def lengths_of(sizes: Sizes) -> list[Array | None]:
     return [size.array() if size.known is None else None for size in sizes]
 
 
-@_rule(*_EXTREMES, "sum", "prod", "mean", "any", "all", "var", "var_mean", "std", "std_mean")
-@_rule("linalg_vector_norm", "logsumexp")
+@rule(*_EXTREMES, "sum", "prod", "mean", "any", "all", "var", "var_mean", "std", "std_mean")
+@rule("linalg_vector_norm", "logsumexp")
 def _reduce(call: Call) -> Any:
     lowering = _ops.lowering_for(call.op)
     if lowering is not None and lowering.is_elementwise:
@@ -219,16 +212,16 @@ def _reduce(call: Call) -> Any:
         x = VIEW_RULES["view."](aten.view.default, x, [-1])
         sizes = sizes_of(x)
     value = read(x)
-    with ignoring_padding(value.shape, _lengths(sizes)):
+    with ignoring_padding(value.shape, lengths_of(sizes)):
         results = call.run(self=value)
     return call.result(private.tree_map(lambda y: current().read(y).reshape(bounds_of(kept)), results), kept)
 
 
-@_rule("_softmax", "_log_softmax")
+@rule("_softmax", "_log_softmax")
 def _softmax(call: Call) -> Any:
     x, sizes = read(call.named["self"]), sizes_of(call.named["self"])
     dims = wrap_dims(call.named["dim"], x.ndim)
-    with ignoring_padding(x.shape, _lengths(sizes)):
+    with ignoring_padding(x.shape, lengths_of(sizes)):
         if call.name == "_log_softmax":
             return call.result(call.run(self=x), sizes)
         require_float("softmax", x)
@@ -239,18 +232,18 @@ def _softmax(call: Call) -> Any:
 def largest_of_rows(x: VaryingTensor) -> torch.Tensor:
     """Without a gradient, and -inf for an empty row, where `amax` raises."""
     value = read(x)
-    with ignoring_padding(value.shape, _lengths(x.sizes)):
+    with ignoring_padding(value.shape, lengths_of(x.sizes)):
         largest = value.reduce("max", [x.ndim - 1], keepdim=True)
     return new_tensor(largest, (*x.sizes[:-1], ONE), on_device=not x.is_cpu)
 
 
-@_rule("cumsum", "cumprod")
+@rule("cumsum", "cumprod")
 def _cumulative(call: Call) -> Any:
     """No element depends on those after it, so none depends on the padding."""
     return call.result(call.run(self=read(call.named["self"])), sizes_of(call.named["self"]))
 
 
-@_rule("native_layer_norm")
+@rule("native_layer_norm")
 def _layer_norm(call: Call) -> Any:
     x, sizes, rank = call.named["input"], sizes_of(call.named["input"]), len(call.named["normalized_shape"])
     if any(size.known is None for size in sizes[-rank:]):
@@ -259,11 +252,22 @@ def _layer_norm(call: Call) -> Any:
     return call.result(result, sizes), *call.result(moments, sizes[:-rank] + (ONE,) * rank)
 
 
+@rule("native_layer_norm_backward")
+def _layer_norm_backward(call: Call) -> Any:
+    """With zeros as their padding, the rows that are not there add nothing to the gradients of the weights."""
+    sizes, rank = sizes_of(call.named["input"]), len(call.named["normalized_shape"])
+    if any(size.known is None for size in sizes[-rank:]):
+        raise NotLoweredError
+    rows = {name: _fitted(call.named[name], sizes) for name in ("grad_out", "input", "mean", "rstd")}
+    of_input, *others = call.run(**{name: masked(read(call.named[name], own), own, 0) for name, own in rows.items()})
+    return None if of_input is None else call.result(of_input, sizes), *others
+
+
 _PRODUCTS = {"mm": "mk,kn,mn", "bmm": "bmk,bkn,bmn", "mv": "mk,k,m", "dot": "k,k,", "vdot": "k,k,"}
 _PRODUCTS |= {"addmm": _PRODUCTS["mm"], "baddbmm": _PRODUCTS["bmm"], "addmv": _PRODUCTS["mv"]}
 
 
-@_rule(*_PRODUCTS)
+@rule(*_PRODUCTS)
 def _multiply(call: Call) -> Any:
     *letters, result = _PRODUCTS[call.name].split(",")
     *addend, left, right = [name for name, value in call.named.items() if _is_tensor(value)]
@@ -283,7 +287,7 @@ def _multiply(call: Call) -> Any:
     return call.result(call.run(**twins), shape)
 
 
-@_rule("cat", "stack")
+@rule("cat", "stack")
 def _join(call: Call) -> Any:
     parts, dim = call.named["tensors"], call.named.get("dim", 0)
     if call.name == "stack":
@@ -313,7 +317,7 @@ def _join(call: Call) -> Any:
     return call.result(result, sizes)
 
 
-@_rule("flip")
+@rule("flip")
 def _flip(call: Call) -> Any:
     sizes = sizes_of(call.named["self"])
     flipped = current().read(call.run(self=read(call.named["self"])))
@@ -326,7 +330,7 @@ def _flip(call: Call) -> Any:
     return call.result(window(flipped, stretches, constant(0, flipped.dtype)) if stretches else flipped, sizes)
 
 
-@_rule("sort", "topk")
+@rule("sort", "topk")
 def _sort(call: Call) -> Any:
     """The order is stable, so padding that is as late in it as anything can be stays at the end."""
     x, sizes = read(call.named["self"]), list(sizes_of(call.named["self"]))
@@ -343,55 +347,9 @@ def _sort(call: Call) -> Any:
     return call.result(result, sizes)
 
 
-def _positions(index: torch.Tensor, size: Extent, dim: int, *, wraps: bool) -> Array:
-    """Checked against the true size. The padding repeats a position that is in range, if any is."""
-    if index.dtype in MASK_DTYPES or index.dtype.is_floating_point:
-        raise NotLoweredError
-    positions, sizes = read(index), sizes_of(index)
-    if positions.size:
-        with ignoring_padding(positions.shape, _lengths(sizes)):
-            positions = checked_position(positions, size, dim, wraps=wraps)
-    return masked(positions, sizes, 0)
-
-
-@_rule("embedding", "index_select", "index")
-def _take_rows(call: Call) -> Any:
-    source = "weight" if call.name == "embedding" else "self"
-    index, dim = call.named["index" if call.name == "index_select" else "indices"], call.named.get("dim", 0)
-    if call.name == "index":
-        given = [(k, part) for k, part in enumerate(index) if part is not None]
-        if len(given) != 1:
-            raise NotLoweredError
-        ((dim, index),) = given
-    sizes = sizes_of(call.named[source])
-    dim = wrap_dim(dim, len(sizes))
-    positions = _positions(index, sizes[dim], dim, wraps=call.name == "index")
-    changed: Any = {
-        "embedding": {"indices": positions},
-        "index_select": {"index": positions},
-        "index": {"indices": [None] * dim + [positions]},
-    }[call.name]
-    taken = sizes_of(index) or ((ONE,) if call.name == "index_select" else ())
-    return call.result(
-        call.run(**changed, **{source: read(call.named[source])}), sizes[:dim] + taken + sizes[dim + 1 :]
-    )
-
-
-@_rule("gather")
-def _gather(call: Call) -> Any:
-    x, index = call.named["self"], call.named["index"]
-    sizes, dim = sizes_of(x), wrap_dim(call.named["dim"], x.ndim)
-    if x.ndim != index.ndim:
-        raise NotLoweredError
-    for k, (size, count) in enumerate(zip(sizes, sizes_of(index), strict=True)):
-        if k != dim and (count.bound > size.bound or not count.compare("le", size).assume(True)):
-            raise NotLoweredError
-    return call.result(call.run(self=read(x), index=_positions(index, sizes[dim], dim, wraps=False)), sizes_of(index))
-
-
 def rule_for(op: private.OpOverload) -> Rule | None:
     schema, lowering = private.schema_of(op), _ops.lowering_for(op)
-    rule = RULES.get(schema.name.removesuffix("_") if schema.written else schema.name)
-    if rule is None and (torch.Tag.pointwise in op.tags or (lowering is not None and lowering.is_elementwise)):
-        rule = elementwise
-    return rule if not schema.written or rule in (elementwise, _put_by_mask) else None
+    found = RULES.get(schema.name.removesuffix("_") if schema.written else schema.name)
+    if found is None and (torch.Tag.pointwise in op.tags or (lowering is not None and lowering.is_elementwise)):
+        found = elementwise
+    return found if not schema.written or found in WRITING_RULES else None
