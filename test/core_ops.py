@@ -1,5 +1,7 @@
 """One call of each overload in ATen's core set."""
 
+import functools
+
 import torch
 from op_database import compare, on_device
 
@@ -13,8 +15,10 @@ OVERLOADS = {
 }
 
 
+@functools.cache
 def _arguments():
     """By overload, or else by op. An op that is in neither way here takes what its schema's types suggest."""
+    torch.manual_seed(0)
     x, image, volume = torch.rand(3, 4) + 0.1, torch.randn(2, 4, 6, 6), torch.randn(1, 2, 4, 4, 4)
     whole, positions, rows = torch.randint(9, [3, 4]), torch.randint(3, [3, 4]), torch.tensor([2, 0, 2])
     channel, pooled = torch.rand(4) + 0.5, torch.randn(2, 4, 3, 3)

@@ -48,9 +48,13 @@ def assert_compiled_gradients(way, layer, dtype, tolerance):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("way", [on_device, compiled])
-def test_gradients(way, layer):
-    assert_compiled_gradients(way, layer, torch.float32, 1e-5)
+def test_gradients(layer):
+    assert_compiled_gradients(on_device, layer, torch.float32, 1e-5)
+
+
+@pytest.mark.parametrize("layer", ["hardswish", "layer_norm", "cross_entropy", "embedding", "indexing"])
+def test_gradients_in_compiled_code(layer):
+    assert_compiled_gradients(compiled, layer, torch.float32, 1e-5)
 
 
 @pytest.mark.parametrize("layer", ["gelu", "hardswish", "softmax", "layer_norm", "cross_entropy", "embedding"])

@@ -1,5 +1,7 @@
 """A seeded sample of torch's database of ops, and each core op, on the device. scripts/survey-ops runs all of it."""
 
+import random
+
 import pytest
 import torch
 from core_ops import OVERLOADS, run_overload
@@ -11,7 +13,7 @@ import torch_ext as tx
 CORE_FALLBACKS = {"_fft_c2r", "_fft_r2c", "nonzero"}
 
 
-@pytest.mark.parametrize("op", entries(torch.float32), ids=lambda op: op.full_name)
+@pytest.mark.parametrize("op", random.Random(0).sample(entries(torch.float32), 120), ids=lambda op: op.full_name)
 def test_entry(op):
     outcome = run_entry(on_device, op, torch.float32, most_samples=1)
     allowed = [Status.REFUSED] if "sparse" in op.name else [Status.COMPILED, Status.FALLS_BACK]
