@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 import torch_ext as tx
 from torch_ext._ops import registry
 
-RANDOM = {"bernoulli", "exponential", "multinomial", "normal", "uniform"}
+RANDOM = {"bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal", "uniform"}
 # The size of what repeat_interleave gives depends on data.
 LOWERED = {name.partition(".")[0].strip("_") for name in registry._LOWERINGS} - RANDOM - {"repeat_interleave"}
 LOWERED |= {"nn.functional.pad", "nn.functional.layer_norm", "linalg.vector_norm", "matmul", "einsum"}
