@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
@@ -183,8 +183,8 @@ def composite(
 
         @functools.wraps(body)
         def op(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-            if dynamo.is_making_one_graph() and not side_effect:
-                return body(*args, **kwargs)
+            if dynamo.is_making_one_graph() and not definition.side_effect:
+                return cast(_Result, definition.body(*args, **kwargs))
             result: _Result = call_composite(definition, args, kwargs)
             return result
 
