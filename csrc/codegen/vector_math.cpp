@@ -55,8 +55,9 @@ class Math {
   Operand tanh(const Operand& x) {
     const Reduced reduced = reduce_by_ln2(at_most(abs(add(x, x)), 40));
     const Operand power = power_of_two(reduced.turns.as_integer);
-    const Operand grown = mul_add(power, reduced.expm1, sub(power, number(1)));
-    return intrinsic(out_, "copysign", {div(grown, add(grown, number(2))), x});
+    // exp(2|x|) - 1 over exp(2|x|) + 1. Each waits for the polynomial, and for nothing after it.
+    const Operand below = mul_add(power, reduced.expm1, sub(power, number(1)));
+    return div(intrinsic(out_, "copysign", {below, x}), mul_add(power, reduced.expm1, add(power, number(1))));
   }
 
   Operand log(const Operand& x) {
@@ -106,7 +107,9 @@ class Math {
     const Operand size = select(out_, compare(out_, "eq", bits("and", turns, 1), integer(0)),
                                 mul_add(mul(r, z), evaluate(kSin, z), r), mul_add(z, evaluate(kCos, z), number(1)));
     const Operand sign = bits("shl", bits("and", turns, 2), 8 * size_of(dtype_) - 2);
-    Operand result = as_float(instruction(out_, "xor", as_word(size), sign));
+    // A scalar would have to visit the integer registers to have its bit flipped.
+    Operand result = lanes_ == 1 ? mul(size, as_float(instruction(out_, "or", as_word(number(1)), sign)))
+                                 : as_float(instruction(out_, "xor", as_word(size), sign));
     if (!is_cosine) result = where("oeq", x, 0, x, result);
 
     return or_library(compare(out_, "ule", abs(x), number(pick(1e5, 1e9))), result, name, {x});
@@ -233,8 +236,13 @@ class Math {
 
   Operand evaluate(const Polynomial& polynomial, const Operand& x) {
     const std::vector<double>& coefficients = is_single_ ? polynomial.float32 : polynomial.float64;
-    Operand sum = number(coefficients[0]);
-    for (size_t k = 1; k < coefficients.size(); ++k) sum = mul_add(sum, x, number(coefficients[k]));
+    const auto pair_at = [&](size_t k) { return mul_add(number(coefficients[k]), x, number(coefficients[k + 1])); };
+    // Two terms at a time, which halves the chain that a loop over scalars waits for.
+    const size_t count = coefficients.size();
+    if (count == 3) return mul_add(pair_at(0), x, number(coefficients[2]));
+    const Operand square = mul(x, x);
+    Operand sum = count % 2 ? number(coefficients[0]) : pair_at(0);
+    for (size_t k = 2 - count % 2; k < count; k += 2) sum = mul_add(sum, square, pair_at(k));
     return sum;
   }
 
