@@ -356,9 +356,9 @@ def test_failure_loses_only_what_depends_on_it(device):
 
 def test_a_program_that_never_syncs(device):
     x = torch.zeros(4, device=device)
-    for _ in range(200_000):
+    for _ in range(1_000_000):
         x = x + 1.0
-    assert x.tolist() == [200_000] * 4
+    assert x.tolist() == [1_000_000] * 4
     assert tx.metrics.counter("executions") >= 2 * tx.metrics.counter("compiles") > 2
 
 

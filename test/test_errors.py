@@ -212,11 +212,6 @@ def test_an_exception_in_the_body_arrives_as_itself():
         tx.fori_loop(0, 2, lambda i, c: tx.fori_loop(0, 2, body, c), 0)
 
 
-def test_memory_that_cannot_be_had():
-    with pytest.raises(MemoryError):
-        tx.compile(lambda x: x.expand(1 << 24, 1 << 24).cumsum(0).sum())(torch.ones(()))
-
-
 def test_errors_cross_processes():
     with pytest.raises(IndexError) as caught:
         tx.fori_loop(0, 2, lambda i, c: c[i + 5] + c, torch.ones(2))

@@ -5,8 +5,8 @@ import random
 
 import pytest
 import torch
+from fuzzing.smooth_programs import random_program
 from oracle import Python, assert_same
-from random_programs import random_program
 
 import torch_ext as tx
 

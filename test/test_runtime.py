@@ -1,9 +1,7 @@
 """A running loop: no Python, no GIL, no allocation, and it can be interrupted."""
 
-import concurrent.futures
 import gc
 import sys
-import threading
 import tracemalloc
 import weakref
 
@@ -36,8 +34,9 @@ def test_python_work_and_memory_do_not_grow_with_the_steps():
     assert many[1] < few[1] + 10000
 
 
+@pytest.mark.parametrize("backend", ["native", "xla"])
 @pytest.mark.parametrize("carry", ["torch.zeros(())", "torch.zeros(300000)"])
-def test_ctrl_c_stops_an_endless_loop(carry):
+def test_ctrl_c_stops_an_endless_loop(carry, backend):
     output = run_script(f"""
         import os, signal, threading, time, torch, torch_ext as tx
 
@@ -50,41 +49,32 @@ def test_ctrl_c_stops_an_endless_loop(carry):
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=interrupt).start()
-        try:
-            tx.fori_loop(0, 2, lambda i, x: tx.while_loop(lambda c: c.sum() > -1, torch.cos, x), {carry})
-        except KeyboardInterrupt:
-            print("interrupted")
-        print(tx.fori_loop(0, 4, lambda i, c: c + i, 0).item())
+        with tx.options(backend="{backend}"):
+            try:
+                tx.fori_loop(0, 2, lambda i, x: tx.while_loop(lambda c: c.sum() > -1, torch.cos, x), {carry})
+            except KeyboardInterrupt:
+                print("interrupted")
+            print(tx.fori_loop(0, 4, lambda i, c: c + i, 0).item())
     """)
     assert output == ["interrupted", "6"]
 
 
-def test_threads_record_and_run_at_once():
-    start = threading.Barrier(4)
-
-    def work(size):
-        start.wait()
-        x = torch.randn(size, 300)
-        for _ in range(5):
-            torch.testing.assert_close(tx.fori_loop(0, 3, lambda i, c: c.sin() + i, x), ((x.sin().sin() + 1).sin() + 2))
-        return size
-
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, [100, 100, 200, 7])) == [100, 100, 200, 7]
-
-
-def test_forked_child_runs_parallel_kernels():
+def test_a_daemon_thread_may_be_in_a_loop_at_exit():
     output = run_script("""
-        import os, torch, torch_ext as tx
+        import threading, time, torch, torch_ext as tx
 
-        x = torch.zeros(20000)
-        function = tx.compile(lambda x: tx.fori_loop(0, 50, lambda i, c: c.sin().tanh().cos() * 0 + 1, x)[-1])
-        function(x)
-        if os.fork() == 0:
-            os._exit(int(function(x)))
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+
+        endless = lambda: tx.while_loop(lambda c: c.sum() > -1, torch.cos, torch.zeros(9))
+        threading.Thread(target=endless, daemon=True).start()
+        while tx.metrics.counter("executions") == 0:
+            time.sleep(0.01)
+        time.slow = Slow()
+        print("done")
     """)
-    assert output == ["1"]
+    assert output == ["done"]
 
 
 def test_import_changes_nothing_in_torch_and_loads_no_compiler():

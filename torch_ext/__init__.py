@@ -1,5 +1,8 @@
 """Compile PyTorch loops to one native program."""
 
+from torch_ext import _supported  # noqa: F401 (first, as the others would fail on an old torch)
+
+# isort: split
 from torch_ext import debug, kernel, layout, metrics, planner, sharding
 from torch_ext._compile import compile
 from torch_ext._composites import linear_algebra as _linear_algebra  # noqa: F401 (it registers lowerings)

@@ -17,6 +17,7 @@ from torch_ext._device.storage import is_on_device
 from torch_ext._errors import ArgumentError, UnsupportedError, line_text, user_line
 from torch_ext._function import RecordedFunction, record_function
 from torch_ext._layout.ops import clone_in_layout
+from torch_ext._locks import fork_safe
 from torch_ext._options import current_options
 from torch_ext._record.recording import active
 from torch_ext._record.sources import Captured, shardings
@@ -129,7 +130,7 @@ class _Recordings:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._by_signature: collections.OrderedDict[Hashable, list[_Variant]] = collections.OrderedDict()
 
     @dynamo.never_traced

@@ -30,6 +30,10 @@ class Error(RuntimeError):
         # The subclasses are not exported, so pickle cannot find them by name.
         return _rebuild, (type(self).__name__, self.args)
 
+
+class Mistake(Error):
+    """What the package itself raises."""
+
     @classmethod
     def at(cls, cause: str, *advice: str, line: _C.SourceLine | None = None) -> "Error":
         """The error whose first line is the cause and the user's line, followed by details and the remedy."""
@@ -37,66 +41,75 @@ class Error(RuntimeError):
 
 
 def _rebuild(name: str, arguments: tuple[object, ...]) -> object:
-    return globals().get(name, Error)(*arguments)
+    kinds = [Error]
+    for kind in kinds:
+        if kind.__name__ == name:
+            return kind(*arguments)
+        kinds += kind.__subclasses__()
+    return Error(*arguments)
 
 
-class ArgumentError(Error, ValueError):
+class ArgumentError(Mistake, ValueError):
     """A function of torch_ext was given something that it does not take."""
 
 
-class OperandError(Error):
+class OperandError(Mistake):
     """A torch op was given operands that it does not take."""
 
 
-class CarryMismatchError(Error):
+class CarryMismatchError(Mistake):
     """A body does not return what it was given, or two branches return different things."""
 
 
-class DataDependenceError(Error):
+class DataDependenceError(Mistake):
     """Python asked for a value that exists only when the program runs."""
 
 
-class StateError(Error):
+class StateError(Mistake):
     """A body changes Python state, or a recorded value is used after its loop."""
 
 
-class AliasError(Error):
+class AliasError(Mistake):
     """Memory is written under one name and used under another."""
 
 
-class UnsupportedError(Error, NotImplementedError):
+class UnsupportedError(Mistake, NotImplementedError):
     """Valid torch code that torch_ext cannot compile."""
 
 
-class CompositeError(Error, ValueError):
+class CompositeError(Mistake, ValueError):
     """A composite or a lowering of one is defined or called wrongly."""
 
 
-class MissingExtraError(Error, ImportError):
+class LimitError(Mistake):
+    """A program is larger than torch_ext compiles."""
+
+
+class MissingExtraError(Mistake, ImportError):
     pass
 
 
-class LostValueError(Error):
+class LostValueError(Mistake):
     """A tensor on the device has no value, because the work that was to compute it failed."""
 
 
-class IndexRangeError(Error, IndexError):
+class IndexRangeError(Mistake, IndexError):
     pass
 
 
-class DivisionByZeroError(Error, ZeroDivisionError):
+class DivisionByZeroError(Mistake, ZeroDivisionError):
     pass
 
 
-class LinearAlgebraError(Error, torch.linalg.LinAlgError):  # type: ignore[misc, name-defined]
+class LinearAlgebraError(Mistake, torch.linalg.LinAlgError):  # type: ignore[misc, name-defined]
     """A matrix is singular, is not positive-definite, or is not finite."""
 
 
-class NumberRangeError(Error, OverflowError):
+class NumberRangeError(Mistake, OverflowError):
     """A number does not fit the type that must hold it."""
 
 
-class AllocationError(Error):
+class AllocationError(Mistake):
     """A buffer cannot be placed: its size depends on a loop variable, or its memory is too small."""
 
 

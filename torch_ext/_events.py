@@ -5,12 +5,14 @@ import os
 import sys
 import threading
 
+from torch_ext._locks import fork_safe
+
 COUNTERS = ("traces", "compiles", "executions", "fallbacks")
 REPORTED = (*COUNTERS, "composites")
 # Reasons name source lines, which a program that generates code has without end.
 _MAX_REASONS = 1000
 
-lock = threading.Lock()
+lock = fork_safe(threading.Lock())
 totals: collections.Counter[str] = collections.Counter()
 reasons: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from types import EllipsisType
@@ -17,6 +18,7 @@ class Options(NamedTuple):
     loop_allocations: str = "relax"
     l1_bytes: int | None = None
     eager: bool = False
+    checks_memory: bool = os.environ.get("TORCH_EXT_CHECK", "") not in ("", "0")
 
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -49,6 +51,15 @@ def _private_cache_bytes() -> int:
 def local_capacity() -> int:
     """The bytes of local memory that each thread has."""
     return current_options().l1_bytes or _private_cache_bytes()
+
+
+@contextlib.contextmanager
+def overridden(**changes: Any) -> Iterator[None]:
+    token = _current.set(current_options()._replace(**changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 @contextlib.contextmanager
@@ -85,8 +96,5 @@ def options(
         if l1_bytes is not None and not (type(l1_bytes) is int and 0 < l1_bytes < 2**63):
             raise ArgumentError.at(f"l1_bytes cannot be {l1_bytes!r}", "Give a positive int, or None.")
         changes["l1_bytes"] = l1_bytes
-    token = _current.set(current_options()._replace(**changes))
-    try:
+    with overridden(**changes):
         yield
-    finally:
-        _current.reset(token)

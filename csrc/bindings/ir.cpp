@@ -25,6 +25,7 @@ void bind_builder(py::module_& module) {
   py::class_<Builder>(module, "Builder")
       .def(py::init<>())
       .def_property_readonly("depth", &Builder::depth)
+      .def_property_readonly("size", &Builder::size)
       .def(
           "set_line", [](Builder& builder, const std::shared_ptr<SourceLine>& line) { builder.location = line; },
           "line"_a)

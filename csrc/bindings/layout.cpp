@@ -118,13 +118,6 @@ void bind_layout(py::module_ module) {
   });
   module.def("tile", &convert<true>, "type"_a, "strides"_a, "plain"_a, "stored"_a, "threads"_a);
   module.def("untile", &convert<false>, "type"_a, "strides"_a, "stored"_a, "plain"_a, "threads"_a);
-  module.def(
-      "with_local_bytes",
-      [](Target target, int64_t bytes) {
-        target.local_bytes = bytes;
-        return target;
-      },
-      "target"_a, "bytes"_a);
 }
 
 }  // namespace tx::bindings

@@ -9,6 +9,7 @@
 #include "lowering/lowering_context.h"
 #include "passes/pipeline.h"
 #include "stablehlo/export.h"
+#include "stablehlo/interruptible_loops.h"
 #include "stablehlo/syntax.h"
 
 namespace tx::bindings {
@@ -34,15 +35,25 @@ void bind_lowering(py::module_& module) {
 
   module.def("substitute", &substitute, "values"_a, "substitutions"_a);
   module.def("depend_on", &depend_on, "values"_a, "sources"_a);
+  module.def("larger_than", &larger_than, "values"_a, "bytes"_a);
 
   py::class_<Target>(module, "Target")
-      .def(py::init<int, int, bool, bool>(), "vector_bytes"_a, "vector_registers"_a, "has_fma"_a, "has_avx512"_a);
+      .def(py::init<int, int, bool, bool>(), "vector_bytes"_a, "vector_registers"_a, "has_fma"_a, "has_avx512"_a)
+      .def(
+          "with_options",
+          [](Target target, int64_t local_bytes, bool checks_memory) {
+            target.local_bytes = local_bytes;
+            target.checks_memory = checks_memory;
+            return target;
+          },
+          "local_bytes"_a, "checks_memory"_a);
 
   py::class_<kernel::Program>(module, "Program")
       .def_readonly("arena_bytes", &kernel::Program::arena_bytes)
       .def("text", [](const kernel::Program& program) { return kernel::print(program); })
       .def("llvm_ir", &codegen::emit_program, "target"_a, py::call_guard<py::gil_scoped_release>());
 
+  module.attr("POLL_HANDLER") = stablehlo::kPollHandler;
   using stablehlo::BackendModule;
   py::class_<BackendModule>(module, "XlaModule")
       .def_readonly("text", &BackendModule::text)
@@ -60,7 +71,8 @@ void bind_lowering(py::module_& module) {
       .def("text", [](const Computation& computation) { return print(computation); })
       .def("dot", &to_dot)
       .def("outline", &outline)
-      .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, py::call_guard<py::gil_scoped_release>())
+      .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, "is_interruptible"_a,
+           py::call_guard<py::gil_scoped_release>())
       .def("stablehlo", &stablehlo::export_text, "inline_composites"_a, py::call_guard<py::gil_scoped_release>())
       .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true), "policy"_a.none(true),
            py::call_guard<py::gil_scoped_release>());

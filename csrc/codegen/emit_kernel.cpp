@@ -189,8 +189,21 @@ class KernelEmitter {
     return result;
   }
 
-  void masked_store(const Instruction& access, const Operand& offset, const Operand& value, const Operand& mask) {
+  Operand hidden(const Operand& mask) {
+    const std::string bits = str("i", mask.lanes);
+    std::string word = out_.assign("bitcast " + mask.typed() + " to " + bits);
+    if (mask.lanes < 64) word = out_.assign(str("zext ", bits, " ", word, " to i64"));
+    word = out_.assign(opaque("i64", word));
+    if (mask.lanes < 64) word = out_.assign("trunc i64 " + word + " to " + bits);
+    return out_.assign(str("bitcast ", bits, " ", word, " to ", mask.type()), mask.dtype, mask.lanes);
+  }
+
+  void masked_store(const Instruction& access, const Operand& offset, const Operand& value, Operand mask) {
     const bool contiguous = is_contiguous(access, offset);
+    // LLVM 22 joins a narrowing to an AVX-512 store. If it then sees that one lane is active, it stores that lane
+    // without the narrowing, over the bytes that follow.
+    const bool may_be_narrowed = !is_float(value.dtype) && size_of(value.dtype) < 8 && access.lanes > 1;
+    if (may_be_narrowed && contiguous && out_.module.target.has_avx512) mask = hidden(mask);
     const std::string suffix = type_suffix(value.dtype, value.lanes);
     out_.call("void",
               contiguous ? "llvm.masked.store." + suffix + ".p0"

@@ -15,6 +15,8 @@ using runtime::Services;
 // A loop asks the runtime about interrupts after about this much work.
 constexpr int64_t kCyclesBetweenPolls = 1 << 20;
 constexpr int64_t kHeapCycles = 100;
+// LLVM takes time quadratic in the length of a basic block.
+constexpr int64_t kStatementsPerBlock = 128;
 
 class ProgramEmitter {
  public:
@@ -30,10 +32,12 @@ class ProgramEmitter {
         heap_variables_[static_cast<BufferId>(id)] = out_.allocate("ptr", 8);
       }
     }
+    // LLVM would look at all the uses of a variable each time that it rewrites one, which is quadratic.
+    out_.line("%table = " + opaque("ptr", "%table_memory"));
     poll_budget_ = out_.allocate("i64", 8);
     out_.line(str("store i64 ", kCyclesBetweenPolls, ", ptr ", poll_budget_));
     emit(program_.body);
-    out_.allocate(str("[", table_size_, " x ptr]"), 64, "%table");
+    out_.allocate(str("[", table_size_, " x ptr]"), 64, "%table_memory");
     out_.line("ret i32 0");
     out_.label("failed");
     out_.line("ret i32 1");
@@ -44,11 +48,19 @@ class ProgramEmitter {
  private:
   // Returns the cycles of one pass, loops inside it aside.
   int64_t emit(const Block& block) {
-    int64_t cycles = 1;
+    int64_t cycles = 1, statements = 0;
     for (const Statement& statement : block) {
       match(statement, [&](const auto& part) { cycles += emit(part); });
+      if (++statements % kStatementsPerBlock == 0) start_basic_block();
     }
     return std::min(cycles, kCyclesBetweenPolls);
+  }
+
+  // By a branch that LLVM cannot see is always taken.
+  void start_basic_block() {
+    const std::string next = out_.fresh("next"), count = out_.assign(opaque("i64", str(++basic_blocks_)));
+    out_.branch(out_.assign("icmp ne i64 " + count + ", 0"), next, "failed", /*false_is_rare=*/true);
+    out_.label(next);
   }
 
   // Made anew at each use, since a function with thousands of live pointers is slow to compile.
@@ -211,6 +223,20 @@ class ProgramEmitter {
     return kHeapCycles;
   }
 
+  int64_t emit(const Inspect& inspect) {
+    if (guarded_buffers_.empty()) {
+      Ints words;
+      for (const auto& [id, offset, bytes, lower, upper] : program_.guarded) {
+        words.insert(words.end(), {id, offset, bytes, lower, upper});
+      }
+      guarded_buffers_ = define_words(words);
+    }
+    call_service(
+        out_, offsetof(Services, inspect),
+        str(", ptr %arena, ptr ", guarded_buffers_, ", i64 ", program_.guarded.size(), ", i64 ", inspect.moment));
+    return kHeapCycles;
+  }
+
   int64_t emit(const HostCall& call) {
     fill_table(pointers(call.buffers));
     call_service(out_, offsetof(Services, call),
@@ -277,7 +303,8 @@ class ProgramEmitter {
   FunctionWriter out_;
   std::vector<std::string> pointers_;               // of the buffers in registers, and of those in a ring
   std::map<BufferId, std::string> heap_variables_;  // where the pointer of each is kept
-  std::string poll_budget_;
+  std::string poll_budget_, guarded_buffers_;
+  int64_t basic_blocks_ = 0;
   size_t table_size_ = 1;  // %table passes pointers to kernels and services
 };
 

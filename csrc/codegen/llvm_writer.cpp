@@ -40,6 +40,10 @@ std::string shuffle_mask(const Ints& lanes) {
              ">");
 }
 
+std::string opaque(const std::string& type, const std::string& value) {
+  return str("call ", type, " asm \"\", \"=r,0\"(", type, " ", value, ") memory(none) nounwind willreturn");
+}
+
 std::string ModuleWriter::finish() const {
   std::string text = definitions_;
   for (const std::string& declaration : declarations_) text += declaration + "\n";

@@ -29,6 +29,8 @@ std::string type_suffix(DType dtype, int lanes);
 Operand constant(Bits bits, DType dtype, int lanes = 1);
 // <i32 a, i32 b, ...> with its type.
 std::string shuffle_mask(const Ints& lanes);
+// An instruction that gives this integer or pointer, and hides from LLVM where it comes from. It takes no time.
+std::string opaque(const std::string& type, const std::string& value);
 
 class ModuleWriter {
  public:

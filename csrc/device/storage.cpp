@@ -1,5 +1,7 @@
 #include "device/storage.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <mutex>
@@ -24,6 +26,9 @@ struct Table {
 
 // Never destroyed, as tensors may outlive static objects.
 Table& table = *new Table;
+// A forked child must not find the mutex held.
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { table.mutex.lock(); }, [] { table.mutex.unlock(); }, [] { table.mutex.unlock(); });
 std::atomic<int64_t> nodes_after_sync = 0;
 
 }  // namespace

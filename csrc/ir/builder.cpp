@@ -9,7 +9,7 @@
 
 namespace tx {
 
-std::shared_ptr<Node> Builder::start(Op op, Values operands, Attributes attributes, int depth) const {
+std::shared_ptr<Node> Builder::start(Op op, Values operands, Attributes attributes, int depth) {
   static std::atomic<uint64_t> clock;
   auto node = std::make_shared<Node>();
   node->op = op;
@@ -18,6 +18,7 @@ std::shared_ptr<Node> Builder::start(Op op, Values operands, Attributes attribut
   node->location = location;
   node->depth = depth;
   node->stamp = ++clock;
+  ++size_;
   if (kind_of(op) != OpKind::Control && kind_of(op) != OpKind::Effect) {
     node->types.push_back(infer_type(op, node->operands, node->attributes));
   }

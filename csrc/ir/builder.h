@@ -29,16 +29,18 @@ class Builder {
   NodePtr composite(Values operands, Attributes attributes, Values arguments, std::vector<Region> regions);
 
   int depth() const { return static_cast<int>(effects_.size()) - 1; }
+  int64_t size() const { return size_; }  // the nodes that it has made
   // Hands over the effects recorded so far in the innermost region.
   std::vector<NodePtr> take_effects();
 
   Location location;  // given to each new node
 
  private:
-  std::shared_ptr<Node> start(Op op, Values operands, Attributes attributes, int depth) const;
+  std::shared_ptr<Node> start(Op op, Values operands, Attributes attributes, int depth);
   NodePtr finish_control(std::shared_ptr<Node> node, std::vector<Region> regions);
 
   std::vector<std::vector<NodePtr>> effects_;  // of each open region
+  int64_t size_ = 0;
 };
 
 }  // namespace tx

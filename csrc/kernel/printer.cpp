@@ -119,6 +119,7 @@ void print_block(const Block& block, const std::string& indent, std::string& tex
         [&](const Check& check) { text += str("check b", check.flag, "\n"); },
         [&](const Allocate& allocate) { text += str("allocate b", allocate.buffer, "[b", allocate.elements, "]\n"); },
         [&](const Free& free) { text += str("free b", free.buffer, "\n"); },
+        [&](const Inspect& inspect) { text += str("inspect at moment ", inspect.moment, "\n"); },
         [&](const HostCall& call) { text += str("call ", call.name, "(", names(call.buffers), ")\n"); },
         [&](const AtenCall& call) { text += str(call.name, "(", names(call.buffers), ")\n"); },
         [&](const Tile& tile) {

@@ -6,6 +6,7 @@
 
 #include "kernel/kernel.h"
 #include "layout/transfers.h"
+#include "runtime/guards.h"
 
 namespace tx::kernel {
 
@@ -137,8 +138,13 @@ struct Free {
   BufferId buffer;
 };
 
+// In the checking mode, has the runtime look at the arena. See runtime/guards.h.
+struct Inspect {
+  mutable int64_t moment = 0;  // the planner sets it
+};
+
 struct Statement : std::variant<Launch, Loop, Branch, Check, HostCall, MatrixProduct, AtenCall, Ordering, Tile,
-                                StreamedLaunch, Allocate, Free> {
+                                StreamedLaunch, Allocate, Free, Inspect> {
   using variant::variant;
 };
 
@@ -147,6 +153,8 @@ struct Program {
   std::vector<Kernel> kernels;  // all different
   Block body;
   int64_t arena_bytes = 0;
+  bool is_guarded = false;
+  std::vector<runtime::GuardedBuffer> guarded;
 };
 
 // For std::visit.

@@ -11,4 +11,7 @@ Values substitute(const Values& values, const std::vector<std::pair<Value, Value
 // For each of `values`, whether it is, or is computed from, a result of the same node as one of `sources`.
 std::vector<bool> depend_on(const Values& values, const Values& sources);
 
+// The nodes behind `values` that compute a value of more than `bytes`, or hold a region that does.
+Values larger_than(const Values& values, int64_t bytes);
+
 }  // namespace tx

@@ -6,6 +6,7 @@
 #include "kernel/printer.h"
 #include "layout/ops.h"
 #include "passes/passes.h"
+#include "planner/guard_storage.h"
 #include "planner/plan_storage.h"
 
 namespace tx {
@@ -35,6 +36,7 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
   step("fuse_multiply_adds", fuse_multiply_adds(computation));
 
   kernel::Program program = kernel::build_program(computation, target, policy);
+  if (target.checks_memory) planner::guard_storage(program);
   planner::plan_storage(program, target.local_bytes);
   if (log) log("plan_storage", kernel::print(program));
   return program;

@@ -44,6 +44,7 @@ class Lifetimes {
           [&](const AtenCall& call) { use(call.buffers); },
           [&](const Ordering& ordering) { use({ordering.keys, ordering.positions}); },
           [&](const Allocate& allocate) { use({allocate.elements}); }, [](const Free&) {},
+          [&](const Inspect& inspect) { inspect.moment = now_; },
           [&](const Tile& tile) { use({tile.stored, tile.plain.buffer}); },
           [&](const StreamedLaunch& launch) {
             for (const StreamInput& input : launch.inputs) use({input.source, input.storage});
@@ -109,7 +110,8 @@ Temporaries find_temporaries(const Program& program) {
     const auto [lower, upper] = lifetimes.intervals[id];
     if (buffer.space != Space::Arena || lower < 0) continue;
     temporaries.ids.push_back(id);
-    temporaries.requests.push_back({lower, upper, align_up(buffer.type.bytes(), kArenaAlignment), kArenaAlignment});
+    const int64_t bytes = buffer.type.bytes() + (program.is_guarded ? 2 * runtime::kGuardBytes : 0);
+    temporaries.requests.push_back({lower, upper, align_up(bytes, kArenaAlignment), kArenaAlignment});
   }
   return temporaries;
 }
@@ -122,7 +124,13 @@ void plan_storage(Program& program, int64_t local_capacity) {
   plan_local(program, find_tenants(program), local_capacity);
   const auto [ids, requests] = find_temporaries(program);
   const Packing packing = pack_temporaries(requests);
-  for (size_t k = 0; k < ids.size(); ++k) program.buffers[ids[k]].offset = packing.offsets[k];
+  for (size_t k = 0; k < ids.size(); ++k) {
+    Buffer& buffer = program.buffers[ids[k]];
+    buffer.offset = packing.offsets[k];
+    if (!program.is_guarded) continue;
+    buffer.offset += runtime::kGuardBytes;
+    program.guarded.push_back({ids[k], buffer.offset, buffer.type.bytes(), requests[k].lower, requests[k].upper});
+  }
   program.arena_bytes = packing.height;
 }
 

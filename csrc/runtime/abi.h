@@ -32,6 +32,8 @@ struct Services {
   // See kernel/describe_moves.h.
   int (*tile)(Services*, void* const* buffers, const int64_t* description);
   int (*stream)(Services*, void* const* buffers, const int64_t* description);
+  // `buffers`: `count` of GuardedBuffer. See guards.h.
+  int (*inspect)(Services*, void* arena, const void* buffers, int64_t count, int64_t moment);
 };
 
 using Entry = int (*)(void* const* pointers, void* arena, Services* services);

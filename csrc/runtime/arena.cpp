@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <new>
 #include <utility>
 
 #include "ir/type.h"
@@ -25,7 +24,7 @@ Arena::Arena(int64_t bytes) : block_(std::exchange(kept, {})) {
   const int64_t page = bytes >= kHugePageBytes / 4 ? kHugePageBytes : kPageBytes;
   const int64_t rounded = round_up(bytes, page);
   block_.memory.reset(std::aligned_alloc(page, rounded));
-  if (!block_.memory) throw std::bad_alloc();
+  if (!block_.memory) throw OutOfMemory(bytes);
   block_.bytes = rounded;
 #ifdef MADV_HUGEPAGE
   if (page == kHugePageBytes) madvise(block_.memory.get(), rounded, MADV_HUGEPAGE);

@@ -3,8 +3,21 @@
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
+#include <new>
+#include <string>
 
 namespace tx::runtime {
+
+// Python sees a MemoryError with this text.
+class OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(int64_t bytes)
+      : text_("there is not enough memory for the " + std::to_string(bytes) + " bytes of a program's temporaries") {}
+  const char* what() const noexcept override { return text_.c_str(); }
+
+ private:
+  std::string text_;
+};
 
 // The memory for one run's temporaries. Each thread keeps its last arena, if that is of moderate size, so
 // that a repeated call neither allocates nor faults pages in.

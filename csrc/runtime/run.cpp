@@ -10,6 +10,7 @@
 #include "ir/error.h"
 #include "runtime/arena.h"
 #include "runtime/aten.h"
+#include "runtime/guards.h"
 #include "runtime/heap.h"
 #include "runtime/moves.h"
 #include "runtime/ordering.h"
@@ -31,6 +32,7 @@ struct Run : Services {
   std::exception_ptr failure;  // the first
   Clock::time_point last_interrupt_check;
   Heap heap;
+  Guards guards;
   Team team;
   int threads = 0;
 
@@ -139,11 +141,18 @@ int release(Services* services, void* memory) {
   return guarded(services, [&](Run& run) { run.heap.release(memory); });
 }
 
+int inspect(Services* services, void* arena, const void* buffers, int64_t count, int64_t moment) {
+  return guarded(services, [&](Run& run) {
+    run.guards.inspect(arena, static_cast<const GuardedBuffer*>(buffers), count, moment);
+  });
+}
+
 }  // namespace
 
 void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host) {
   const Arena arena(arena_bytes);
-  Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release, call_aten, tile_buffer, stream},
+  Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release, call_aten, tile_buffer, stream,
+           inspect},
           host};
   if (entry(pointers, arena.memory(), &run) == 0) return;
   TX_ASSERT(run.failure, "a program failed without a reason");

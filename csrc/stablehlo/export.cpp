@@ -6,6 +6,7 @@
 #include "ir/error.h"
 #include "ir/verifier.h"
 #include "passes/passes.h"
+#include "stablehlo/interruptible_loops.h"
 #include "stablehlo/legalise.h"
 #include "stablehlo/primitives.h"
 #include "stablehlo/syntax.h"
@@ -204,9 +205,11 @@ std::string export_text(const Computation& computation, bool inline_composites) 
   return Exporter(inline_composites, "").run(computation).text;
 }
 
-BackendModule export_for_backend(const Computation& original, const std::string& callback_target) {
+BackendModule export_for_backend(const Computation& original, const std::string& callback_target,
+                                 bool is_interruptible) {
   // Hoisting is left to XLA, which would store in full a broadcast that it finds outside the loop.
   Computation computation = simplify(resolve_composites(original, "xla"));
+  if (is_interruptible) computation = make_loops_interruptible(computation);
   const bool has_status = computation.body.has_effects();
   if (has_status) computation = simplify(thread_status(computation));
   BackendModule module = Exporter(true, callback_target).run(computation);

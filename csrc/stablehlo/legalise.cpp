@@ -10,6 +10,41 @@
 namespace tx::stablehlo {
 namespace {
 
+// Whether XLA may find that the op changes only the shape or the order in which memory is read.
+bool may_move_nothing(const Value& value) {
+  const Op op = value.op();
+  const bool can_be_free = op == Op::Reshape || op == Op::Transpose || op == Op::Broadcast || op == Op::Reduce ||
+                           op == Op::Reverse || op == Op::Slice || op == Op::Cumulative;
+  return can_be_free && value.type().elements() == value.operand(0).type().elements();
+}
+
+Value memory_of(Value value) {
+  while (may_move_nothing(value)) value = Value(value.operand(0));
+  return value;
+}
+
+// XLA updates in place, and keeps an update that reads its destination out of the same loop. But it does not see
+// that the two are one if either has been reshaped, and then `x[1:] = x[:-1].clone()` smears the first element.
+bool reads_under_another_shape(const Value& update, const Value& destination) {
+  if (update.type().elements() <= 1) return false;
+  const Value memory = memory_of(destination);
+  ValueSet seen = {update};
+  for (Values pending = {update}; !pending.empty();) {
+    const Value value = std::move(pending.back());
+    pending.pop_back();
+    if (memory_of(value) == memory) {
+      if (value != destination || destination != memory) return true;
+      continue;
+    }
+    const bool is_fusible = value.node->regions.empty() && value.op() != Op::Dot && value.type().elements() > 1;
+    if (!is_fusible || value.node->stamp < memory.node->stamp) continue;
+    for (const Value& operand : value.node->operands) {
+      if (seen.insert(operand).second) pending.push_back(operand);
+    }
+  }
+  return false;
+}
+
 class Legaliser : public Rewriter {
  public:
   explicit Legaliser(bool inline_composites) : inline_composites_(inline_composites) {}
@@ -32,10 +67,14 @@ class Legaliser : public Rewriter {
         if (is_float(operands[0].dtype()) && is_integer(type.dtype) && size_of(type.dtype) < 4) {
           operands[0] = builder_.emit(Op::Convert, operands, {.dtype = DType::Int64});
         }
+        // XLA turns a product with a converted bool into a select, which makes 0 of NaN * 0.
+        if (operands[0].dtype() == DType::Bool && !is_integer(type.dtype) && type.dtype != DType::Bool) {
+          operands[0] = builder_.emit(Op::Convert, operands, {.dtype = DType::Int8});
+        }
         break;
       case Op::UpdateSlice:
         if (product(node.attributes.steps) != 1) return strided_update(node, operands);
-        break;
+        return dense_update(std::move(operands));
       case Op::Window: return padded_window(builder_, node, operands);
       case Op::UpdateWindow: return without_steps(padded_update(builder_, node, operands));
       case Op::Scatter:
@@ -63,10 +102,12 @@ class Legaliser : public Rewriter {
 
   Value apply(Op op, const Value& left, const Value& right) { return builder_.emit(op, {left, right}); }
 
-  Value like(const Value& model, double number) {
-    const Value scalar = builder_.constant(bits_of(number, model.dtype()), model.dtype());
-    return model.shape().empty() ? scalar : builder_.emit(Op::Broadcast, {scalar}, {.shape = model.shape()});
+  Value filled(DType dtype, const Shape& shape, double number) {
+    const Value scalar = builder_.constant(bits_of(number, dtype), dtype);
+    return shape.empty() ? scalar : builder_.emit(Op::Broadcast, {scalar}, {.shape = shape});
   }
+
+  Value like(const Value& model, double number) { return filled(model.dtype(), model.shape(), number); }
 
   Value evaluate(const Polynomial& polynomial, const Value& x) {
     const std::vector<double>& coefficients = x.dtype() == DType::Float32 ? polynomial.float32 : polynomial.float64;
@@ -132,7 +173,22 @@ class Legaliser : public Rewriter {
       repeated = builder_.emit(Op::Select, {is_hit, repeated, before});
     }
     operands[1] = repeated;
-    return builder_.emit(Op::UpdateSlice, operands, {.steps = ones});
+    return dense_update(std::move(operands));
+  }
+
+  // Where XLA would overwrite what it has yet to read, the result is selected instead.
+  Value dense_update(Values operands) {
+    const Attributes attributes{.steps = Ints(operands[0].shape().size(), 1)};
+    if (!reads_under_another_shape(operands[1], operands[0]))
+      return builder_.emit(Op::UpdateSlice, operands, attributes);
+    const auto placed = [&](const Value& part) {
+      Values onto_zeros = operands;
+      onto_zeros[0] = filled(part.dtype(), operands[0].shape(), 0);
+      onto_zeros[1] = part;
+      return builder_.emit(Op::UpdateSlice, onto_zeros, attributes);
+    };
+    const Value is_inside = placed(filled(DType::Bool, operands[1].shape(), 1));
+    return builder_.emit(Op::Select, {is_inside, placed(operands[1]), operands[0]});
   }
 
   const bool inline_composites_;

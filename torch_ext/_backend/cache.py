@@ -12,6 +12,7 @@ from torch_ext._backend import disk_cache, jit, reasons
 from torch_ext._backend.xla_backend import XlaProgram
 from torch_ext._errors import AllocationError, LoopAllocationWarning, line_text, user_line
 from torch_ext._layout.errors import CapacityError
+from torch_ext._locks import fork_safe
 from torch_ext._options import current_options, local_capacity
 
 MAX_PROGRAMS = 512
@@ -28,7 +29,7 @@ class NativeProgram(NamedTuple):
 
 
 Program = NativeProgram | XlaProgram
-_lock = threading.Lock()
+_lock = fork_safe(threading.Lock())
 _programs: collections.OrderedDict[Key, Program] = collections.OrderedDict()
 # For each structure, the literals that have had the same special value in every graph so far.
 _steady_literals: dict[bytes, Constants] = {}
@@ -57,12 +58,14 @@ def to_kernels(computation: _C.Computation) -> _C.Program:
     is_verbose = _events.debug_level() >= 2
     if is_verbose:
         log("lowering", computation.text())
-    target = _C.layout.with_local_bytes(jit.host_jit().target, local_capacity())
+    target = jit.host_jit().target.with_options(local_capacity(), current_options().checks_memory)
     try:
         return computation.to_kernels(target, log if is_verbose else None, _place)
     except _C.layout.CapacityError as error:
         advice = "Put some of them in dram, divide them over a larger grid, or raise l1_bytes."
         raise CapacityError.at(*str(error).splitlines(), advice) from None
+    except _C.RuleError as error:
+        raise AllocationError.at(f"The program's temporaries cannot fit in memory: {error}") from None
 
 
 def _compile(computation: _C.Computation) -> bytes:
@@ -88,20 +91,21 @@ def _native_program(key: Key, computation: _C.Computation) -> NativeProgram:
 def program_for(context: _C.LoweringContext, what: str) -> Program:
     """Finds or compiles the program. Under the default policy, it may make more of the literals parameters."""
     structure = context.structure()
-    backend = current_options().backend
-    adapts = current_options().special_scalars == "unless_parameter"
+    options = current_options()
+    adapts = options.special_scalars == "unless_parameter"
+    settings = options.backend, options.loop_allocations, local_capacity(), options.checks_memory
     with _lock:
         earlier = _steady_literals.get(structure)
         if adapts and earlier is not None:
             context.keep_constant_only(earlier)
-        key = structure, tuple(context.constants()), (backend, current_options().loop_allocations, local_capacity())
+        key = structure, tuple(context.constants()), settings
         if key in _programs:
             _programs.move_to_end(key)
             return _programs[key]
 
     start = time.perf_counter()
     computation = context.computation("main")
-    program = _native_program(key, computation) if backend == "native" else XlaProgram(computation)
+    program = _native_program(key, computation) if options.backend == "native" else XlaProgram(computation)
     site = f"{what} at {line_text(user_line())}"
     reason = f"{site}: {reasons.explain(site, computation)}"
     _events.count("compiles", reason)

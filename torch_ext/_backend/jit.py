@@ -2,9 +2,7 @@
 
 import functools
 import hashlib
-import itertools
 import os
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +10,22 @@ import torch
 
 from torch_ext import _C
 from torch_ext._errors import ArgumentError
+from torch_ext._locks import lock_that_delays_fork
+from torch_ext._supported import require_version
 
 _LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3")
-_lock = threading.Lock()  # llvmlite has one LLVM context
-_library_numbers = itertools.count()
+# A linker keeps some 9 KB for each library that it ever made, until it is freed itself.
+_LINKS_PER_LINKER = 64
+_lock = lock_that_delays_fork()
 
 
 class Jit:
     def __init__(self, cpu: str | None = None) -> None:
         """`cpu` holds the code to one of the x86-64 levels, such as "x86-64-v3", instead of this machine's."""
         # Loading LLVM takes a while, and only compiling needs it.
+        import llvmlite
+
+        require_version("llvmlite", llvmlite.__version__)
         import llvmlite.binding as llvm
 
         llvm.initialize_native_target()
@@ -52,7 +56,13 @@ class Jit:
         )
         self._llvm = llvm
         self._machine = self._new_machine()
-        self._linker = llvm.create_lljit_compiler(self._new_machine(), use_jit_link=True)
+        self._linker: Any = None
+        self._links = 0
+        # The IR arrives vectorised, hoisted and unrolled. It needs only its variables put in registers.
+        self._passes = llvm.create_new_module_pass_manager()  # llvmlite would never free another
+        self._passes.add_sroa_pass()
+        self._passes.add_instruction_combine_pass()
+        self._passes.add_simplify_cfg_pass()
 
     @functools.cached_property
     def identity(self) -> bytes:
@@ -65,24 +75,24 @@ class Jit:
     def compile(self, llvm_ir: str) -> bytes:
         """An object file."""
         llvm = self._llvm
-        with _lock, llvm.parse_assembly(llvm_ir) as module:
+        # A context keeps every constant and type that it has seen.
+        with _lock, llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
             module.triple = self._machine.triple
             module.data_layout = str(self._machine.target_data)
             module.verify()
-            # The IR arrives vectorised, hoisted and unrolled. It needs only its variables put in registers.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options()))
+            self._passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options()))
             return bytes(self._machine.emit_object(module))
 
     def link(self, object_file: bytes) -> Any:
         """A library whose `["run"]` is the entry's address. Its code is freed with it."""
         with _lock:
-            library = self._llvm.JITLibraryBuilder().add_object_img(object_file)
-            name = f"program{next(_library_numbers)}"
-            return library.add_current_process().export_symbol("run").link(self._linker, name)
+            if self._links % _LINKS_PER_LINKER == 0:
+                self._linker = self._llvm.create_lljit_compiler(self._new_machine(), use_jit_link=True)
+            self._links += 1
+            builder = self._llvm.JITLibraryBuilder().add_object_img(object_file).add_current_process()
+            library = builder.export_symbol("run").link(self._linker, f"program{self._links}")
+            library.linker = self._linker
+            return library
 
     def load(self, llvm_ir: str) -> Any:
         return self.link(self.compile(llvm_ir))
@@ -96,4 +106,5 @@ def host_jit() -> Jit:
         raise ArgumentError.at(
             f"TORCH_EXT_CPU cannot be {cpu!r}", f"Choose one of {', '.join(_LEVELS)}, or leave it empty."
         )
-    return Jit(cpu)
+    with _lock:
+        return Jit(cpu)

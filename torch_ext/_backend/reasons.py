@@ -6,9 +6,10 @@ import re
 import threading
 
 from torch_ext import _C
+from torch_ext._locks import fork_safe
 
 _MAX_SITES = 64
-_lock = threading.Lock()
+_lock = fork_safe(threading.Lock())
 _last_outlines: dict[str, list[tuple[str, str]]] = {}
 
 

@@ -11,8 +11,10 @@ from torch_ext import _C, _events
 from torch_ext import _torch_private as private
 from torch_ext._backend import xla
 from torch_ext._backend.cache import NativeProgram, program_for
+from torch_ext._backend.guards import run_guarded
 from torch_ext._backend.xla_backend import XlaLaunch
 from torch_ext._errors import ArgumentError
+from torch_ext._options import current_options
 from torch_ext._record.array import Array
 from torch_ext._record.overlaps import refuse_clashes
 from torch_ext._record.sources import Lifted, Source, strided_copy
@@ -43,6 +45,7 @@ class Runner:
         if isinstance(self._program, NativeProgram):
             self.sources = [source.for_native_code() for source in self.sources]
             self._invocation = _C.Invocation(self._program.entry, self._program.arena_bytes, parameters)
+            self._checks_memory = current_options().checks_memory
             self._allocators = list(map(_allocator_for, outputs))
         else:
             self.on_xla = XlaLaunch(self._program, parameters)
@@ -80,7 +83,11 @@ class Runner:
                 inputs[k] = strided_copy(tensor)
                 addresses[k] = inputs[k].data_ptr()
         outputs = [allocate() for allocate in self._allocators]
-        self._invocation.run(addresses + [tensor.data_ptr() for tensor in outputs], self.handlers)
+        if self._checks_memory:
+            with private.plain_torch():
+                run_guarded(lambda guarded: self._invocation.run(addresses + guarded, self.handlers), outputs)
+        else:
+            self._invocation.run(addresses + [tensor.data_ptr() for tensor in outputs], self.handlers)
         return outputs
 
     def _run_on_xla(self, launch: XlaLaunch, inputs: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -70,8 +70,12 @@ def portable_artifact(text: str, target: str | None) -> bytes:
     return artifact
 
 
+def is_on_cpu() -> bool:
+    return bool(_jax().default_backend() == "cpu")
+
+
 def callback_target() -> str:
-    return "xla_ffi_python_cpu_callback" if _jax().default_backend() == "cpu" else "xla_ffi_python_gpu_callback"
+    return "xla_ffi_python_cpu_callback" if is_on_cpu() else "xla_ffi_python_gpu_callback"
 
 
 @functools.cache

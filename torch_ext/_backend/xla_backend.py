@@ -1,8 +1,10 @@
 """Runs programs on XLA, with checks that raise and calls that reach the host."""
 
+import concurrent.futures
 import functools
 import itertools
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,17 +57,42 @@ def _call_handler(
     return np.array(code), *results
 
 
+def _poll(run_number: np.ndarray, code: np.ndarray) -> tuple[np.ndarray]:
+    run = _runs.get(int(run_number))
+    return (np.array(code if run and run.error is None else _CALL_FAILED, np.int64),)
+
+
+@functools.cache
+def _helper() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(1, "torch_ext")
+
+
+def _interruptibly(execute: Callable[[], list[xla.Array]], run: _Run) -> list[xla.Array]:
+    """Only the main thread hears of Ctrl-C, and only while it is not inside XLA."""
+    if threading.current_thread() is not threading.main_thread():
+        return execute()
+    future = _helper().submit(execute)
+    try:
+        return future.result()
+    except BaseException as error:
+        run.error = error
+        concurrent.futures.wait([future])
+        raise
+
+
 class XlaProgram:
     def __init__(self, computation: _C.Computation) -> None:
         try:
-            module = computation.for_xla(xla.callback_target())
+            module = computation.for_xla(xla.callback_target(), is_interruptible=xla.is_on_cpu())
         except _C.RuleError as error:
             raise UnsupportedError.at(f"The program cannot run on XLA: {error}") from None
         if "complex<f16>" in module.text:
             raise UnsupportedError.at("The program cannot run on XLA, which has no complex32")
         self.has_status = module.has_status
         self.has_calls = bool(module.call_handlers)
-        self.executable = xla.Executable(module, [functools.partial(_call_handler, k) for k in module.call_handlers])
+        self.polls = _C.POLL_HANDLER in module.call_handlers
+        calls = [_poll if k == _C.POLL_HANDLER else functools.partial(_call_handler, k) for k in module.call_handlers]
+        self.executable = xla.Executable(module, calls)
 
 
 class XlaLaunch:
@@ -111,7 +138,8 @@ class XlaLaunch:
             arguments[-1] = self._program.executable.place(len(arguments) - 1, np.asarray(number, np.int64))
         _runs[number] = run
         try:
-            *results, code, detail = self._program.executable.run(arguments, self._types)
+            execute = functools.partial(self._program.executable.run, arguments, self._types)
+            *results, code, detail = _interruptibly(execute, run) if self._program.polls else execute()
         finally:
             del _runs[number]
         if run.error is not None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch_ext._errors import ArgumentError, CompositeError
+from torch_ext._locks import fork_safe
 from torch_ext._options import check_option
 
 Function = Callable[..., Any]
@@ -39,7 +40,7 @@ class Offer(NamedTuple):
 
 class _Registry:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = fork_safe(threading.Lock())
         self.definitions: dict[tuple[str, int], Definition] = {}
         self.offers: dict[tuple[str, str], tuple[Offer, ...]] = collections.defaultdict(tuple)  # by name and back end
         self.offer_count = 0  # what was recorded under an earlier count may have missed a lowering

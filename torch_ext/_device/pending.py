@@ -15,6 +15,8 @@ from torch_ext._errors import line_text
 from torch_ext._layout.borrowing import Borrowed
 from torch_ext._layout.errors import CapacityError
 from torch_ext._layout.stored import raw_of
+from torch_ext._limits import physical_bytes
+from torch_ext._locks import fork_safe
 from torch_ext._options import current_options
 from torch_ext._record.array import Array, building
 
@@ -42,7 +44,7 @@ class _Fallible(NamedTuple):
 
 class _Pending:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = fork_safe(threading.RLock())
         self.fallible: list[_Fallible] = []
         self.uploaded_bytes = 0
 
@@ -118,12 +120,15 @@ def _run(
         outputs = [_as_stored(storage) for storage, _ in waiting]
     policy = _C.SpecialScalars[current_options().special_scalars]
     context = _C.LoweringContext(policy, [output.value for output in outputs], effects, [], [], [])
+    roots = [*(value for _, value in waiting), *(effect.as_dependency() for effect in effects)]
     try:
         runner = Runner(context, outputs, [], "sync")
     except CapacityError as error:
         in_l1 = [value for storage, value in waiting if storage.layout is not None and storage.layout.memory == "l1"]
-        roots = [*(value for _, value in waiting), *(effect.as_dependency() for effect in effects)]
         _lose([*in_l1, *_C.layout.in_local_memory(roots)], error)
+        raise
+    except Exception as error:
+        _lose(_C.larger_than(roots, physical_bytes()), error)
         raise
     runner.reason = f"sync for {why} at {line_text(_C.user_line())}"
     _events.debug(runner.reason)
@@ -136,6 +141,8 @@ def _run(
     except BaseException as error:
         if stale := [x for x in context.leaves() if isinstance(x.source, Borrowed) and x.source.is_stale]:
             _lose(stale, error)
+        elif not failed and isinstance(error, Exception) and (huge := _C.larger_than(roots, physical_bytes())):
+            _lose(huge, error)  # it would fail every later sync too
         else:
             _abandon(failed, error)
         raise

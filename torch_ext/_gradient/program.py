@@ -18,6 +18,7 @@ from torch_ext._device.deferral import defer
 from torch_ext._errors import StateError, user_line
 from torch_ext._gradient.engine import after_hooks, made_before, pull, total_of
 from torch_ext._gradient.regions import Effects, values_of
+from torch_ext._locks import fork_safe
 from torch_ext._record.array import Array
 from torch_ext._record.dtypes import code_of
 from torch_ext._record.gradients import ANCHOR, Edge, Gradients, gradient_error
@@ -145,7 +146,7 @@ class Differentiable:
     def __init__(self, forward: Forward, what: str) -> None:
         self._forward, self._what = forward, what
         self._line = user_line()
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._plans: dict[Pattern, _Plan] = {}
         self._latest: _Plan | None = None
         self._positions = [k for k, edge in enumerate(forward.exits) if edge is not None]

@@ -1,7 +1,6 @@
 """One schedule under one policy: planned for each set of sizes, and compiled once."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,6 +13,7 @@ from torch_ext._errors import AllocationError, IndexRangeError, line_text, user_
 from torch_ext._kernel.arguments import bindings_of, infer_sizes, shape_at
 from torch_ext._kernel.errors import refusals_as
 from torch_ext._kernel.tensor import Tensor
+from torch_ext._limits import physical_bytes
 from torch_ext._options import local_capacity
 
 _REMEMBERED_CALLS = 256
@@ -44,11 +44,6 @@ class _Call(NamedTuple):
     output_shapes: list[tuple[int, ...]]
 
 
-@functools.cache
-def _physical_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def _fail(cause: str, detail: int) -> NoReturn:
     raise IndexRangeError.at(f"{cause}{detail}")
 
@@ -62,7 +57,7 @@ class Program:
         self._calls: dict[object, _Call] = {}
 
     def machine(self) -> Machine:
-        return Machine(torch.get_num_threads(), self._signature.dram_bytes or _physical_bytes(), local_capacity())
+        return Machine(torch.get_num_threads(), self._signature.dram_bytes or physical_bytes(), local_capacity())
 
     def lay_out(self, sizes: Mapping[str, int], machine: Machine) -> native.Layout:
         """Makes every check that needs only the sizes."""

@@ -1,15 +1,19 @@
 """Products of matrices and vectors."""
 
+import torch
+
 from torch_ext._errors import OperandError
 from torch_ext._ops.promotion import Operand, cast_exactly, promote, require_same_dtype
 from torch_ext._ops.registry import elementwise, lowers
-from torch_ext._record.array import Array, emit, where
+from torch_ext._record.array import Array, NotLoweredError, emit, where
 
 
 def _require_shapes(name: str, a: Array, b: Array, ranks: tuple[int, int]) -> None:
     require_same_dtype(name, a, b)
     if (a.ndim, b.ndim) != ranks or a.shape[-1] != b.shape[max(b.ndim - 2, 0)] or a.shape[:-2] != b.shape[:-2]:
         raise OperandError.at(f"{name} cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
+    if a.dtype is torch.bool and not (a.size and b.size):
+        raise NotLoweredError  # ATen takes some of these
 
 
 @lowers("mm.", "mm.out")

@@ -1,17 +1,17 @@
 """What can be wrong with an allocation problem."""
 
-from torch_ext._errors import Error
+from torch_ext._errors import Mistake
 
 
-class PlanError(Error, ValueError):
+class PlanError(Mistake, ValueError):
     """Buffers that cannot be planned as they are given."""
 
 
-class CsvError(Error, ValueError):
+class CsvError(Mistake, ValueError):
     """A file is not a table of buffers."""
 
 
-class FileAccessError(Error, OSError):
+class FileAccessError(Mistake, OSError):
     pass
 
 

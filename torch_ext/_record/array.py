@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from torch_ext import _C
-from torch_ext._errors import Error, OperandError, user_line
+from torch_ext._errors import Mistake, OperandError, user_line
 from torch_ext._record.dtypes import COMPUTED, DTYPES, HALF, NATIVE, code_of
 
 Shape = tuple[int, ...]
@@ -326,7 +326,7 @@ def concat(parts: Sequence[Array], dim: int) -> Array:
     return parts[0] if len(parts) == 1 else emit("concat", parts, dims=[dim])
 
 
-def check(holds: Array, error: type[Error], cause: str, *advice: str, detail: Array | None = None) -> None:
+def check(holds: Array, error: type[Mistake], cause: str, *advice: str, detail: Array | None = None) -> None:
     """Makes the program raise unless `holds` is true everywhere. The detail replaces `{}` in the cause."""
     line = user_line()
 

@@ -13,7 +13,7 @@ from torch_ext import _C, _ops
 from torch_ext import _torch_private as private
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
-from torch_ext._errors import ArgumentError, OperandError, UnsupportedError, user_line
+from torch_ext._errors import ArgumentError, OperandError, UnsupportedError
 from torch_ext._record import aliases
 from torch_ext._record.array import Array, NotLoweredError, Shape, zeros
 from torch_ext._record.aten_call import record_aten_call, with_known_masks
@@ -70,7 +70,7 @@ class Dispatcher(private.DispatchMode):
             self.recording.note_write(target, is_differentiable=is_differentiable and is_float)
 
     def record(self, handler: Handler, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        self.recording.builder.set_line(user_line())
+        self.recording.start_op()
         try:
             return handler(self, op, args, kwargs)
         except _C.RuleError as error:

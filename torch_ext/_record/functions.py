@@ -96,7 +96,10 @@ def _get_item(recording: Recording, func: Function, tensor: Tensor, index: Any) 
 def _set_item(recording: Recording, func: Function, tensor: Tensor, index: Any, value: Any) -> None:
     part, rest = indexing.resolve(recording, tensor, index)
     is_basic = all(x is None or x is Ellipsis or isinstance(x, int | slice) for x in private.tree_leaves(rest))
-    if not (is_basic and any(isinstance(x, VaryingTensor) for x in (part, value))):
+    if isinstance(rest, Tensor) and (rest.dtype, rest.ndim) == (torch.bool, 0) and getattr(value, "ndim", 0) == 0:
+        # torch would ask for the mask's value.
+        func(part[None], rest[None], value)
+    elif not (is_basic and any(isinstance(x, VaryingTensor) for x in (part, value))):
         func(part, rest, value)
     elif isinstance(value, Tensor):
         # torch's own assignment would ask whether the sizes are equal.

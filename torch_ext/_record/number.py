@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_ext._errors import NumberRangeError, user_line
+from torch_ext._errors import NumberRangeError
 from torch_ext._record import number_rules
 from torch_ext._record.array import Array, Weak, literal
 from torch_ext._record.dtypes import NUMBER_DTYPES, python_type
@@ -103,7 +103,7 @@ class Number(RecordedTensor):
     def array(self) -> Weak:
         cell = self.recorded_view.cell
         cell.require_live()
-        current().builder.set_line(user_line())
+        current().start_op()
         return Weak(cell.value.value, cell.value.dtype, ())
 
     def python_value(self) -> Any:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from torch_ext import _C
+from torch_ext import _C, _limits
 from torch_ext import _torch_private as private
 from torch_ext._device import storage as storages
 from torch_ext._device.pending import Write
-from torch_ext._errors import ArgumentError, UnsupportedError
+from torch_ext._errors import ArgumentError, UnsupportedError, user_line
 from torch_ext._layout.aliases import Alias
 from torch_ext._layout.borrowing import Borrowed
 from torch_ext._record import overlaps
@@ -171,6 +171,12 @@ class Recording:
         finally:
             self.is_user_code = before
 
+    def start_op(self) -> None:
+        """The next nodes come from the line that the user's code is at."""
+        if self.builder.size > _limits.MAX_NODES:
+            raise _limits.size_error()
+        self.builder.set_line(user_line())
+
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the user's code, recording its ops."""
         with self.running(user_code=True), _without_autocast_cache():
@@ -178,6 +184,8 @@ class Recording:
 
     def record_region(self, fill: Callable[[Scope], Sequence[Array]], *, is_template: bool = False) -> _C.Region:
         """The region whose results `fill` gives. Its writes to outer tensors, and to their histories, are undone."""
+        if len(self.scopes) > _limits.MAX_NESTING:
+            raise _limits.nesting_error()
         scope = Scope()
         self.scopes.append(scope)
         self._all_scopes.append(scope)

@@ -5,6 +5,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from torch_ext import _limits
 from torch_ext import _torch_private as private
 from torch_ext._device import storage as storages
 from torch_ext._errors import DataDependenceError
@@ -31,6 +32,8 @@ class RecordedTensor(torch.Tensor):
 
     @classmethod
     def over(cls, view: View, made_in: Scope | None = None) -> Self:
+        if len(view.geometry.sizes) > _limits.MAX_RANK:
+            raise _limits.rank_error(len(view.geometry.sizes))
         tensor = private.hollow_tensor(cls, view.dtype, *view.geometry, device_of(view))
         tensor.recorded_view = view
         tensor.made_in = made_in

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_ext._locks import fork_safe
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 ASSERTION = torch.ops.aten._assert_scalar.default  # how a graph checks what Dynamo assumed of a number
 
@@ -14,7 +16,7 @@ ASSERTION = torch.ops.aten._assert_scalar.default  # how a graph checks what Dyn
 class _Announcements:
     """torch's flag is one for all threads, so it is restored when the last of ours has finished."""
 
-    lock = threading.Lock()
+    lock = fork_safe(threading.Lock())
     count = 0
     flag_before = False
 

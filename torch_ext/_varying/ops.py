@@ -336,9 +336,11 @@ def _sort(call: Call) -> Any:
     x, sizes = read(call.named["self"]), list(sizes_of(call.named["self"]))
     dim, dtype = wrap_dim(call.named.get("dim", -1), x.ndim), x.dtype
     is_falling = call.named.get("largest", True) if call.name == "topk" else call.named.get("descending")
-    if dtype is torch.bool or isinstance(call.named.get("k"), torch.SymInt):
+    if isinstance(call.named.get("k"), torch.SymInt):
         raise NotLoweredError
-    ends = (-math.inf, math.nan) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    ends = (False, True) if dtype is torch.bool else (-math.inf, math.nan)
+    if not (dtype is torch.bool or dtype.is_floating_point):
+        ends = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     result = call.run(self=masked(x, sizes, ends[not is_falling]))
     if call.name == "topk":
         count, k = sizes[dim].array(), call.named["k"]

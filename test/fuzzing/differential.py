@@ -1,0 +1,89 @@
+"""Runs one random program as a Python loop, on the native back end and on XLA, and compares them."""
+
+import copy
+import random
+import warnings
+
+import torch
+import ways
+from oracle import Python, assert_agrees, assert_same
+
+import torch_ext as tx
+from fuzzing.exact_programs import NAMES, NoLayouts, exact_program
+from fuzzing.smooth_programs import random_program
+from torch_ext._errors import AliasError
+from torch_ext._options import overridden
+
+
+def _settings(seed):
+    """Pairs of a way to run and its options."""
+    rng = random.Random(seed)
+    policy = {"special_scalars": rng.choice(["unless_parameter", "inline", "device_data"])}
+    # The checking mode keeps nothing in registers, so some programs run without it.
+    native = {"checks_memory": rng.random() < 0.75, "loop_allocations": rng.choice(["relax", "relax", "keep"])}
+    return [
+        (rng.choice([ways.directly, ways.compiled, ways.compiled, ways.on_device]), policy | native),
+        (ways.compiled, policy | {"backend": "xla"}),
+    ]
+
+
+def _run_exact(names, way, bases):
+    def program(cf, *inputs):
+        return names["program"](cf, tx.layout, *inputs)
+
+    if way is ways.on_device:  # a move to the device would close the gaps of a view
+        return way(lambda cf, *moved: program(cf, *names["inputs"](*moved)), *bases)
+    return way(program, *names["inputs"](*bases))
+
+
+def compare_source(source, runs, seed):
+    """Gives "agreed", or "refused" where storage that is written has two names."""
+    names, outcome = dict(NAMES), "agreed"
+    exec(compile(source, f"<program {seed}>", "exec"), names)
+    for way, settings in _settings(seed):
+        # The second run has other values, and meets what the first left in the caches.
+        for bases in runs[: 1 if "backend" in settings else None]:
+            theirs, ours = copy.deepcopy(bases), copy.deepcopy(bases)
+            expected = names["program"](Python, NoLayouts, *names["inputs"](*theirs))
+            try:
+                with overridden(**settings):
+                    actual = _run_exact(names, way, ours)
+                assert_same([actual, ours], [expected, theirs], tolerance=0)
+            except AliasError:
+                outcome = "refused"
+                break
+            except Exception as error:
+                error.add_note(f"{way.__name__} with {settings}")
+                raise
+    return outcome
+
+
+def compare(seed):
+    """Raises if the program of this seed differs anywhere."""
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        if seed % 5:
+            return compare_source(*exact_program(seed), seed)
+        program, arguments = random_program(seed)
+        for way, settings in _settings(seed):
+            with overridden(**settings):
+                assert_agrees(way, lambda cf, *xs: [x + 1 for x in program(cf, *xs)], *arguments, tolerance=1e-8)
+        return "agreed"
+
+
+def _failure_of(source, runs, seed):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compare_source(source, runs, seed)
+    except Exception as error:
+        return type(error), str(error)[:12], hasattr(error, "__notes__")
+    return None
+
+
+def shrunk_source(seed):
+    """The source of a failing exact program, without the lines that the failure does not need."""
+    source, runs = exact_program(seed)
+    lines, failure = source.splitlines(), _failure_of(source, runs, seed)
+    for k in reversed(range(3, len(lines))):
+        if failure and _failure_of("\n".join(lines[:k] + lines[k + 1 :]), runs, seed) == failure:
+            del lines[k]
+    return "\n".join(lines)
