@@ -47,12 +47,24 @@ def _chain(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def least_seconds(need: Need, rounds: int) -> float:
+def _seconds_on_one_thread(resource: str, amount: float, rounds: int) -> float:
     """By a loop that does nothing else: one chain of multiply-adds, a product that stays in the cache, or a sum."""
-    if need.resource == "latency":
-        return need.amount * _step_seconds(_chain, torch.zeros(()), rounds) / 24
-    if need.resource == "arithmetic":
+    if resource == "latency":
+        return amount * _step_seconds(_chain, torch.zeros(()), rounds) / 24
+    if resource == "arithmetic":
         weight = torch.eye(192)
-        return need.amount * _step_seconds(lambda x: x @ weight, torch.ones(32, 192), rounds) / (32 * 192 * 192)
-    rows = torch.zeros(int(need.amount) // 4096, 1024)
+        return amount * _step_seconds(lambda x: x @ weight, torch.ones(32, 192), rounds) / (32 * 192 * 192)
+    rows = torch.zeros(int(amount) // 4096, 1024)
     return _step_seconds(lambda x: torch.maximum(rows, x[:, None]).sum(1), torch.zeros(len(rows)), rounds)
+
+
+def least_seconds(need: Need, rounds: int) -> float:
+    """If the threads shared the work evenly and at no cost."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return _seconds_on_one_thread(
+            need.resource, need.amount / (1 if need.resource == "latency" else threads), rounds
+        )
+    finally:
+        torch.set_num_threads(threads)

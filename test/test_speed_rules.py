@@ -121,3 +121,17 @@ def test_long_reductions_are_divided_and_give_the_same_bits_on_any_threads(shape
     finally:
         torch.set_num_threads(threads)
     assert "shard" in kernel_text(lambda _, x: x.sum(), x)
+
+
+@pytest.mark.parametrize(("size", "shared"), [(2_000, 0), (30_000, 2)])
+def test_a_cheap_kernel_stays_on_the_cores_that_hold_its_data(size, shared):
+    def step(i, state):
+        speed = state[1] - state[0].sin()
+        return state[0] + speed, speed
+
+    def swing(*state):
+        return tx.fori_loop(0, 2, step, state)
+
+    state = torch.randn(size), torch.randn(size)
+    assert tx.lower(swing, *state).kernel_text().split("loop:")[1].count("on threads") == shared
+    torch.testing.assert_close(swing(*state), step(1, step(0, state)))

@@ -101,13 +101,14 @@ class ProgramEmitter {
     std::vector<std::string> table = pointers(launch.buffers);
     if (kernel.calls_services) table.insert(table.begin() + kernel.slots, "%services");
     fill_table(table);
-    if (kernel.shards > 1 || kernel.shards_slot != kNone) {
+    if (launch.shared_cycles || kernel.shards_slot != kNone) {
       const std::string shards =
           kernel.shards_slot == kNone ? str(kernel.shards) : out_.assign("load i64, ptr " + table[kernel.shards_slot]);
-      call_service(out_, offsetof(Services, share),
-                   str(", ptr ", name, ", ptr %table, i64 ", shards, ", i64 ", kernel.cycles));
+      call_service(
+          out_, offsetof(Services, share),
+          str(", ptr ", name, ", ptr %table, i64 ", shards, ", i64 ", std::max(launch.shared_cycles, kernel.cycles)));
     } else {
-      out_.line(str("call void ", name, "(ptr %table, i64 0, i64 1)"));
+      out_.line(str("call void ", name, "(ptr %table, i64 0, i64 ", kernel.shards, ")"));
     }
     // A kernel returns nothing, so the runtime is asked whether it failed.
     if (kernel.calls_services) call_service(out_, offsetof(Services, poll), "");

@@ -4,12 +4,11 @@
 
 #include "ir/type_rules.h"
 #include "kernel/evaluator.h"
+#include "kernel/share_alike.h"
 
 namespace tx::kernel {
 namespace {
 
-// Below this, waking another core and moving data to it costs more than it saves.
-constexpr int64_t kParallelCycles = 6000;
 // A float sum is added to a float64 total after this many terms, so its error does not grow with its length.
 constexpr int64_t kTermsPerBlock = 512;
 // Keeps the product of a shard's number and a count of tiles far from overflow.
@@ -110,7 +109,8 @@ class NestWriter {
     }
     const auto shared =
         std::ranges::find_if(kept, [](const Axis& axis) { return !axis.is_ordered && axis.tiles() > 1; });
-    if (shared != kept.end() && schedule_.cycles >= kParallelCycles && !schedule_.is_straight) {
+    const bool may_follow = shared == kept.begin() && !nest_.reduction && nest_.value.type().bytes() >= kResidentBytes;
+    if (shared != kept.end() && (schedule_.cycles >= kParallelCycles || may_follow) && !schedule_.is_straight) {
       std::rotate(kept.begin(), shared, shared + 1);
       shards_ = kept[0].is_limited ? std::min(kept[0].tiles(), kMostLimitedShards) : kept[0].tiles();
     }

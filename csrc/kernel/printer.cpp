@@ -100,8 +100,8 @@ void print_block(const Block& block, const std::string& indent, std::string& tex
     match(
         statement,
         [&](const Launch& launch) {
-          text +=
-              str(launch.is_inlined ? "inline" : "launch", " kernel", launch.kernel, "(", names(launch.buffers), ")\n");
+          text += str(launch.is_inlined ? "inline" : "launch", " kernel", launch.kernel, "(", names(launch.buffers),
+                      ")", launch.shared_cycles ? " on threads\n" : "\n");
         },
         [&](const Loop& loop) {
           text += "loop:\n";

@@ -45,6 +45,7 @@ struct Launch {
   int kernel;
   std::vector<BufferId> buffers;  // by slot; the first is written
   bool is_inlined = false;
+  int64_t shared_cycles = 0;  // sets how many threads take part; 0 keeps it on one
 };
 
 // Between steps, each buffer of the ring takes over the memory of the next, so that no data moves. After the

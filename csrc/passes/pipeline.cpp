@@ -4,6 +4,7 @@
 #include "ir/verifier.h"
 #include "kernel/build_program.h"
 #include "kernel/printer.h"
+#include "kernel/share_alike.h"
 #include "layout/ops.h"
 #include "passes/passes.h"
 #include "planner/guard_storage.h"
@@ -36,6 +37,7 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
   step("fuse_multiply_adds", fuse_multiply_adds(computation));
 
   kernel::Program program = kernel::build_program(computation, target, policy);
+  kernel::share_alike(program);
   if (target.checks_memory) planner::guard_storage(program);
   planner::plan_storage(program, target.local_bytes);
   if (log) log("plan_storage", kernel::print(program));

@@ -24,16 +24,17 @@ using Clock = std::chrono::steady_clock;
 // Looking for Ctrl-C takes the GIL, which another thread may hold for milliseconds.
 constexpr auto kInterruptInterval = std::chrono::milliseconds(50);
 constexpr int64_t kCyclesPerThread = 3000;
+constexpr int64_t kSurelySharedCycles = 1 << 20;
 
 struct Run : Services {
   Host& host;
+  Team team;
   const std::thread::id caller = std::this_thread::get_id();
   std::atomic<bool> has_failed = false;
   std::exception_ptr failure;  // the first
   Clock::time_point last_interrupt_check;
   Heap heap;
   Guards guards;
-  Team team;
   int threads = 0;
 
   int thread_count() { return threads ? threads : threads = aten_thread_count(); }
@@ -59,8 +60,9 @@ int guarded(Services* services, Action action) noexcept {
 
 int share(Services* services, KernelFunction kernel, void* const* slots, int64_t count, int64_t cycles) {
   return guarded(services, [&](Run& run) {
-    run.team.share(kernel, slots, count,
-                   static_cast<int>(std::min<int64_t>({run.thread_count(), count, cycles / kCyclesPerThread})));
+    const int threads = static_cast<int>(std::min<int64_t>({run.thread_count(), count, cycles / kCyclesPerThread}));
+    if (cycles >= kSurelySharedCycles) return run.team.share(kernel, slots, count, threads);
+    run.team.share_if_faster(kernel, slots, count, threads);
   });
 }
 
@@ -69,6 +71,7 @@ int poll(Services* services) {
   return guarded(services, [](Run& run) {
     if (std::this_thread::get_id() != run.caller) return;
     const Clock::time_point now = Clock::now();
+    run.team.end_lap(now);
     if (run.last_interrupt_check == Clock::time_point()) run.last_interrupt_check = now;
     if (now - run.last_interrupt_check < kInterruptInterval) return;
     run.host.check_interrupts();
@@ -153,7 +156,8 @@ void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host) {
   const Arena arena(arena_bytes);
   Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release, call_aten, tile_buffer, stream,
            inspect},
-          host};
+          host,
+          Team(entry)};
   if (entry(pointers, arena.memory(), &run) == 0) return;
   TX_ASSERT(run.failure, "a program failed without a reason");
   try {

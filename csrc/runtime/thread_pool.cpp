@@ -9,6 +9,8 @@
 #include <deque>
 #include <system_error>
 #include <thread>
+#include <unordered_map>
+#include <utility>
 
 namespace tx::runtime {
 namespace {
@@ -22,6 +24,7 @@ constexpr auto kStall = std::chrono::microseconds(500);
 // Stalls may take one part in so many of the time. Past that, and past a few by chance, the caller works alone.
 constexpr int kTimePerStall = 16;
 constexpr auto kExcusedStalls = std::chrono::milliseconds(6);
+constexpr size_t kMaxPacers = 64;
 
 void relax(int spins) {
   if (spins % kSpinsPerYield == 0) return std::this_thread::yield();
@@ -112,6 +115,11 @@ class ThreadPool {
     return is_contended_ = is_contended_ && paid_off_ - Clock::now() > kTimePerStall * kExcusedStalls;
   }
 
+  Pacer& pacer_of(Entry program) {
+    if (pacers_.size() >= kMaxPacers && !pacers_.contains(program)) pacers_.clear();
+    return pacers_[program];
+  }
+
   std::atomic<bool> is_held = false;
   std::deque<Worker> workers;
 
@@ -132,6 +140,7 @@ class ThreadPool {
     return started;
   }
 
+  std::unordered_map<Entry, Pacer> pacers_;
   Clock::time_point paid_off_;
   bool is_contended_ = false;
 };
@@ -161,6 +170,18 @@ void Team::share(KernelFunction kernel, void* const* slots, int64_t count, int t
   if (waiting_since == Clock::time_point()) return;
   const Clock::duration excess = (Clock::now() - waiting_since) - (waiting_since - start);
   if (excess > kStall) pool_->note_stall(excess);
+}
+
+void Team::share_if_faster(KernelFunction kernel, void* const* slots, int64_t count, int threads) {
+  if (threads > 1 && !pool_) pool_ = ThreadPool::try_to_hold();
+  if (threads <= 1 || !pool_) return kernel(slots, 0, count);
+  if (!pacer_) (pacer_ = &pool_->pacer_of(program_))->start_run();
+  paced_threads_ = std::max(paced_threads_, threads);
+  share(kernel, slots, count, pacer_->works_alone() ? 1 : threads);
+}
+
+void Team::end_lap(Clock::time_point now) {
+  if (paced_threads_) pacer_->end_lap(now, std::exchange(paced_threads_, 0));
 }
 
 void Team::rest() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/abi.h"
+#include "runtime/pacer.h"
 
 namespace tx::runtime {
 
@@ -14,16 +15,23 @@ class ThreadPool;
 // workers, others run alone. Results never depend on who ran a share.
 class Team {
  public:
-  Team() = default;
+  // `program` tells apart the programs whose pace is remembered from run to run.
+  explicit Team(Entry program = nullptr) : program_(program) {}
   Team(const Team&) = delete;
   ~Team();
 
   void share(KernelFunction kernel, void* const* slots, int64_t count, int threads);
+  // The same for a kernel so small that it may be faster on one thread. See Pacer.
+  void share_if_faster(KernelFunction kernel, void* const* slots, int64_t count, int threads);
+  void end_lap(Pacer::Clock::time_point now);
   // Puts the workers to sleep, so that they leave the cores to ATen's threads.
   void rest();
 
  private:
+  Entry program_;
   ThreadPool* pool_ = nullptr;
+  Pacer* pacer_ = nullptr;
+  int paced_threads_ = 0;  // in this lap
 };
 
 }  // namespace tx::runtime
