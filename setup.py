@@ -25,6 +25,9 @@ def files(pattern: str) -> list[str]:
 flags = ["-O2", "-g0", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-MMD"]
 if os.environ.get("TORCH_EXT_WERROR"):
     flags.append("-Werror")
+sanitizers = ["-fsanitize=address,undefined"] if os.environ.get("TORCH_EXT_SANITIZE") else []
+if sanitizers:
+    flags += [*sanitizers, "-fno-sanitize-recover=all", "-fno-wrapv", "-D_GLIBCXX_ASSERTIONS", "-O1", "-g1"]
 
 ParallelCompile("MAX_JOBS", needs_recompile=is_stale).install()
 setup(
@@ -37,6 +40,7 @@ setup(
             libraries=["dl"],
             cxx_std=20,
             extra_compile_args=flags,
+            extra_link_args=sanitizers,
         )
     ]
 )

@@ -11,7 +11,7 @@ import torch
 from ways import run_stablehlo
 
 import torch_ext as tx
-from torch_ext._backend import cache, jit
+from torch_ext._backend import jit, native
 from torch_ext._cli import main
 
 pytestmark = pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_contexts_attributes_and_file_names(name):
     for backend in ("native", "xla"):
         with tx.options(backend=backend):
             assert torch.equal(function(x), expected)
-    assert name not in cache.to_kernels(context._computation()).llvm_ir(jit.host_jit().target)
+    assert name not in native.to_kernels(context._computation()).llvm_ir(jit.host_jit().target)
     outside_strings = re.sub(r'"([^"\\\n]|\\.)*"', "", context.dot())
     assert re.fullmatch(r"[\w\s{}\[\]=;>-]*", outside_strings, re.ASCII) and "func" not in outside_strings
 

@@ -135,3 +135,17 @@ def test_a_cheap_kernel_stays_on_the_cores_that_hold_its_data(size, shared):
     state = torch.randn(size), torch.randn(size)
     assert tx.lower(swing, *state).kernel_text().split("loop:")[1].count("on threads") == shared
     torch.testing.assert_close(swing(*state), step(1, step(0, state)))
+
+
+@pytest.mark.parametrize("rows", [2048, 2101])
+@pytest.mark.parametrize("combine", [lambda p, v: p @ v, lambda p, v: (v - p[:, None]).amax(0)], ids=["product", "max"])
+def test_a_long_reduction_over_a_slice_is_shared(rows, combine):
+    def program(n, p, v):
+        return combine(p[:n], v[:n])
+
+    p, v = torch.randn(rows, dtype=torch.float64), torch.randn(rows, 64, dtype=torch.float64)
+    assert "on threads" in tx.lower(program, torch.tensor(1), p, v).kernel_text()
+    function = tx.compile(program)
+    for n in (1, 63, 64, 65, 1000, 2048, rows - 1, rows):
+        beyond = (torch.arange(rows) >= n)[:, None]
+        torch.testing.assert_close(function(torch.tensor(n), p, v.masked_fill(beyond, torch.nan)), program(n, p, v))

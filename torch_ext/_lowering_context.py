@@ -8,7 +8,7 @@ import torch
 from torch_ext import _C, _events
 from torch_ext import _torch_private as private
 from torch_ext._backend import xla
-from torch_ext._backend.cache import to_kernels
+from torch_ext._backend.native import to_kernels
 from torch_ext._device import storage as storages
 from torch_ext._device.api import device
 from torch_ext._device.closing import Pending, close_graph

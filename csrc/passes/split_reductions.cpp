@@ -1,6 +1,8 @@
 #include <algorithm>
 
 #include "ir/rewriter.h"
+#include "ir/type_rules.h"
+#include "kernel/limits.h"
 #include "passes/passes.h"
 
 namespace tx {
@@ -9,8 +11,14 @@ namespace {
 constexpr int64_t kManyTerms = 96 << 10;
 constexpr int64_t kFewResults = 128;  // one register tile can hold them all, so threads have nothing to divide
 constexpr int64_t kParts = 16;
+// Terms that end early are dealt out in blocks, so that the parts stay equal wherever they end.
+constexpr int64_t kDealtParts = 4, kBlockLength = 16;
 
 class ReductionSplitter : public Rewriter {
+ public:
+  explicit ReductionSplitter(const Computation& computation) : limits_(computation) {}
+
+ private:
   Value rewrite(const Node& node, Values operands) override {
     if (node.op != Op::Reduce || operands[0].type().elements() < kManyTerms || node.type().elements() > kFewResults) {
       return Rewriter::rewrite(node, std::move(operands));
@@ -23,6 +31,13 @@ class ReductionSplitter : public Rewriter {
         found != node.attributes.dims.end() && product({shape.begin(), shape.begin() + *found}) >= 8;
     if (found == node.attributes.dims.end() || has_outer_results) return Rewriter::rewrite(node, std::move(operands));
 
+    if (const kernel::Limits& limits = limits_.of_terms(node); !limits.empty()) {
+      const bool can_deal =
+          node.attributes.dims.size() == 1 && *found + 1 < std::ssize(shape) && limits_.of(node).empty();
+      return can_deal ? dealt(node, operands[0], replacement(limits[*found])) : Rewriter::rewrite(node, operands);
+    }
+    if (!limits_.of(node).empty()) return Rewriter::rewrite(node, std::move(operands));
+
     const int64_t dim = *found, unit = dim + 1 == std::ssize(shape) ? 16 : 1;
     const int64_t length = shape[dim] / kParts / unit * unit, covered = kParts * length;
     Attributes partial = node.attributes;
@@ -33,6 +48,28 @@ class ReductionSplitter : public Rewriter {
     if (covered == shape[dim]) return total;
     const Value rest = part_of(operands[0], dim, covered, {shape[dim] - covered});
     return builder_.emit(partial.combiner, {total, builder_.emit(Op::Reduce, {rest}, node.attributes)});
+  }
+
+  Value dealt(const Node& node, const Value& terms, const Value& length) {
+    const int64_t dim = node.attributes.dims[0], extent = terms.shape()[dim], round = kDealtParts * kBlockLength;
+    const Op combiner = node.attributes.combiner;
+    const auto integer = [&](int64_t number) { return builder_.constant(number, DType::Int64); };
+    const Value begun = builder_.emit(Op::Div, {builder_.emit(Op::Add, {length, integer(round - 1)}), integer(round)});
+    const Value rounds = builder_.emit(Op::Min, {begun, integer(extent / round)});
+    const Value identity = builder_.constant(identity_of(combiner, terms.dtype()), terms.dtype());
+    const auto ended = [&](const Value& whole) {
+      const Value blocks = part_of(whole, dim, 0, {extent / round, kDealtParts, kBlockLength}, true);
+      return builder_.emit(Op::Window, {blocks, identity, integer(0), rounds},
+                           {.shape = blocks.shape(), .dims = {dim}, .steps = {1}});
+    };
+    const bool is_product = terms.op() == Op::Mul && combiner == Op::Add;
+    const Value blocks =
+        is_product ? builder_.emit(Op::Mul, {ended(terms.operand(0)), ended(terms.operand(1))}) : ended(terms);
+    const Value parts = builder_.emit(Op::Reduce, {blocks}, {.dims = {dim, dim + 2}, .combiner = combiner});
+    const Value total = builder_.emit(Op::Reduce, {parts}, node.attributes);
+    if (extent % round == 0) return total;
+    const Value rest = part_of(terms, dim, extent / round * round, {extent % round});
+    return builder_.emit(combiner, {total, builder_.emit(Op::Reduce, {rest}, node.attributes)});
   }
 
   // From `start` along `dim`, which becomes `extents`. A product stays outermost, where it joins the sum.
@@ -49,17 +86,18 @@ class ReductionSplitter : public Rewriter {
     shape.insert(shape.erase(shape.begin() + dim), extents.begin(), extents.end());
     return builder_.emit(Op::Reshape, {builder_.emit(Op::Slice, {terms}, slice)}, {.shape = shape});
   }
+
+  const kernel::LimitAnalysis limits_;
 };
 
 }  // namespace
 
 Computation split_reductions(const Computation& computation) {
-  // The end of a window, and the pieces of a stream, are found along a whole dimension.
+  // The pieces of a stream are found along a whole dimension.
   bool has_own_division = false;
-  for_each_node(computation.body, [&](const NodePtr& node) {
-    has_own_division |= node->op == Op::Window || node->op == Op::StreamLayout || node->op == Op::Pull;
-  });
-  return has_own_division ? computation : ReductionSplitter().run(computation);
+  for_each_node(computation.body,
+                [&](const NodePtr& node) { has_own_division |= node->op == Op::StreamLayout || node->op == Op::Pull; });
+  return has_own_division ? computation : ReductionSplitter(computation).run(computation);
 }
 
 }  // namespace tx

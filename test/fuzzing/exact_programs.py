@@ -16,7 +16,9 @@ _SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 16, 17, 33, 70)
 _DTYPES = ["torch.float32"] * 5 + ["torch.float64", "torch.int64"] * 2
 _DTYPES += ["torch.int32", "torch.int16", "torch.int8", "torch.uint8", "torch.bool", "torch.float16", "torch.bfloat16"]
 _SCALARS = ("0", "1", "-1", "0.0", "1.0", "-1.0", "True", "2", "-3.0", "s0", "s1", "s2", "s2")
-_MAX_ELEMENTS = 6000
+# Large enough for threads, split reductions and other storage orders.
+_LARGE_SHAPES = ((301, 333), (2048, 64), (1000, 99), (9000, 3), (100_003,), (5, 40, 257))
+_QUADRATIC = ("None, :]", "diag_embed", ".mT + ", "dtype).mT")
 _MAX_DEPTH = 3
 
 
@@ -71,7 +73,8 @@ class _Variable(NamedTuple):
 
 
 class _Writer:
-    def __init__(self, rng):
+    def __init__(self, rng, max_elements):
+        self.max_elements = max_elements
         self.rng, self.lines, self.count = rng, [], 0
         self.examples = {**NAMES, "layouts": NoLayouts, "s0": 1, "s1": 1.0, "s2": torch.tensor(1.0)}
 
@@ -143,13 +146,15 @@ class _Writer:
         if has_layout:
             fields["x"] = self.in_layout(fields["x"], example.ndim)
         text = rng.choice(getattr(templates, kind)).format(**fields)
+        if example.numel() > 6000 and any(mark in text for mark in _QUADRATIC):
+            return
         try:
             result = exec(text, self.examples) if is_write else eval(text, self.examples)
         except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
             return
         if is_write:
             self.add(depth, text)
-        elif result.numel() <= _MAX_ELEMENTS and result.ndim <= 5:
+        elif result.numel() <= self.max_elements and result.ndim <= 5:
             is_writable = kind != "REPEATING_VIEWS" and (x.is_writable or not is_view)
             is_small = x.is_small if is_view else kind == "SMALL"
             pool.append(self.define(result, is_small=is_small, is_writable=is_writable))
@@ -229,8 +234,11 @@ def _strided_input(rng, name, shape):
 
 def exact_program(seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    writer, has_specials = _Writer(rng), rng.random() < 0.4
+    has_specials = rng.random() < 0.4
     common = tuple(rng.choice(_SIZES[: 15 if rank < 2 else 8]) for rank in range(rng.choice([1, 2, 2, 2, 3])))
+    if rng.random() < 0.06:
+        common = rng.choice(_LARGE_SHAPES)
+    writer = _Writer(rng, max(6000, 2 * math.prod(common)))
     kinds, views, pool = [], [], []
     for k in range(rng.randint(2, 4)):
         shape = common if rng.random() < 0.75 else common[rng.randint(1, len(common)) :]

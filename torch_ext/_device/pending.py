@@ -135,7 +135,7 @@ def _run(
     failed: list[object] = []
     runner.handlers = [_Watched(handler, failed) for handler in runner.handlers]
     try:
-        if runner.on_xla is None:
+        if not runner.is_on_xla:
             return runner(())
         return [Resident(array, x.dtype) for array, x in zip(runner.run_leaving_results_on_xla(), outputs, strict=True)]
     except BaseException as error:

@@ -99,6 +99,8 @@ class ResultForm:
         self._rebuilt = rebuilt  # the ids of the objects among and inside the leaves that each call gets anew
 
     def filled(self, tensors: Sequence[Any]) -> Any:
+        if self._shortcut is next:
+            return tensors[0]
         if self._shortcut is not None:
             return self._shortcut(iter(tensors))
 

@@ -121,7 +121,7 @@ class Trace:
             self._differentiable = self._differentiable or Differentiable(self._forward, what)
             results = self._differentiable.run(arguments, functools.partial(self._run_plainly, what, arguments))
         if not self._epilogues:
-            return self.result_with(results)
+            return self._form.filled(results)
         start = len(self.outputs)
         for epilogue, finals in self._epilogues:
             epilogue.commit(arguments, results[start : start + len(finals)])

@@ -91,8 +91,13 @@ def _structure_key(tree: Any, leaves: list[Any]) -> Any:
     return kind, repr(structure)
 
 
+_PLAIN_LEAVES = frozenset((torch.Tensor, torch.nn.Parameter, float, int))
+
+
 def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
     """The leaves that `tree_flatten((args, kwargs))` gives, with a key for their structure that is quick to hash."""
+    if not kwargs and _PLAIN_LEAVES.issuperset(map(type, args)):
+        return list(args), None
     leaves: list[Any] = []
     return leaves, (_structure_key(args, leaves), _structure_key(kwargs, leaves) if kwargs else None)
 
