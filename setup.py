@@ -28,6 +28,7 @@ if os.environ.get("TORCH_EXT_WERROR"):
 sanitizers = ["-fsanitize=address,undefined"] if os.environ.get("TORCH_EXT_SANITIZE") else []
 if sanitizers:
     flags += [*sanitizers, "-fno-sanitize-recover=all", "-fno-wrapv", "-D_GLIBCXX_ASSERTIONS", "-O1", "-g1"]
+    flags.append("-Wno-maybe-uninitialized")  # the instrumentation misleads GCC
 
 ParallelCompile("MAX_JOBS", needs_recompile=is_stale).install()
 setup(

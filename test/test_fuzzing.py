@@ -5,6 +5,9 @@ import math
 import pytest
 import torch
 from fuzzing import csv_files, differential
+from oracle import assert_same
+
+import torch_ext as tx
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
@@ -48,3 +51,16 @@ def test_sorting_a_slice_of_bools(agrees, descending):
         return torch.cat([x[:i].sort(descending=descending).values, x[i:]])
 
     agrees(lambda cf, x: cf.fori_loop(0, 5, body, x), torch.tensor([True, False, True, False, False, True]))
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_nan_survives_large_reductions(backend, dtype):
+    def reductions(x):
+        extremes = x.max(), x.amax(0), x.amin(1), x.argmax(0), x.cummax(0).values, x.max(1).indices
+        return *extremes, x.relu().sum(0), x.clamp(-1, 1).sum(1), x.minimum(x.flip(0)).sum(1)
+
+    x = torch.randint(-3, 4, (70, 99)).to(dtype)
+    x[3, 5], x[8, 1], x[9, 1] = math.nan, math.inf, -math.inf
+    with tx.options(backend=backend):
+        assert_same(tx.compile(reductions)(x), reductions(x), tolerance=0)

@@ -71,7 +71,7 @@ void bind_lowering(py::module_& module) {
       .def("text", [](const Computation& computation) { return print(computation); })
       .def("dot", &to_dot)
       .def("outline", &outline)
-      .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, "is_interruptible"_a,
+      .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, "is_for_cpu"_a,
            py::call_guard<py::gil_scoped_release>())
       .def("stablehlo", &stablehlo::export_text, "inline_composites"_a, py::call_guard<py::gil_scoped_release>())
       .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true), "policy"_a.none(true),

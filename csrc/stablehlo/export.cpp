@@ -7,6 +7,7 @@
 #include "ir/verifier.h"
 #include "passes/passes.h"
 #include "stablehlo/interruptible_loops.h"
+#include "stablehlo/keep_nans.h"
 #include "stablehlo/legalise.h"
 #include "stablehlo/primitives.h"
 #include "stablehlo/syntax.h"
@@ -205,11 +206,10 @@ std::string export_text(const Computation& computation, bool inline_composites) 
   return Exporter(inline_composites, "").run(computation).text;
 }
 
-BackendModule export_for_backend(const Computation& original, const std::string& callback_target,
-                                 bool is_interruptible) {
+BackendModule export_for_backend(const Computation& original, const std::string& callback_target, bool is_for_cpu) {
   // Hoisting is left to XLA, which would store in full a broadcast that it finds outside the loop.
   Computation computation = simplify(resolve_composites(original, "xla"));
-  if (is_interruptible) computation = make_loops_interruptible(computation);
+  if (is_for_cpu) computation = make_loops_interruptible(keep_nans(computation));
   const bool has_status = computation.body.has_effects();
   if (has_status) computation = simplify(thread_status(computation));
   BackendModule module = Exporter(true, callback_target).run(computation);

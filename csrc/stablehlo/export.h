@@ -18,7 +18,6 @@ struct BackendModule {
   std::string mesh;                              // Shardy's text for it, or empty
   std::vector<std::string> parameter_shardings;  // likewise
 };
-BackendModule export_for_backend(const Computation& computation, const std::string& callback_target,
-                                 bool is_interruptible);
+BackendModule export_for_backend(const Computation& computation, const std::string& callback_target, bool is_for_cpu);
 
 }  // namespace tx::stablehlo

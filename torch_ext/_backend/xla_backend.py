@@ -83,7 +83,7 @@ def _interruptibly(execute: Callable[[], list[xla.Array]], run: _Run) -> list[xl
 class XlaProgram:
     def __init__(self, computation: _C.Computation) -> None:
         try:
-            module = computation.for_xla(xla.callback_target(), is_interruptible=xla.is_on_cpu())
+            module = computation.for_xla(xla.callback_target(), is_for_cpu=xla.is_on_cpu())
         except _C.RuleError as error:
             raise UnsupportedError.at(f"The program cannot run on XLA: {error}") from None
         if "complex<f16>" in module.text:
