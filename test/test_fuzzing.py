@@ -64,3 +64,13 @@ def test_nan_survives_large_reductions(backend, dtype):
     x[3, 5], x[8, 1], x[9, 1] = math.nan, math.inf, -math.inf
     with tx.options(backend=backend):
         assert_same(tx.compile(reductions)(x), reductions(x), tolerance=0)
+
+
+@pytest.mark.parametrize("narrow", [torch.int8, torch.uint8, torch.int32], ids=str)
+def test_bit_ops_of_narrowed_integers_on_xla(narrow):
+    def bits(x):
+        return x.to(narrow) & (x.to(narrow) % 3), x.to(narrow) | 5, x.to(narrow).long() & x, x.to(narrow) ^ 3
+
+    x = torch.arange(70) * 1_000_000_007
+    with tx.options(backend="xla"):
+        assert_same(tx.compile(bits)(x), bits(x))

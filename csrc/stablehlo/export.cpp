@@ -6,8 +6,8 @@
 #include "ir/error.h"
 #include "ir/verifier.h"
 #include "passes/passes.h"
+#include "stablehlo/cpu_faults.h"
 #include "stablehlo/interruptible_loops.h"
-#include "stablehlo/keep_nans.h"
 #include "stablehlo/legalise.h"
 #include "stablehlo/primitives.h"
 #include "stablehlo/syntax.h"
@@ -209,7 +209,7 @@ std::string export_text(const Computation& computation, bool inline_composites) 
 BackendModule export_for_backend(const Computation& original, const std::string& callback_target, bool is_for_cpu) {
   // Hoisting is left to XLA, which would store in full a broadcast that it finds outside the loop.
   Computation computation = simplify(resolve_composites(original, "xla"));
-  if (is_for_cpu) computation = make_loops_interruptible(keep_nans(computation));
+  if (is_for_cpu) computation = make_loops_interruptible(avoid_cpu_faults(computation));
   const bool has_status = computation.body.has_effects();
   if (has_status) computation = simplify(thread_status(computation));
   BackendModule module = Exporter(true, callback_target).run(computation);

@@ -1,4 +1,4 @@
-#include "stablehlo/keep_nans.h"
+#include "stablehlo/cpu_faults.h"
 
 #include "ir/rewriter.h"
 
@@ -9,8 +9,12 @@ constexpr int64_t kLibraryElements = 4096;  // XLA computes a smaller reduction 
 
 bool is_extreme(Op op) { return op == Op::Max || op == Op::Min; }
 
-class NanKeeper : public Rewriter {
+class FaultAvoider : public Rewriter {
   Value rewrite(const Node& node, Values operands) override {
+    if ((node.op == Op::And || node.op == Op::Or) && is_integer(node.type().dtype)) {
+      for (Value& operand : operands) operand = builder_.emit(Op::Not, {operand});
+      return builder_.emit(Op::Not, {builder_.emit(node.op == Op::And ? Op::Or : Op::And, operands)});
+    }
     if (!is_float(node.type().dtype)) return Rewriter::rewrite(node, std::move(operands));
     if (is_extreme(node.op) && node.type().elements() > 1) {
       const Value &left = operands[0], &right = operands[1];
@@ -31,6 +35,6 @@ class NanKeeper : public Rewriter {
 
 }  // namespace
 
-Computation keep_nans(const Computation& computation) { return NanKeeper().run(computation); }
+Computation avoid_cpu_faults(const Computation& computation) { return FaultAvoider().run(computation); }
 
 }  // namespace tx::stablehlo
