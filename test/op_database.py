@@ -161,7 +161,7 @@ def run_entry(way, op, dtype, *, most_samples=None, seed=0, transform=lambda fun
                 # torch does not say which of equal elements it takes, so the input is made to have none.
                 sample.input = torch.randperm(sample.input.numel()).view(sample.input.shape).to(dtype)
             arguments = (sample.input, *sample.args), sample.kwargs
-            is_defined = not op.has_nondeterministic_output
+            is_defined = not getattr(op, "has_nondeterministic_output", "empty" in op.name)  # torch 2.11 lacks it
             outcome = compare(
                 way, transform(op.op), *arguments, tolerance=TOLERANCES.get(dtype, 1e-4), has_values=is_defined
             )
