@@ -19,6 +19,7 @@ from torch_ext._ops.promotion import cast_exactly, number_dtype
 from torch_ext._record.array import building
 from torch_ext._record.dtypes import NATIVE
 from torch_ext._record.number import as_python_number
+from torch_ext._torch_private import device as private_device
 
 _lock = fork_safe(threading.Lock())
 
@@ -78,10 +79,10 @@ def _register() -> list[torch.library.Library]:
     if (taken := private.custom_device_name()) is not None:
         raise UnsupportedError.at(f"torch has room for one extension device, and {taken!r} has taken it")
     _C.connect_tensors(torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__)
-    private.register_device(storages.NAME, _DeviceModule(), _C.answer_despite_error)
-    private.intercept_new_storage(storages.NAME, _new_storage)
-    private.print_from_cpu(storages.is_on_device)
-    private.register_control_flow(FORMS)
+    private_device.register_device(storages.NAME, _DeviceModule(), _C.answer_despite_error)
+    private_device.intercept_new_storage(storages.NAME, _new_storage)
+    private_device.print_from_cpu(storages.is_on_device)
+    private_device.register_control_flow(FORMS)
     torch.serialization.register_package(5, _saved_location, _restore_storage)
 
     by_name, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")

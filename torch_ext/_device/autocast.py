@@ -8,6 +8,7 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._device import storage as storages
+from torch_ext._torch_private import device as private_device
 
 _IN_LOW_PRECISION = frozenset(
     (
@@ -31,10 +32,10 @@ def _cast_and_call(op: private.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     name, low = private.schema_of(op).name, torch.get_autocast_dtype(storages.NAME)
     stays_low = name in _IN_WIDEST and all(x.dtype is low for x in private.tree_leaves(args) if _is_cast(x))
     dtype = low if name in _IN_LOW_PRECISION or stays_low else torch.float32
-    with private.without_device_autocast():
+    with private_device.without_device_autocast():
         args, kwargs = private.tree_map(lambda x: x.to(dtype) if _is_cast(x) else x, (args, kwargs))
         return op(*args, **kwargs)
 
 
 def kernels() -> dict[private.OpOverload, Callable[..., Any]]:
-    return {op: functools.partial(_cast_and_call, op) for op in private.ops_with_cpu_autocast()}
+    return {op: functools.partial(_cast_and_call, op) for op in private_device.ops_with_cpu_autocast()}

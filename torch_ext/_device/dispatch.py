@@ -19,6 +19,7 @@ from torch_ext._record.gradients import gradient_error
 from torch_ext._record.memory import View
 from torch_ext._record.recording import Recording
 from torch_ext._record.sources import RandomState
+from torch_ext._torch_private import device as private_device
 
 
 def upload(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,7 +47,7 @@ class OpRecording(Recording):
         return storages.new_tensor(self._made[-1], strides)
 
     def rebind(self, tensor: torch.Tensor, view: View, what: str) -> None:
-        private.on_cpu_kernel(torch.ops.aten.set_.source_Tensor)(
+        private_device.on_cpu_kernel(torch.ops.aten.set_.source_Tensor)(
             tensor, self.new_tensor(view.read(self.scope), view.geometry.strides)
         )
 
@@ -95,7 +96,7 @@ class _DeviceDispatcher(Dispatcher):
         self.recording = recording
 
     def recording_inner_ops(self) -> contextlib.AbstractContextManager[Any]:
-        return private.below_autograd()
+        return private_device.below_autograd()
 
     def _call_aten(self, op: Op, args: Args, kwargs: Kwargs, on_device: bool) -> Any:
         named = dict(zip(private.schema_of(op).parameters, args, strict=False)) | kwargs
@@ -119,7 +120,7 @@ def _run_on_host(op: Op, named: Kwargs) -> Any:
         return pending.computed(value, str(op)).clone() if is_tensor else value
 
     arguments = private.tree_map(to_host, named) | ({"device": "cpu"} if "device" in schema.parameters else {})
-    with private.below_autograd():
+    with private_device.below_autograd():
         result = op(**arguments)
         for name in schema.written:
             for target, value in zip(

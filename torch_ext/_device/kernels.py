@@ -17,6 +17,7 @@ from torch_ext._layout.stored import Tiled
 from torch_ext._record.array import Array, building, zeros
 from torch_ext._record.dispatch import require_known_device
 from torch_ext._record.strides import Geometry
+from torch_ext._torch_private import device as private_device
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
@@ -37,7 +38,7 @@ def _empty_strided(
 
 
 def _set(tensor: Tensor, *args: Any) -> Tensor:
-    result: Tensor = private.on_cpu_kernel(aten.set_.source_Storage_storage_offset)(tensor, *args)
+    result: Tensor = private_device.on_cpu_kernel(aten.set_.source_Storage_storage_offset)(tensor, *args)
     return result
 
 
@@ -110,7 +111,7 @@ def _resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -
     held = old.nbytes() // tensor.element_size()
     if offset + like.numel() <= held:
         return _set(tensor, old, offset, size, like.stride())
-    with private.below_autograd():
+    with private_device.below_autograd():
         grown = tensor.new_empty(offset + like.numel())
         if held:
             grown[:held] = _set(tensor.new_empty(0), old, 0, [held], [1])
@@ -179,7 +180,9 @@ def refuse_sparse(op: private.OpOverload, *args: Any, **kwargs: Any) -> NoReturn
 def backend_kernels() -> dict[private.OpOverload, Kernel]:
     """Those to register by name. torch would otherwise split these ops into others before the device saw them."""
     whole = [
-        op for op in private.ops_with_default_kernels() if _ops.lowering_for(op) or private.is_primitive_on_cpu(op)
+        op
+        for op in private_device.ops_with_default_kernels()
+        if _ops.lowering_for(op) or private_device.is_primitive_on_cpu(op)
     ]
     kernels: dict[private.OpOverload, Kernel] = {op: _general(op) for op in whole}
     kernels |= {op: _general(op) for op in (aten.convolution.default, aten.convolution_backward.default)}
@@ -189,7 +192,7 @@ def backend_kernels() -> dict[private.OpOverload, Kernel]:
     # These look only at sizes and strides, so the CPU's code serves.
     views = [aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default]
     views += [aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default, aten.set_.source_Tensor]
-    kernels |= {op: private.on_cpu_kernel(op) for op in views}
+    kernels |= {op: private_device.on_cpu_kernel(op) for op in views}
     return kernels | {
         aten.empty_strided.default: _empty_strided,
         aten._to_copy.default: _to_copy,

@@ -16,6 +16,7 @@ from torch_ext._record.array import Array, Shape, emit
 from torch_ext._record.dtypes import DTYPES, NATIVE, code_of
 from torch_ext._record.sources import Lifted, geometry_of
 from torch_ext._record.strides import Geometry, dense_strides, strides_after
+from torch_ext._torch_private import device as private_device
 
 NAME = "ext"
 _leaf_builder = _C.Builder()
@@ -115,7 +116,7 @@ def on_host(tensor: torch.Tensor, storage: _C.Storage) -> torch.Tensor:
         view = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
             memory, tensor.storage_offset(), tensor.shape, tensor.stride()
         )
-        return private.with_lazy_flags_of(tensor, view)
+        return private_device.with_lazy_flags_of(tensor, view)
 
 
 def adopt_type(storage: _C.Storage, tensor: torch.Tensor) -> None:
