@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 import subprocess
 import sys
@@ -44,6 +45,7 @@ def _first_call_from_disk(workload: Workload) -> float:
         try:
             for _ in range(2):
                 cache.clear()
+                gc.collect()  # with Inductor loaded, a full collection takes longer than the call
                 elapsed = seconds(contenders.ours(workload))
         finally:
             os.environ["TORCH_EXT_CACHE_DIR"] = ""

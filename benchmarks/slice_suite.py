@@ -27,15 +27,17 @@ def _masked(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> 
 
 
 def run(rounds: int) -> None:
-    rows = []
+    rows, threads = [], torch.get_num_threads()
     for width in (32, 64, 128):
         inputs = torch.randn(3, _LENGTH, width).unbind()
         runs = {form.__name__: functools.partial(tx.compile(form), *inputs) for form in (_sliced, _masked)}
         torch.testing.assert_close(*(form() for form in runs.values()))
-        times = median_seconds(runs, rounds)
-        rows.append([str(width), 1e3 * times["_sliced"], 1e3 * times["_masked"], times["_masked"] / times["_sliced"]])
+        for count in sorted({1, threads}):
+            torch.set_num_threads(count)
+            sliced, masked = median_seconds(runs, rounds).values()
+            rows.append([str(width), str(count), 1e3 * sliced, 1e3 * masked, masked / sliced])
     print_table(
         f"Causal attention at length {_LENGTH:,}, one query a step, both forms compiled by torch_ext.",
-        ["width", "sliced, ms", "masked, ms", "speed-up"],
+        ["width", "threads", "sliced, ms", "masked, ms", "speed-up"],
         rows,
     )

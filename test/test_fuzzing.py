@@ -58,6 +58,7 @@ def test_sorting_a_slice_of_bools(agrees, descending):
 def test_nan_survives_large_reductions(backend, dtype):
     def reductions(x):
         extremes = x.max(), x.amax(0), x.amin(1), x.argmax(0), x.cummax(0).values, x.max(1).indices
+        extremes += x.logsumexp(0).isnan(), x.log_softmax(1).isnan(), x.softmax(1).isnan()
         return *extremes, x.relu().sum(0), x.clamp(-1, 1).sum(1), x.minimum(x.flip(0)).sum(1)
 
     x = torch.randint(-3, 4, (70, 99)).to(dtype)

@@ -1,8 +1,8 @@
 // Every primitive, once: its name, its kind for fusion, its type rule and the dtypes that it accepts.
-//
 // All primitives but `check` and `call` are total: an index is clamped, and an integer division by zero
 // gives some value. The recorder puts a `check` before them. So passes may move or drop them freely.
 // A window's start and length are not clamped here: the recorder computes them so that they always fit.
+// A reduce with `steps` is a maximum whose readers do not need its NaN.
 #pragma once
 
 #include <cstdint>

@@ -48,5 +48,5 @@ def softplus(x: Array, beta: Operand = 1, threshold: Operand = 20) -> Array:
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     require_float("log_softmax", x)
     dims = wrap_dims(dim, x.ndim)
-    shifted = x - x.reduce("max", dims, keepdim=True)
+    shifted = x - x.reduce("max", dims, keepdim=True, may_drop_nan=True)
     return shifted - log(exp(shifted).reduce("add", dims, keepdim=True))

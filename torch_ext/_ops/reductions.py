@@ -156,7 +156,7 @@ def vector_norm(
 @lowers("logsumexp")
 def logsumexp(x: Array, dim: Dims, keepdim: bool = False) -> Array:
     x, dims = x.to(float_type(x)), wrap_dims(dim, x.ndim)
-    largest = x.reduce("max", dims)
+    largest = x.reduce("max", dims, may_drop_nan=True)
     shift = where(abs(largest).eq(math.inf), 0, largest)
     kept = [k for k in range(x.ndim) if k not in dims]
     result = log(exp(x - shift.broadcast(x.shape, kept)).reduce("add", dims)) + shift

@@ -165,10 +165,13 @@ class Array:
     def narrow(self, dim: int, start: int, length: int) -> "Array":
         return self.slice(replaced((0,) * self.ndim, dim, start), replaced(self.shape, dim, length))
 
-    def reduce(self, combiner: str, dims: Sequence[int] | None = None, *, keepdim: bool = False) -> "Array":
+    def reduce(
+        self, combiner: str, dims: Sequence[int] | None = None, *, keepdim: bool = False, may_drop_nan: bool = False
+    ) -> "Array":
+        """`may_drop_nan` is for a maximum that only shifts its terms, whose NaN then spreads by itself."""
         dims = range(self.ndim) if dims is None else sorted(dims)
         terms = self._up_to_padding(combiner, dims) if graph.padding and dims else self
-        result = emit("reduce", [terms], dims=dims, combiner=combiner) if dims else self
+        result = emit("reduce", [terms], dims=dims, combiner=combiner, steps=[1] * may_drop_nan) if dims else self
         return result.reshape([1 if k in dims else n for k, n in enumerate(self.shape)]) if keepdim else result
 
     def _up_to_padding(self, combiner: str, dims: Sequence[int]) -> "Array":
