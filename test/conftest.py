@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch_ext._backend import cache
 
 # Otherwise a test would pass on code that an earlier run compiled.
 os.environ["TORCH_EXT_CACHE_DIR"] = ""
+# A process that a shell starts in the background ignores Ctrl-C, and a test of it would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
