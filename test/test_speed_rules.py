@@ -123,7 +123,7 @@ def test_long_reductions_are_divided_and_give_the_same_bits_on_any_threads(shape
     assert "shard" in kernel_text(lambda _, x: x.sum(), x)
 
 
-@pytest.mark.parametrize(("size", "shared"), [(2_000, 0), (30_000, 2)])
+@pytest.mark.parametrize(("size", "shared"), [(500, 0), (30_000, 2)])
 def test_a_cheap_kernel_stays_on_the_cores_that_hold_its_data(size, shared):
     def step(i, state):
         speed = state[1] - state[0].sin()

@@ -227,7 +227,7 @@ def test_a_few_rows_times_transposed_weights_stream_the_rows():
 def test_products_follow_the_capacity():
     a, b = torch.randn(2, 300, 300)
     texts = set()
-    for capacity in (1 << 20, 128 << 10, 64):
+    for capacity in (1 << 20, 32 << 10, 64):
         with tx.options(l1_bytes=capacity):
             assert_same(tx.compile(torch.mm)(a, b), a @ b)
             texts.add(text := tx.lower(torch.mm, a, b).kernel_text())

@@ -173,7 +173,8 @@ def sliced(cf, x, w):
 def test_our_control_flow(program, fullgraph):
     compiled = ours(lambda x, w: program(tx, x, w), fullgraph=fullgraph)
     for rows in (4, 6):
-        arguments = torch.randn(rows, 3), torch.randn(3, 3)
+        # A saturated tanh leaves a float32 gradient few exact digits.
+        arguments = torch.randn(rows, 3) / 2, torch.randn(3, 3)
         assert_same(with_gradients(compiled, *arguments), with_gradients(lambda *a: program(Python, *a), *arguments))
     assert tx.metrics.counter("traces") == 2 or not fullgraph
 

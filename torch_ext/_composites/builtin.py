@@ -24,6 +24,7 @@ from torch_ext._record.dtypes import COMPUTED, HALF, computed_as
 from torch_ext._record.functions import handles
 from torch_ext._record.recording import Recording, current
 from torch_ext._varying.ops import largest_of_rows
+from torch_ext._varying.products import matmul
 from torch_ext._varying.tensor import VaryingTensor
 
 _Function = typing.TypeVar("_Function", bound=Callable[..., Any])
@@ -161,13 +162,13 @@ def attention(
     A bool mask says where a query may look. With is_causal, query i sees keys 0 to i. A query that sees no key gives 0.
     """
     weights, total = _attention_weights(query, key, mask, scale, is_causal)
-    return (weights @ value) / total
+    return matmul(weights, value) / total
 
 
 def _attention_weights(
     query: Tensor, key: Tensor, mask: Tensor | None, scale: float, is_causal: bool
 ) -> tuple[Tensor, Tensor]:
-    scores = (query * scale) @ key.mT
+    scores = matmul(query * scale, key.mT)
     if is_causal:
         scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(), -math.inf)
     if mask is not None:

@@ -19,6 +19,7 @@ from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._torch_private import autograd
+from torch_ext._varying import products
 from torch_ext._varying.tensor import VaryingTensor, sizes_as_numbers, sizes_of
 
 Function = Callable[..., Any]
@@ -116,27 +117,17 @@ def _length(recording: Recording, func: Function, tensor: Tensor) -> Any:
     return tensor.sizes[0].assume_usual("len()") if isinstance(tensor, VaryingTensor) else func(tensor)
 
 
-def _folds_badly(left: Any, right: Any) -> bool:
-    """torch would join the left operand's leading dimensions, which moves its padding."""
-    is_by_matrix = isinstance(left, VaryingTensor) and isinstance(right, Tensor) and right.ndim <= 2
-    return is_by_matrix and any(size.known is None for size in left.sizes[1:-1])
-
-
 @handles(torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def _matmul(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 2 or kwargs or not _folds_badly(*args):
-        return func(*args, **kwargs)
-    left, right = args
-    matrix = right if right.ndim == 2 else right[:, None]
-    product = left @ matrix.expand(*left.shape[:-2], -1, -1)
-    return product if right.ndim == 2 else product.squeeze(-1)
+    varies = any(isinstance(x, VaryingTensor) for x in args) and all(isinstance(x, Tensor) for x in args)
+    return products.matmul(*args) if varies and len(args) == 2 and not kwargs else func(*args, **kwargs)
 
 
 @handles(torch.nn.functional.linear)
 def _linear(recording: Recording, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not _folds_badly(input, weight):
+    if not products.folds_badly(input, weight):
         return func(input, weight, bias)
-    product = _matmul(recording, torch.matmul, input, weight.t())
+    product = products.matmul(input, weight.t())
     return product if bias is None else product + bias
 
 
