@@ -227,9 +227,10 @@ def test_a_few_rows_times_transposed_weights_stream_the_rows():
 def test_products_follow_the_capacity():
     a, b = torch.randn(2, 300, 300)
     texts = set()
-    for capacity in (1 << 20, 32 << 10, 64):
+    # Where the panels get shallower depends on the width of the vectors.
+    for capacity in (1 << 20, 128 << 10, 32 << 10, 64):
         with tx.options(l1_bytes=capacity):
             assert_same(tx.compile(torch.mm)(a, b), a @ b)
             texts.add(text := tx.lower(torch.mm, a, b).kernel_text())
-    assert len(texts) == tx.metrics.counter("compiles") == 3
+    assert len(texts) >= 3 and tx.metrics.counter("compiles") == 4
     assert "aten_product" in text
