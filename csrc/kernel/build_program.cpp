@@ -4,7 +4,6 @@
 #include <climits>
 #include <map>
 #include <set>
-#include <span>
 #include <utility>
 
 #include "ir/error.h"
@@ -12,29 +11,11 @@
 #include "kernel/fusion.h"
 #include "kernel/layout_writer.h"
 #include "kernel/program_writer.h"
+#include "kernel/region_buffers.h"
 #include "kernel/storage_order.h"
 
 namespace tx::kernel {
 namespace {
-
-// A moment in a region is the stamp of a node.
-constexpr uint64_t kRegionEnd = UINT64_MAX;
-
-Place dense(BufferId buffer, const Shape& shape) { return {buffer, dense_strides(shape)}; }
-
-// The operand whose memory `value` can take over, if any.
-const Value* in_place_source(const Value& value) {
-  const Node& node = *value.node;
-  if (kind_of(node.op) == OpKind::Update || node.op == Op::Reshape) return &node.operands[0];
-  if (node.op == Op::While) return &node.operands[value.index];
-  if (node.op != Op::Cond) return nullptr;
-  for (const Region& branch : node.regions) {
-    const Value* source = &branch.results[value.index];
-    while (source && source->node->depth > node.depth) source = in_place_source(*source);
-    if (source && source->type() == value.type() && source->op() != Op::Broadcast) return source;
-  }
-  return nullptr;
-}
 
 // The limits of a step's loops, which are those of its reduction's operand if it has one.
 Limits loop_limits(const Step& step) {
@@ -64,47 +45,16 @@ struct Move {
   Place destination;
 };
 
-class RegionWriter {
+class RegionWriter : public RegionBuffers {
  public:
   RegionWriter(Shared& shared, const Region& region, bool is_in_loop)
-      : fusion_(shared.fusion),
-        writer_(shared.writer),
-        places_(shared.places),
-        shared_(shared),
-        region_(region),
-        is_in_loop_(is_in_loop) {
-    for (const NodePtr& node : region.nodes) {
-      const auto step = fusion_.find(node.get());
-      if (step == fusion_.end()) continue;
-      for (const Step::Read& read : step->second.reads) last_reads_[read.value] = node->stamp;
-      for (const Value& operand : unlisted_reads(*node)) last_reads_[operand] = node->stamp;
-    }
-    for (const Value& result : region.results) last_reads_[result] = kRegionEnd;
-    for (const auto& [value, last_read] : last_reads_) {
-      const auto place = places_.find(value);
-      if (place == places_.end()) continue;
-      uint64_t& latest = last_reads_of_buffers_[place->second.buffer];
-      latest = std::max(latest, last_read);
-    }
-  }
-
-  // Lets the region overwrite a buffer once it has read what is in there now.
-  void own(BufferId buffer) { busy_until_[buffer] = last_reads_of_buffers_[buffer]; }
-
-  // Asks that a result be computed straight into an owned buffer.
-  void prefer(const Value& result, BufferId buffer) {
-    reserved_.insert(buffer);
-    for (const Value* value = &result; value && value->node->depth >= region_.depth; value = in_place_source(*value)) {
-      if (!preferred_.emplace(*value, buffer).second) break;
-    }
-  }
+      : RegionBuffers(region, is_in_loop, shared.fusion, shared.writer, shared.places), shared_(shared) {}
 
   void write_steps() {
     for (const NodePtr& node : region_.nodes) {
-      const auto step = fusion_.find(node.get());
-      if (step == fusion_.end()) continue;
-      step_ = &step->second;
-      now_ = node->stamp;
+      const auto step = shared_.fusion.find(node.get());
+      if (step == shared_.fusion.end()) continue;
+      start_step(*node, step->second);
       write_step(node);
     }
   }
@@ -129,11 +79,6 @@ class RegionWriter {
   }
 
  private:
-  static std::span<const Value> unlisted_reads(const Node& node) {
-    const bool has_one = kind_of(node.op) == OpKind::Update || node.op == Op::Cond;
-    return std::span(node.operands).first(has_one ? 1 : node.arguments.size());
-  }
-
   void write_step(const NodePtr& node) {
     const Value value{node};
     switch (node->op) {
@@ -158,7 +103,7 @@ class RegionWriter {
     }
     const Place place = is_kept_in_loop(*node)
                             ? dense(writer_.allocate(value.type(), step_->limits, places_), value.shape())
-                            : choose_place(value);
+                            : choose_place(value, shared_.order.strides_of(value));
     Nest nest{.value = value, .destination = place, .reduction = step_->reduction, .limits = loop_limits(*step_)};
     if (node->op == Op::Cumulative) {
       nest.value = node->operands[0];
@@ -184,14 +129,7 @@ class RegionWriter {
     shared_.has_streams ? layouts().launch(nest) : writer_.launch(nest, places_, is_in_loop_);
   }
 
-  BufferId buffer_of(const Value& value) const { return places_.at(value).buffer; }
   bool is_dense(const Value& value) const { return tx::is_dense(value.shape(), places_.at(value).strides); }
-
-  BufferId new_buffer(const Type& type, bool is_in_loop) {
-    const BufferId buffer = writer_.temporary(type, is_in_loop);
-    busy_until_[buffer] = 0;
-    return buffer;
-  }
 
   BufferId copy_to(BufferId buffer, const Value& value) {
     launch({value, dense(buffer, value.shape())});
@@ -209,61 +147,6 @@ class RegionWriter {
 
   bool has_strides(const Value& value, const Ints& strides) const {
     return lie_alike(value.shape(), places_.at(value).strides, value.shape(), strides);
-  }
-
-  void settle(const Value& value, BufferId buffer) { settle(value, dense(buffer, value.shape())); }
-
-  // Records that `place` holds `value` from now on.
-  void settle(const Value& value, const Place& place) {
-    places_[value] = place;
-    if (const auto owned = busy_until_.find(place.buffer); owned != busy_until_.end()) {
-      owned->second = std::max(owned->second, last_reads_[value]);
-    }
-  }
-
-  bool is_unread_from(uint64_t moment, BufferId buffer) const {
-    const auto owned = busy_until_.find(buffer);
-    return owned != busy_until_.end() && owned->second < moment;
-  }
-
-  // Whether the current step is the last to need what the buffer holds, and can write there as it goes.
-  bool can_overwrite(BufferId buffer) const {
-    return is_unread_from(now_ + 1, buffer) && std::ranges::all_of(step_->reads, [&](const Step::Read& read) {
-             return read.is_aligned || buffer_of(read.value) != buffer;
-           });
-  }
-
-  // Keeps a buffer from being chosen twice for the results of one step.
-  BufferId claim(BufferId buffer) {
-    busy_until_[buffer] = std::max(busy_until_[buffer], now_ + 1);
-    return buffer;
-  }
-
-  // For a step that writes before it has read everything.
-  BufferId choose_idle_buffer(const Value& value) {
-    const auto preferred = preferred_.find(value);
-    const bool is_idle = preferred != preferred_.end() && is_unread_from(now_, preferred->second);
-    return claim(is_idle ? preferred->second : new_buffer(value.type(), is_in_loop_));
-  }
-
-  Place choose_place(const Value& value) {
-    const Ints strides = shared_.order.strides_of(value);
-    const auto fits = [&](BufferId buffer) {
-      return can_overwrite(buffer) && std::ranges::all_of(step_->reads, [&](const Step::Read& read) {
-               const Place& place = places_.at(read.value);
-               return place.buffer != buffer || lie_alike(read.value.shape(), place.strides, value.shape(), strides);
-             });
-    };
-    const auto preferred = preferred_.find(value);
-    if (preferred != preferred_.end() && fits(preferred->second)) return {preferred->second, strides};
-    for (const Step::Read& read : step_->reads) {
-      const BufferId buffer = buffer_of(read.value);
-      if (read.is_aligned && read.value.dtype() == value.dtype() && writer_.buffer(buffer).space == Space::Arena &&
-          !reserved_.contains(buffer) && fits(buffer)) {
-        return {buffer, strides};
-      }
-    }
-    return {new_buffer(value.type(), is_in_loop_), strides};
   }
 
   // A buffer that holds `source` now and that `result` may overwrite.
@@ -370,7 +253,7 @@ class RegionWriter {
     for (const Value& result : results) {
       const Value* source = in_place_source(result);
       const bool is_taken = source && result.type().bytes() > kSmallBytes && places_.contains(*source) &&
-                            is_dense(*source) && is_unread_from(now_ + 1, buffer_of(*source));
+                            is_dense(*source) && is_unread_later(buffer_of(*source));
       buffers.push_back(is_taken ? claim(buffer_of(*source)) : choose_idle_buffer(result));
     }
     Branch branch{buffer_of(node->operands[0])};
@@ -412,7 +295,7 @@ class RegionWriter {
     writer_.open_block();
     RegionWriter inner(shared_, body, true);
     for (size_t k = 0; k < carries.size(); ++k) {
-      inner.busy_until_[carries[k]] = inner.last_reads_[node->arguments[k]];
+      inner.own_after(carries[k], node->arguments[k]);
       inner.prefer(body.results[k], carries[k]);
     }
     inner.write_steps();
@@ -467,8 +350,7 @@ class RegionWriter {
         moves.push_back({result, dense(carries[k], result.shape())});
         continue;
       }
-      const bool can_move =
-          busy_until_.contains(source) && !taken.contains(source) && has_strides(result, strides_of(k));
+      const bool can_move = owns(source) && !taken.contains(source) && has_strides(result, strides_of(k));
       next[carries[k]] = can_move ? source : copy_with_strides(result, strides_of(k)).buffer;
       taken.insert(next[carries[k]]);
     }
@@ -490,20 +372,7 @@ class RegionWriter {
     return rotations;
   }
 
-  const Fusion& fusion_;
-  ProgramWriter& writer_;
-  ValueMap<Place>& places_;
   Shared& shared_;
-  const Region& region_;
-  const bool is_in_loop_;
-
-  ValueMap<uint64_t> last_reads_;
-  std::unordered_map<BufferId, uint64_t> last_reads_of_buffers_;  // of what they hold as the region starts
-  std::unordered_map<BufferId, uint64_t> busy_until_;             // has the buffers that this region may write
-  ValueMap<BufferId> preferred_;
-  std::set<BufferId> reserved_;  // for the values that prefer them
-  const Step* step_ = nullptr;
-  uint64_t now_ = 0;
 };
 
 }  // namespace
