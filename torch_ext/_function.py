@@ -15,7 +15,7 @@ from torch_ext._record.inspection import FloatsInspected
 from torch_ext._record.number import FloatOfCall
 from torch_ext._record.recording import Recording, require_plain
 from torch_ext._record.sources import FloatArgument, TensorArgument, geometry_of
-from torch_ext._record.trace import Trace, make_trace
+from torch_ext._trace import Trace, make_trace
 
 
 class RecordedFunction(NamedTuple):

@@ -14,7 +14,7 @@ from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording, active
 from torch_ext._record.sources import RandomState, Source
 from torch_ext._record.tensor import RecordedTensor
-from torch_ext._record.trace import make_trace
+from torch_ext._trace import make_trace
 
 
 class Call(NamedTuple):

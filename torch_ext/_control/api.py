@@ -12,8 +12,8 @@ from torch_ext._errors import ArgumentError
 from torch_ext._gradient import optimizers  # noqa: F401  (it registers itself)
 from torch_ext._options import current_options
 from torch_ext._record.recording import Recording, active
-from torch_ext._record.trace import make_trace
 from torch_ext._torch_private import dynamo
+from torch_ext._trace import make_trace
 
 _Carry = TypeVar("_Carry")
 
