@@ -298,3 +298,34 @@ def test_a_row_costs_a_row(in_branch):
     assert [line for line in text.splitlines() if "[1000, 100]" in line] == [
         "  allocate b0: float32[1000, 100] in pointer 0"
     ]
+
+
+def test_nested_loops_that_write_are_not_recorded_twice_for_each_level():
+    depth, counts, recordings = 12, torch.zeros(2), torch.zeros(()).numpy()
+
+    def nested(level):
+        def body(i, carry):
+            if level == depth:
+                recordings[...] += 1
+                counts[i] += 1
+            else:
+                nested(level + 1)
+            return carry
+
+        tx.fori_loop(0, 2, body, None)
+
+    nested(1)
+    assert counts.tolist() == [2 ** (depth - 1)] * 2
+    assert recordings == depth + 1
+
+
+def test_an_inner_loop_that_writes_elsewhere_once_a_number_is_a_tensor():
+    first, second = torch.zeros(2), torch.zeros(2)
+
+    def body(i, total):
+        target = first if total.ndim == 0 else second
+        tx.fori_loop(0, 2, lambda j, _: (target.add_(1), None)[1], None)
+        return total + torch.ones(2)
+
+    tx.fori_loop(0, 3, body, 0)
+    assert (first + second).tolist() == [6, 6]

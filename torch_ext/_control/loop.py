@@ -15,6 +15,7 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._control import leaves
 from torch_ext._control.carry_aliases import CarriedTensor, refuse_visible_aliases, written_lineages
+from torch_ext._control.foresight import Foresight
 from torch_ext._control.leaves import LeafType
 from torch_ext._control.python_state import StateWatch
 from torch_ext._errors import StateError, user_line
@@ -23,7 +24,7 @@ from torch_ext._gradient.loop import Flow, LoopJunction, Stacked
 from torch_ext._gradient.tape import ForwardLoop
 from torch_ext._record.array import Array, constant, literal, where, zeros
 from torch_ext._record.gradients import Edge, Entry, Junction, Refusal, gradient_error
-from torch_ext._record.memory import Cell, Scope, View
+from torch_ext._record.memory import Scope, View
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
 from torch_ext._record.strides import strides_after
@@ -106,7 +107,9 @@ class _LoopRecorder:
             _Slot(path, leaf, leaves.type_of(recording, leaf, path), recording.edge_of(leaf) is not None)
             for path, leaf in zip(paths, initial, strict=True)
         ]
-        self.written: list[Cell] = []
+        self.foresight = Foresight.for_next_loop(recording)
+        self.written = [cell for cell in self.foresight.written if cell.scope.is_open]
+        self.foreseen = set(self.written)  # until a recording of the body shows whether they are written
         self.rewritten: dict[int, torch.Tensor] = {}  # the outer tensors whose history the body changes, by id
         self.entries: dict[object, Entry] = {}
         self.watch = StateWatch(f"{spec.name}'s body", spec.watched)
@@ -119,9 +122,12 @@ class _LoopRecorder:
             except CarryReached as reached:
                 self._stop_carrying(reached)
                 continue
-            if not step.is_final or not step.scope.histories.keys() <= self.rewritten.keys():
+            unwritten, self.foreseen = self.foreseen.difference(step.scope.first_writes), set()
+            self.written = [cell for cell in self.written if cell not in unwritten]
+            if unwritten or not step.is_final or not step.scope.histories.keys() <= self.rewritten.keys():
                 self._correct(step)
                 continue
+            self.foresight.written = self.written
             cond, cond_scope = self.watch.record(
                 self._record_cond, lambda made: made[0].fingerprint(self._values(self.arguments))
             )
@@ -214,7 +220,8 @@ class _LoopRecorder:
             parts.extend((scope, given, returned, appender, lineages, exits, self.entries, is_final))
             return [*counters, *results, *(cell.value for cell in self.written), *appender.next]
 
-        return _Step(self.recording.record_region(fill), *parts)
+        with self.foresight.in_body():
+            return _Step(self.recording.record_region(fill), *parts)
 
     def _flatten(self, carry: Any) -> Sequence[Any]:
         returned = leaves.leaves_like(self.structure, carry)
