@@ -331,6 +331,7 @@ def test_seed_counts_when_the_draw_is_recorded(device, draw):
         (lambda x: torch.ones(2, device="ext:1"), "no device ext:1"),
         (lambda x: x + x.new_ones(3), "[2] and [3]"),
         (lambda x: tx.scalar("1"), "Python number"),
+        (lambda x: tx.scalar(1, []), "cannot have the dtype"),
         (lambda x: tx.scalar(300, torch.int8), "overflow"),
     ],
 )

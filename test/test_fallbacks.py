@@ -88,3 +88,11 @@ def test_an_op_is_tried_once_for_each_signature(monkeypatch):
     for k, x in [(1, torch.randn(3, 4)), (1, torch.randn(3, 4)), (0, torch.randn(3, 4)), (0, torch.randn(3, 5))]:
         assert_same(tx.compile(lambda x: x.median(k))(x), x.median(k))
     assert len(trials) == 3
+
+
+def test_an_empty_product_of_bools():
+    def product(a, b):
+        return a @ b
+
+    a, b = torch.ones(0, 3, dtype=torch.bool), torch.ones(3, 2, dtype=torch.bool)
+    torch.testing.assert_close(tx.compile(product)(a, b), a @ b)

@@ -200,3 +200,7 @@ def test_stablehlo_needs_no_other_package():
             print('pip install ".[xla]"' in str(error))
     """)
     assert output == ["True", "True"]
+
+
+def test_a_sparse_tensor_is_no_parameter():
+    assert tx.lower(torch.neg, torch.eye(2)).tensor_parameter_id(torch.eye(2).to_sparse()) == -1

@@ -78,7 +78,7 @@ class LoweringContext:
         """The id of the parameter that holds this tensor, or -1."""
         if not isinstance(t, torch.Tensor):
             raise ArgumentError.at(f"tensor_parameter_id takes a tensor, but received a {type(t).__name__}")
-        parameters = self._context.parameters()
+        parameters = self._context.parameters() if t.layout is torch.strided else []
         matches = (k for k, leaf in enumerate(parameters) if self._is_held_by(t, k, leaf))
         return next(matches, -1)
 

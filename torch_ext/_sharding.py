@@ -1,7 +1,7 @@
 """Meshes, and the marks that become Shardy's annotations."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -22,7 +22,10 @@ class Mesh:
     axis_names: Sequence[str]
 
     def __post_init__(self) -> None:
-        shape, names = ((x,) if isinstance(x, int | str) else tuple(x) for x in (self.shape, self.axis_names))
+        shape, names = (
+            tuple(x) if isinstance(x, Iterable) and not isinstance(x, str) else (x,)
+            for x in (self.shape, self.axis_names)
+        )
         if not shape or not all(type(size) is int and size > 0 for size in shape):
             raise ArgumentError.at(f"A mesh's shape must be positive ints, but is {self.shape!r}")
         are_names = all(isinstance(name, str) and name.isidentifier() and name.isascii() for name in names)

@@ -124,7 +124,7 @@ def scalar(value: bool | int | float, dtype: torch.dtype | None = None, *, devic
     if number is None:
         raise ArgumentError.at(f"scalar takes a Python number, but received a {type(value).__name__}")
     dtype = number_dtype(number) if dtype is None else dtype
-    if dtype not in NATIVE:
+    if not isinstance(dtype, torch.dtype) or dtype not in NATIVE:
         raise ArgumentError.at(
             f"scalar cannot have the dtype {dtype}", "Use bool, an integer dtype, float32 or float64."
         )
