@@ -7,7 +7,7 @@ import torch
 from processes import run_script
 
 import torch_ext as tx
-from torch_ext import _C
+from torch_ext import _C, kernel
 from torch_ext._backend import jit
 from torch_ext._options import overridden
 
@@ -52,6 +52,38 @@ def test_a_write_beside_an_output(monkeypatch):
 def test_what_was_never_written_is_poison(monkeypatch):
     plant(monkeypatch, r"call void @kernel0\(.*", "")
     assert tx.compile(with_a_temporary)(torch.ones(999)).isnan().all()
+
+
+def test_the_plan_counts_the_guard_zones():
+    plan = tx.lower(lambda x: with_a_temporary(with_a_temporary(x)), torch.ones(1024)).memory_plan()
+    assert {buffer.size for buffer in plan.buffers} == {4096 + 2 * 64}
+    assert min(buffer.offset for buffer in plan.buffers) == 0
+    assert max(buffer.offset + buffer.size for buffer in plan.buffers) == plan.arena_bytes
+
+
+def nest_with_a_temporary():
+    n = kernel.size("N")
+    x = kernel.input("x", (n,))
+    doubled = kernel.compute("doubled", (n,), lambda i: 2 * x[i])
+    return kernel.Nest(x, kernel.compute("y", (n,), lambda i: doubled[n - 1 - i]))
+
+
+def test_a_write_beside_the_arena_of_a_nest(monkeypatch):
+    plant(monkeypatch, ARENA_POINTER, lambda found: f"{found[1]}{int(found[2]) + 4}")
+    with pytest.raises(_C.InternalError, match="a write after the arena"):
+        nest_with_a_temporary()(torch.ones(1024))
+
+
+@pytest.mark.filterwarnings("ignore::torch_ext._errors.LoopAllocationWarning")
+def test_a_write_beside_a_buffer_on_the_heap(monkeypatch):
+    def prefixes(x):
+        return tx.fori_loop(1, len(x), lambda i, c: c + x[:i].cumsum(0).sum(), torch.zeros(()))
+
+    with tx.options(loop_allocations="keep"):
+        assert prefixes(torch.ones(500)).item() == pytest.approx(sum(i * (i + 1) / 2 for i in range(500)))
+        plant(monkeypatch, r"(, ptr %\w+, i64 )%\w+(, i64 4\))", r"\g<1>0\2")
+        with pytest.raises(_C.InternalError, match="a write after a buffer on the heap"):
+            prefixes(torch.ones(501))
 
 
 def test_the_environment_turns_it_on(monkeypatch):

@@ -34,29 +34,64 @@ def test_python_work_and_memory_do_not_grow_with_the_steps():
     assert many[1] < few[1] + 10000
 
 
+ENDLESS = """
+    def in_a_counted_loop():
+        tx.fori_loop(0, 2, lambda i, x: tx.while_loop(lambda c: c.sum() > -1, torch.cos, x), torch.zeros(()))
+
+    def with_large_steps():
+        tx.while_loop(lambda c: c.sum() > -1, torch.cos, torch.zeros(300000))
+
+    def counted():
+        tx.fori_loop(0, 10**15, lambda i, c: c.cos(), torch.zeros(3))
+
+    def counted_to_a_tensor():
+        tx.compile(lambda n: tx.fori_loop(0, n * 2, lambda i, c: c.sin(), torch.ones(3)))(torch.tensor(10**15))
+
+    def counted_twice():
+        tx.fori_loop(0, 10**6, lambda i, x: tx.fori_loop(0, i, lambda j, c: c.cos(), x), torch.zeros(3))
+
+    def around_a_counted_loop_in_a_branch():
+        inner = lambda x: tx.fori_loop(0, 10**6, lambda j, c: c.cos(), x)
+        tx.while_loop(lambda c: c > -1, lambda c: tx.cond(c < 9, inner, torch.neg, c), torch.zeros(()))
+
+    def with_a_fallback_in_the_cond():
+        tx.while_loop(lambda c: c.lgamma().sum() > -9, torch.cos, torch.ones(3))
+
+    def with_a_print_that_never_runs():
+        holds = lambda c: tx.cond(c > 9, lambda: tx.debug.print("{}", c), lambda: None) or c > -1
+        tx.while_loop(holds, torch.cos, torch.zeros(()))
+
+    loops = [in_a_counted_loop, with_large_steps, counted, counted_to_a_tensor, counted_twice,
+             around_a_counted_loop_in_a_branch, with_a_fallback_in_the_cond, with_a_print_that_never_runs]
+"""
+
+
 @pytest.mark.parametrize("backend", ["native", "xla"])
-@pytest.mark.parametrize("carry", ["torch.zeros(())", "torch.zeros(300000)"])
-def test_ctrl_c_stops_an_endless_loop(carry, backend):
-    output = run_script(f"""
-        import os, signal, threading, time, torch, torch_ext as tx
+def test_ctrl_c_stops_an_endless_loop(backend):
+    output = run_script(f"""{ENDLESS}
+    import os, signal, threading, time, torch, torch_ext as tx
+    from torch_ext._backend import xla
 
-        def interrupt():
-            # This thread gets to run only if the loop has released the GIL.
-            while tx.metrics.counter("executions") == 0:
-                time.sleep(0.01)
-            time.sleep(0.1)
-            os.kill(os.getpid(), signal.SIGINT)
+    def interrupt(has_started):
+        # This thread gets to run only if the loop has released the GIL.
+        while not has_started():
+            time.sleep(0.01)
+        time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGINT)
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Thread(target=interrupt).start()
-        with tx.options(backend="{backend}"):
+    runs, run = [], xla.Executable.run
+    xla.Executable.run = lambda *arguments: runs.append(None) or run(*arguments)
+    count = (lambda: len(runs)) if "{backend}" == "xla" else (lambda: tx.metrics.counter("executions"))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with tx.options(backend="{backend}"):
+        for loop in loops:
+            threading.Thread(target=interrupt, args=[lambda before=count(): count() > before]).start()
             try:
-                tx.fori_loop(0, 2, lambda i, x: tx.while_loop(lambda c: c.sum() > -1, torch.cos, x), {carry})
+                loop()
             except KeyboardInterrupt:
-                print("interrupted")
-            print(tx.fori_loop(0, 4, lambda i, c: c + i, 0).item())
+                print("interrupted", tx.fori_loop(0, 4, lambda i, c: c + i, 0).item())
     """)
-    assert output == ["interrupted", "6"]
+    assert output == ["interrupted", "6"] * 8
 
 
 def test_a_daemon_thread_may_be_in_a_loop_at_exit():

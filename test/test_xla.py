@@ -1,5 +1,6 @@
 """The XLA back end, portable artifacts and sharding. The tests of control flow also run on it."""
 
+import math
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from ways import on_xla
 
 import torch_ext as tx
 from torch_ext import _C
-from torch_ext._backend import cache, xla
+from torch_ext._backend import cache, xla, xla_backend
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +36,7 @@ def test_arguments_of_the_same_size_and_another_type_are_not_confused():
     function = tx.compile(lambda x: x + x)
     for x in (torch.ones(2, 3), torch.ones(3, 2), torch.ones(2, 3, dtype=torch.int32), torch.ones(3).double()):
         assert_same(function(x), x + x)
-    executable = next(iter(cache._programs.values())).executable
+    executable = next(iter(cache._programs.values())).usual.executable
     with pytest.raises(_C.InternalError, match="other types"):
         executable.run([executable.place(0, np.ones((2, 3), np.int32))], [(np.dtype(np.float32), (2, 3))])
 
@@ -184,6 +185,8 @@ def test_marks_become_shardy_and_change_no_value():
     ("mistake", "words"),
     [
         (lambda: tx.sharding.Mesh((2, 0), ("x", "y")), "positive"),
+        (lambda: tx.sharding.Mesh(None, ("x",)), "positive"),
+        (lambda: tx.sharding.Mesh((2,), None), "different identifiers"),
         (lambda: tx.sharding.Mesh((2, 2), ("x", "x")), "different identifiers"),
         (lambda: tx.sharding.Mesh((2,), ('x"',)), "different identifiers"),
         (lambda: tx.sharding.mark_sharding(torch.ones(2, 2), MESH, ("x",)), "each dimension"),
@@ -212,7 +215,7 @@ def test_sharded_over_four_devices():
             function(w, xs)
             tx.sharding.mark_sharding(w, mesh, ("x", "y"))
             torch.testing.assert_close(function(w, xs), expected)
-            text = [*cache._programs.values()][-1].executable._loaded.get_hlo_text()
+            text = [*cache._programs.values()][-1].usual.executable._loaded.get_hlo_text()
             print("all-reduce" in text, "f32[8,8]" in text)
             try:
                 function(w, xs, 4)
@@ -239,3 +242,49 @@ def test_sharded_over_two_processes():
 def test_complex32_is_refused():
     with tx.options(backend="xla"), pytest.raises(tx.Error, match="no complex32"):
         tx.compile(torch.clone)(torch.ones(2, dtype=torch.complex64).view(torch.complex32))
+
+
+@pytest.fixture
+def long_runs(monkeypatch):
+    """Whether each run had the form in which counted loops hear Ctrl-C."""
+    found, form_for = [], xla_backend.XlaProgram.form_for
+
+    def noting(program, bounds):
+        form = form_for(program, bounds)
+        found.append(form is not program.usual)
+        return form
+
+    monkeypatch.setattr(xla_backend.XlaProgram, "form_for", noting)
+    return found
+
+
+def test_only_a_long_counted_loop_pays_for_hearing_ctrl_c(long_runs):
+    def count(n):
+        return tx.fori_loop(0, n, lambda i, c: c + 1, 0)
+
+    with tx.options(backend="xla"):
+        for function, kind in [(count, int), (tx.compile(count), torch.tensor)]:
+            assert [function(kind(n)).item() for n in (1000, 10**8, 7)] == [1000, 10**8, 7]
+    assert long_runs == [False, True, False] * 2
+
+
+@pytest.mark.parametrize("long_work", [0, math.inf])
+def test_polls_for_ctrl_c_change_no_value(long_work, long_runs, monkeypatch):
+    def program(cf, x):
+        def collatz(i, total):
+            def step(c):
+                n, steps = c
+                steps = cf.cond(n > 50, lambda: cf.fori_loop(0, 3, lambda j, s: s + j, steps), lambda: steps + 1)
+                return torch.where(n % 2 == 0, n // 2, 3 * n + 1), steps
+
+            return cf.while_loop(lambda c: c[0] > 1, step, (x[i], total))[1].roll(1)
+
+        return cf.fori_loop(0, len(x), collatz, torch.arange(1 << 17))
+
+    polls, poll = [], xla_backend._poll
+    monkeypatch.setattr(xla_backend, "_poll", lambda *arguments: polls.append(None) or poll(*arguments))
+    monkeypatch.setattr(xla_backend, "_LONG_WORK", long_work)
+    monkeypatch.setattr(cache, "_programs", type(cache._programs)())
+    assert_agrees(on_xla, program, torch.tensor([7, 1, 27, 6]))
+    assert polls
+    assert set(long_runs) == {long_work == 0}

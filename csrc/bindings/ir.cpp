@@ -38,12 +38,17 @@ void bind_builder(py::module_& module) {
       .def(
           "emit",
           [](Builder& builder, int op, Values operands, Shape shape, Ints dims, Ints starts, Ints steps, int dtype,
-             int combiner) {
+             int combiner, bool may_drop_nan) {
             return builder.emit(static_cast<Op>(op), std::move(operands),
-                                {std::move(shape), std::move(dims), std::move(starts), std::move(steps),
-                                 static_cast<DType>(dtype), static_cast<Op>(combiner)});
+                                {.shape = std::move(shape),
+                                 .dims = std::move(dims),
+                                 .starts = std::move(starts),
+                                 .steps = std::move(steps),
+                                 .dtype = static_cast<DType>(dtype),
+                                 .combiner = static_cast<Op>(combiner),
+                                 .may_drop_nan = may_drop_nan});
           },
-          "op"_a, "operands"_a, "shape"_a, "dims"_a, "starts"_a, "steps"_a, "dtype"_a, "combiner"_a)
+          "op"_a, "operands"_a, "shape"_a, "dims"_a, "starts"_a, "steps"_a, "dtype"_a, "combiner"_a, "may_drop_nan"_a)
       .def(
           "constant",
           [](Builder& builder, py::handle number, int dtype) {

@@ -61,6 +61,14 @@ void bind_lowering(py::module_& module) {
       .def_readonly("call_handlers", &BackendModule::call_handlers)
       .def_readonly("mesh", &BackendModule::mesh)
       .def_readonly("parameter_shardings", &BackendModule::parameter_shardings);
+  py::class_<stablehlo::CountedWork>(module, "CountedWork")
+      .def_readonly("work", &stablehlo::CountedWork::work)
+      .def_readonly("factors", &stablehlo::CountedWork::factors);
+  using stablehlo::BackendModules;
+  py::class_<BackendModules>(module, "XlaModules")
+      .def_readonly("usual", &BackendModules::usual)
+      .def_readonly("for_long_runs", &BackendModules::for_long_runs)
+      .def_readonly("counted", &BackendModules::counted);
   module.def("string_literal", [](const py::bytes& text) { return stablehlo::string_literal(text); }, "text"_a);
   module.def(
       "number_literal",

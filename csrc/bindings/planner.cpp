@@ -55,8 +55,9 @@ void bind_planner(py::module_ module) {
         std::vector<std::array<int64_t, 6>> rows;
         for (size_t k = 0; k < ids.size(); ++k) {
           const Request& request = requests[k];
-          rows.push_back(
-              {ids[k], request.lower, request.upper, request.size, request.alignment, program.buffers[ids[k]].offset});
+          // As the size does, it counts the guard zones.
+          const int64_t offset = program.buffers[ids[k]].offset - program.guard_bytes;
+          rows.push_back({ids[k], request.lower, request.upper, request.size, request.alignment, offset});
         }
         return rows;
       },

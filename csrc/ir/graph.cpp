@@ -93,10 +93,17 @@ std::optional<Values> leaves_behind(const Value& value) {
   return calls ? std::nullopt : std::optional(leaves);
 }
 
+Values matching_nodes(const Values& values, const std::function<bool(const Node&)>& matches) {
+  Values found;
+  for (const NodePtr& node : collect_region(values, {}, 0).nodes) {
+    if (is_or_holds(*node, matches)) found.push_back({node});
+  }
+  return found;
+}
+
 bool has_side_effect(const Node& node) {
-  if (node.op == Op::Composite && !node.attributes.texts[kSideEffect].empty()) return true;
-  return std::ranges::any_of(node.regions, [](const Region& region) {
-    return std::ranges::any_of(region.nodes, [](const NodePtr& inner) { return has_side_effect(*inner); });
+  return is_or_holds(node, [](const Node& inner) {
+    return inner.op == Op::Composite && !inner.attributes.texts[kSideEffect].empty();
   });
 }
 

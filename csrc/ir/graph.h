@@ -1,6 +1,8 @@
 // The graph IR: immutable nodes that own their operands, so a value keeps alive just what computes it.
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -51,6 +53,7 @@ struct Attributes {
   std::vector<std::string> texts;
   LayoutPtr layout;
   std::shared_ptr<const Streaming> streaming;
+  bool may_drop_nan = false;  // for a maximum that only shifts its terms, whose NaN then spreads by itself
 };
 
 // The texts of a composite.
@@ -152,6 +155,17 @@ void for_each_node(const Region& region, Visit&& visit) {
     for (const Region& inner : node->regions) for_each_node(inner, visit);
   }
 }
+
+// Whether `matches` holds for the node, or for one in its regions.
+template <class Matches>
+bool is_or_holds(const Node& node, const Matches& matches) {
+  return matches(node) || std::ranges::any_of(node.regions, [&](const Region& region) {
+           return std::ranges::any_of(region.nodes, [&](const NodePtr& inner) { return is_or_holds(*inner, matches); });
+         });
+}
+
+// The nodes behind `values` that match, and the loops, branches and composites that hold such a node.
+Values matching_nodes(const Values& values, const std::function<bool(const Node&)>& matches);
 
 // Whether it is, or holds, a composite that is declared to have a side effect.
 bool has_side_effect(const Node& node);

@@ -66,7 +66,7 @@
   X(Pad,          "pad",           Cheap,       pad,           Any)     /* x, fill; starts, shape */      \
   /* x, an index tensor for each of dims. The result has the indices' shape, then x's other dimensions. */ \
   X(Gather,       "gather",        Costly,      gather,        Any)                                       \
-  X(Reduce,       "reduce",        Reduction,   reduce,        Native)  /* dims, combiner */              \
+  X(Reduce,       "reduce",        Reduction,   reduce,        Native)  /* dims, combiner, may_drop_nan */ \
   X(Cumulative,   "cumulative",    Stored,      cumulative,    Number)  /* dims[0], combiner */           \
   X(Concat,       "concat",        Stored,      concat,        Any)                                       \
   /* The positions of the first shape.back() elements of each row, in rising order or, with dims=[1], falling. */ \

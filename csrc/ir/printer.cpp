@@ -108,6 +108,7 @@ std::string attribute_text(const Node& node) {
     add_list("steps", attributes.steps);
   }
   if (attributes.combiner != Op::Copy) add(str("combiner=", name_of(attributes.combiner)));
+  if (attributes.may_drop_nan) add("may_drop_nan=true");
   return text;
 }
 

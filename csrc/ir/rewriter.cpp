@@ -18,12 +18,8 @@ Values Rewriter::rewrite_effect(const Node& node, Values operands) {
 }
 
 Values Rewriter::rewrite_loop(const Node& node) {
-  Values initial, arguments;
-  for (size_t k = 0; k < node.arguments.size(); ++k) {
-    initial.push_back(replacement(node.operands[k]));
-    arguments.push_back(builder_.argument(node.types[k], builder_.depth()));
-    replacements_[node.arguments[k]] = arguments.back();
-  }
+  const Values initial = initial_carries(node), arguments = arguments_like(node.arguments);
+  bind_arguments(node, arguments);
   Region cond = rewrite_region(node, node.regions[0], node.regions[0].results);
   Region body = rewrite_region(node, node.regions[1], node.regions[1].results);
   return results_of(builder_.loop(initial, arguments, std::move(cond), std::move(body)));
@@ -38,17 +34,15 @@ Values Rewriter::rewrite_cond(const Node& node) {
 Values Rewriter::rewrite_composite(const Node& node) { return copy_composite(node, node.regions.size()); }
 
 Values Rewriter::copy_composite(const Node& node, size_t count) {
-  Values arguments;
-  for (const Value& argument : node.arguments) {
-    arguments.push_back(replacements_[argument] = builder_.argument(argument.type(), builder_.depth()));
-  }
+  const Values arguments = arguments_like(node.arguments);
+  bind_arguments(node, arguments);
   std::vector<Region> regions;
   for (size_t k = 0; k < count; ++k) regions.push_back(rewrite_region(node, node.regions[k], node.regions[k].results));
   return results_of(builder_.composite(replacements(node.operands), node.attributes, arguments, std::move(regions)));
 }
 
 Values Rewriter::inline_composite(const Node& node, const Region& region) {
-  for (size_t k = 0; k < node.arguments.size(); ++k) replacements_[node.arguments[k]] = replacement(node.operands[k]);
+  bind_arguments(node, replacements(node.operands));
   rewrite_nodes(region);
   return replacements(region.results);
 }
@@ -98,6 +92,20 @@ Values Rewriter::replacements(const Values& values) const {
   replaced.reserve(values.size());
   for (const Value& value : values) replaced.push_back(replacement(value));
   return replaced;
+}
+
+Values Rewriter::initial_carries(const Node& loop) const {
+  return replacements({loop.operands.begin(), loop.operands.begin() + std::ssize(loop.arguments)});
+}
+
+void Rewriter::bind_arguments(const Node& node, const Values& values) {
+  for (size_t k = 0; k < node.arguments.size(); ++k) replacements_[node.arguments[k]] = values[k];
+}
+
+Values Rewriter::arguments_like(const Values& values) {
+  Values arguments;
+  for (const Value& value : values) arguments.push_back(builder_.argument(value.type(), builder_.depth()));
+  return arguments;
 }
 
 }  // namespace tx

@@ -31,6 +31,14 @@ class Rewriter {
 
   const Value& replacement(const Value& value) const;
   Values replacements(const Values& values) const;
+  // Those of what a loop's carries start from.
+  Values initial_carries(const Node& loop) const;
+  // The first of `values` replace the arguments of a loop or a composite.
+  void bind_arguments(const Node& node, const Values& values);
+
+  // For a loop that is about to be made.
+  Values arguments_like(const Values& values);
+  Value word(int64_t number) { return builder_.constant(number, DType::Int64); }
 
   Builder builder_;
   ValueMap<Value> replacements_;        // one that is set before its node is reached stays

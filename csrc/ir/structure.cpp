@@ -82,6 +82,7 @@ void append_attributes(std::string& key, const Attributes& attributes) {
   append_number(key, static_cast<int>(attributes.dtype));
   append_number(key, static_cast<int>(attributes.combiner));
   append_number(key, attributes.number);
+  append_number(key, attributes.may_drop_nan);
   append_text(key, attributes.name);
   append_number(key, std::ssize(attributes.texts));
   for (const std::string& text : attributes.texts) append_text(key, text);

@@ -154,7 +154,7 @@ struct Program {
   std::vector<Kernel> kernels;  // all different
   Block body;
   int64_t arena_bytes = 0;
-  bool is_guarded = false;
+  int64_t guard_bytes = 0;  // on each side of a temporary
   std::vector<runtime::GuardedBuffer> guarded;
 };
 

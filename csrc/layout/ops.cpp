@@ -160,17 +160,7 @@ bool takes_local_memory(const Node& node) {
   return is_local(attributes.layout) && kind_of(node.op) != OpKind::View;
 }
 
-Values in_local_memory(const Values& values) {
-  Values found;
-  for (const NodePtr& node : collect_region(values, {}, 0).nodes) {
-    bool is_local = takes_local_memory(*node);
-    for (const Region& region : node->regions) {
-      for_each_node(region, [&](const NodePtr& inner) { is_local |= takes_local_memory(*inner); });
-    }
-    if (is_local) found.push_back({node});
-  }
-  return found;
-}
+Values in_local_memory(const Values& values) { return matching_nodes(values, takes_local_memory); }
 
 bool is_streamed(const Value& value) {
   const Op op = value.op();

@@ -43,15 +43,10 @@ std::vector<bool> depend_on(const Values& values, const Values& sources) {
 }
 
 Values larger_than(const Values& values, int64_t bytes) {
-  Values found;
-  for (const NodePtr& node : collect_region(values, {}, 0).nodes) {
-    bool is_larger = false;
-    for_each_node({.nodes = {node}}, [&](const NodePtr& inner) {
-      for (const Type& type : inner->types) is_larger |= type.bytes() > bytes;
-    });
-    if (is_larger && node->op != Op::Data) found.push_back({node});
-  }
-  return found;
+  return matching_nodes(values, [&](const Node& node) {
+    return node.op != Op::Data &&
+           std::ranges::any_of(node.types, [&](const Type& type) { return type.bytes() > bytes; });
+  });
 }
 
 }  // namespace tx

@@ -91,7 +91,7 @@ class LayoutLowering : public Rewriter {
     for (const Region& region : node.regions) {
       builder_.open_region();
       const Values carries = as_tensors(arguments);
-      for (size_t k = 0; k < carries.size(); ++k) replacements_[node.arguments[k]] = carries[k];
+      bind_arguments(node, carries);
       rewrite_nodes(region);
       Values results = replacements(region.results);
       for (size_t k = 0; &region == &body && k < results.size(); ++k) {

@@ -28,7 +28,7 @@ void guard_storage(Program& program) {
     if (buffer.space == Space::Registers) buffer.space = Space::Arena;
   }
   add_inspections(program.body);
-  program.is_guarded = true;
+  program.guard_bytes = runtime::kGuardBytes;
 }
 
 }  // namespace tx::planner

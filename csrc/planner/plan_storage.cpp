@@ -110,7 +110,7 @@ Temporaries find_temporaries(const Program& program) {
     const auto [lower, upper] = lifetimes.intervals[id];
     if (buffer.space != Space::Arena || lower < 0) continue;
     temporaries.ids.push_back(id);
-    const int64_t bytes = buffer.type.bytes() + (program.is_guarded ? 2 * runtime::kGuardBytes : 0);
+    const int64_t bytes = buffer.type.bytes() + 2 * program.guard_bytes;
     temporaries.requests.push_back({lower, upper, align_up(bytes, kArenaAlignment), kArenaAlignment});
   }
   return temporaries;
@@ -127,8 +127,8 @@ void plan_storage(Program& program, int64_t local_capacity) {
   for (size_t k = 0; k < ids.size(); ++k) {
     Buffer& buffer = program.buffers[ids[k]];
     buffer.offset = packing.offsets[k];
-    if (!program.is_guarded) continue;
-    buffer.offset += runtime::kGuardBytes;
+    if (program.guard_bytes == 0) continue;
+    buffer.offset += program.guard_bytes;
     program.guarded.push_back({ids[k], buffer.offset, buffer.type.bytes(), requests[k].lower, requests[k].upper});
   }
   program.arena_bytes = packing.height;

@@ -9,7 +9,7 @@ namespace tx::runtime {
 class Invocation {
  public:
   // `parameters` are data leaves in id order. Those without a payload carry their own value.
-  Invocation(Entry entry, int64_t arena_bytes, const Values& parameters);
+  Invocation(Entry entry, int64_t arena_bytes, const Values& parameters, bool checks_memory);
 
   // `addresses`: of the parameters that have a payload, then of the outputs.
   void run(const std::vector<uintptr_t>& addresses, Host& host) const;
@@ -17,6 +17,7 @@ class Invocation {
  private:
   Entry entry_;
   int64_t arena_bytes_;
+  bool checks_memory_;
   std::vector<std::optional<uint64_t>> scalars_;  // by parameter
 };
 

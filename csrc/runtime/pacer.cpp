@@ -11,10 +11,10 @@ constexpr int kTrialLaps = 3;  // the first wakes the workers and moves the data
 
 }  // namespace
 
-void Pacer::start_run() {
+void Pacer::start_run(Clock::time_point now) {
   is_on_trial_ = false;
   laps_ = 0;
-  lap_start_ = Clock::now();
+  lap_start_ = now;
 }
 
 void Pacer::end_lap(Clock::time_point now, int threads) {

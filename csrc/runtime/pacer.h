@@ -12,7 +12,7 @@ class Pacer {
   using Clock = std::chrono::steady_clock;
 
   bool works_alone() const { return prefers_alone_ != is_on_trial_; }
-  void start_run();
+  void start_run(Clock::time_point now);
   // Laps have about equal work. `threads` is the most that the loop's kernels take.
   void end_lap(Clock::time_point now, int threads);
 

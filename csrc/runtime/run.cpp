@@ -25,15 +25,16 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kInterruptInterval = std::chrono::milliseconds(50);
 constexpr int64_t kCyclesPerThread = 3000;
 constexpr int64_t kSurelySharedCycles = 1 << 20;
+constexpr int64_t kArenaGuardId = -3;
 
 struct Run : Services {
   Host& host;
   Team team;
+  Heap heap;
   const std::thread::id caller = std::this_thread::get_id();
   std::atomic<bool> has_failed = false;
   std::exception_ptr failure;  // the first
   Clock::time_point last_interrupt_check;
-  Heap heap;
   Guards guards;
   int threads = 0;
 
@@ -152,13 +153,20 @@ int inspect(Services* services, void* arena, const void* buffers, int64_t count,
 
 }  // namespace
 
-void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host) {
-  const Arena arena(arena_bytes);
+void run(Entry entry, void* const* pointers, int64_t arena_bytes, bool checks_memory, Host& host) {
+  const int64_t guard_bytes = checks_memory ? kGuardBytes : 0;
+  const Arena arena(arena_bytes + 2 * guard_bytes);
+  void* const memory = static_cast<char*>(arena.memory()) + guard_bytes;
+  if (checks_memory) lay_guards(memory, arena_bytes, kArenaGuardId);
   Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release, call_aten, tile_buffer, stream,
            inspect},
           host,
-          Team(entry)};
-  if (entry(pointers, arena.memory(), &run) == 0) return;
+          Team(entry),
+          Heap(checks_memory)};
+  const bool has_failed = entry(pointers, memory, &run) != 0;
+  const char* const side = checks_memory ? broken_guard(memory, arena_bytes, kArenaGuardId) : nullptr;
+  TX_ASSERT(!side, "a write ", side, " the arena was found");
+  if (!has_failed) return;
   TX_ASSERT(run.failure, "a program failed without a reason");
   try {
     std::rethrow_exception(run.failure);

@@ -16,6 +16,7 @@ class Host {
 };
 
 // Runs a program to its end, or throws what the host threw. Throws std::bad_alloc if memory runs out.
-void run(Entry entry, void* const* pointers, int64_t arena_bytes, Host& host);
+// `checks_memory` guards the arena as a whole, and what the program allocates as it goes. See guards.h.
+void run(Entry entry, void* const* pointers, int64_t arena_bytes, bool checks_memory, Host& host);
 
 }  // namespace tx::runtime

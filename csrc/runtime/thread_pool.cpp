@@ -149,9 +149,13 @@ Team::~Team() {
   if (pool_) pool_->is_held.store(false, std::memory_order_release);
 }
 
-void Team::share(KernelFunction kernel, void* const* slots, int64_t count, int threads) {
+bool Team::can_share(int threads) {
   if (threads > 1 && !pool_) pool_ = ThreadPool::try_to_hold();
-  const int helpers = threads > 1 && pool_ && !pool_->is_contended() ? pool_->grow_to(threads - 1) : 0;
+  return threads > 1 && pool_;
+}
+
+void Team::share(KernelFunction kernel, void* const* slots, int64_t count, int threads) {
+  const int helpers = can_share(threads) && !pool_->is_contended() ? pool_->grow_to(threads - 1) : 0;
   if (helpers == 0) return kernel(slots, 0, count);
   const auto boundary = [&](int share) { return (count * share + helpers) / (helpers + 1); };
   for (int k = 0; k < helpers; ++k) pool_->workers[k].offer(kernel, slots, boundary(k + 1), boundary(k + 2));
@@ -173,9 +177,8 @@ void Team::share(KernelFunction kernel, void* const* slots, int64_t count, int t
 }
 
 void Team::share_if_faster(KernelFunction kernel, void* const* slots, int64_t count, int threads) {
-  if (threads > 1 && !pool_) pool_ = ThreadPool::try_to_hold();
-  if (threads <= 1 || !pool_) return kernel(slots, 0, count);
-  if (!pacer_) (pacer_ = &pool_->pacer_of(program_))->start_run();
+  if (!can_share(threads)) return kernel(slots, 0, count);
+  if (!pacer_) (pacer_ = &pool_->pacer_of(program_))->start_run(Clock::now());
   paced_threads_ = std::max(paced_threads_, threads);
   share(kernel, slots, count, pacer_->works_alone() ? 1 : threads);
 }

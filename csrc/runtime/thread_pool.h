@@ -28,6 +28,9 @@ class Team {
   void rest();
 
  private:
+  // Takes hold of the workers if they are wanted and free.
+  bool can_share(int threads);
+
   Entry program_;
   ThreadPool* pool_ = nullptr;
   Pacer* pacer_ = nullptr;

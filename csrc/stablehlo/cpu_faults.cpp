@@ -23,7 +23,7 @@ class FaultAvoider : public Rewriter {
     }
     const Value result = Rewriter::rewrite(node, operands);
     if (node.op != Op::Reduce || !is_extreme(node.attributes.combiner)) return result;
-    if (operands[0].type().elements() < kLibraryElements || !node.attributes.steps.empty()) return result;
+    if (operands[0].type().elements() < kLibraryElements || node.attributes.may_drop_nan) return result;
     // Only a NaN among the terms makes this NaN.
     const Value sum = builder_.emit(Op::Reduce, {builder_.emit(Op::Abs, operands)},
                                     {.dims = node.attributes.dims, .combiner = Op::Add});

@@ -206,15 +206,24 @@ std::string export_text(const Computation& computation, bool inline_composites) 
   return Exporter(inline_composites, "").run(computation).text;
 }
 
-BackendModule export_for_backend(const Computation& original, const std::string& callback_target, bool is_for_cpu) {
+BackendModules export_for_backend(const Computation& original, const std::string& callback_target, bool is_for_cpu) {
+  const auto write = [&](const Computation& computation) {
+    const bool has_status = computation.body.has_effects();
+    BackendModule module =
+        Exporter(true, callback_target).run(has_status ? simplify(thread_status(computation)) : computation);
+    module.has_status = has_status;
+    return module;
+  };
   // Hoisting is left to XLA, which would store in full a broadcast that it finds outside the loop.
   Computation computation = simplify(resolve_composites(original, "xla"));
-  if (is_for_cpu) computation = make_loops_interruptible(avoid_cpu_faults(computation));
-  const bool has_status = computation.body.has_effects();
-  if (has_status) computation = simplify(thread_status(computation));
-  BackendModule module = Exporter(true, callback_target).run(computation);
-  module.has_status = has_status;
-  return module;
+  if (is_for_cpu) computation = avoid_cpu_faults(computation);
+  bool is_sharded = false;
+  for_each_node(computation.body, [&](const NodePtr& node) { is_sharded |= node->op == Op::Shard; });
+  if (!is_for_cpu || is_sharded) return {write(computation)};
+
+  BackendModules modules{write(make_loops_interruptible(computation, false)), {}, counted_work(computation)};
+  if (!modules.counted.empty()) modules.for_long_runs = write(make_loops_interruptible(computation, true));
+  return modules;
 }
 
 }  // namespace tx::stablehlo

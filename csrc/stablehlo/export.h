@@ -3,6 +3,7 @@
 #include <string>
 
 #include "ir/graph.h"
+#include "stablehlo/loop_work.h"
 
 namespace tx::stablehlo {
 
@@ -18,6 +19,13 @@ struct BackendModule {
   std::string mesh;                              // Shardy's text for it, or empty
   std::vector<std::string> parameter_shardings;  // likewise
 };
-BackendModule export_for_backend(const Computation& computation, const std::string& callback_target, bool is_for_cpu);
+
+struct BackendModules {
+  BackendModule usual;
+  // One in which counted loops hear Ctrl-C too, and what tells whether they are long enough to need it.
+  std::optional<BackendModule> for_long_runs;
+  std::vector<CountedWork> counted;
+};
+BackendModules export_for_backend(const Computation& computation, const std::string& callback_target, bool is_for_cpu);
 
 }  // namespace tx::stablehlo

@@ -1,68 +1,95 @@
 #include "stablehlo/interruptible_loops.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/rewriter.h"
+#include "stablehlo/loop_work.h"
 
 namespace tx::stablehlo {
 namespace {
 
-// In elements computed: some tens of milliseconds.
-constexpr double kWorkPerStretch = 1 << 26;
-constexpr double kWorkPerNode = 20;
-constexpr double kAssumedInnerSteps = 30;
-constexpr double kTermsPerElement = 16;  // of a product, which takes about as long as one element of another op
+constexpr int64_t kBudget = 1 << 26;  // some tens of milliseconds
 
-bool holds(const Region& region, Op op) {
-  bool is_found = false;
-  for_each_node(region, [&](const NodePtr& node) { is_found |= node->op == op; });
-  return is_found;
-}
+class PollAdder : public Rewriter {
+ public:
+  explicit PollAdder(bool includes_counted) : includes_counted_(includes_counted) {}
 
-bool counts_to_a_bound(const Node& loop) {
-  const Value& test = loop.regions[0].results[0];
-  if (test.op() != Op::Lt || test.operand(0).dtype() != DType::Int64) return false;
-  const auto after_step = [&](const Value& value) {
-    const auto found = std::ranges::find(loop.arguments, value);
-    return found == loop.arguments.end() ? Value{} : loop.regions[1].results[found - loop.arguments.begin()];
-  };
-  const Value &counter = test.operand(0), &bound = test.operand(1), next = after_step(counter);
-  const bool is_fixed = bound.node->depth <= loop.depth || after_step(bound) == bound;
-  return is_fixed && next.node && next.op() == Op::Add && next.operand(0) == counter &&
-         uniform_constant(next.operand(1)) == 1;
-}
-
-double work_of(const Node& node) {
-  double work = kWorkPerNode;
-  for (const Type& type : node.types) work += node.regions.empty() ? type.elements() : 0;
-  if (node.op == Op::Dot) work *= 1 + node.operands[0].shape().back() / kTermsPerElement;
-  if (node.op == Op::Reduce) work += node.operands[0].type().elements();
-  for (const Region& region : node.regions) {
-    for (const NodePtr& inner : region.nodes)
-      work += work_of(*inner) * (inner->op == Op::While ? kAssumedInnerSteps : 1);
+ private:
+  bool polls(const Node& node) const {
+    return is_or_holds(
+        node, [&](const Node& inner) { return inner.op == Op::While && (includes_counted_ || !counter_of(inner)); });
   }
-  return work;
-}
 
-class Splitter : public Rewriter {
+  bool will_call(const Node& loop) const {
+    return is_or_holds(loop, [&](const Node& inner) {
+      return inner.op == Op::Call || (&inner != &loop && inner.op == Op::While && polls(inner));
+    });
+  }
+
   Values rewrite_loop(const Node& node) override {
-    // The cond runs once more for each stretch, which a call would show. Ctrl-C reaches such a loop through that call.
-    if (counts_to_a_bound(node) || holds(node.regions[0], Op::Call)) return Rewriter::rewrite_loop(node);
-    Values initial = replacements({node.operands.begin(), node.operands.begin() + std::ssize(node.arguments)});
+    const Value outer = std::exchange(budget_, {});
+    Values results;
+    if (polls(node)) {
+      Values initial = initial_carries(node);
+      initial.push_back(outer.node ? outer : word(kBudget));
+      results = take_budget(will_call(node) ? write_steps(node, initial, false) : write_stretches(node, initial));
+    } else {
+      results = Rewriter::rewrite_loop(node);
+      const size_t counter = *counter_of(node);
+      const Value steps = builder_.emit(Op::Sub, {results[counter], replacement(node.operands[counter])});
+      if (outer.node) budget_ = builder_.emit(Op::Sub, {outer, builder_.emit(Op::Mul, {steps, cost_of_step(node)})});
+    }
+    if (!outer.node) budget_ = {};
+    return results;
+  }
+
+  Values rewrite_cond(const Node& node) override {
+    const bool has_loops = is_or_holds(node, [](const Node& inner) { return inner.op == Op::While; });
+    if (!budget_.node || !has_loops) return Rewriter::rewrite_cond(node);
+    const Value before = budget_;
+    std::vector<Region> branches;
+    for (const Region& branch : node.regions) {
+      budget_ = before;
+      builder_.open_region();
+      rewrite_nodes(branch);
+      branches.push_back(builder_.close_region(with_budget(replacements(branch.results))));
+    }
+    return take_budget(results_of(builder_.cond(replacement(node.operands[0]), branches[0], branches[1])));
+  }
+
+  // The budget is the last carry. A stretch ends when that is spent, and any other loop polls then.
+  Values write_steps(const Node& node, const Values& initial, bool is_stretch) {
+    const Values arguments = arguments_like(initial);
+    bind_arguments(node, arguments);
+
+    builder_.open_region();
+    budget_ = {};
+    rewrite_nodes(node.regions[0]);
+    Value goes_on = replacement(node.regions[0].results[0]);
+    if (is_stretch) goes_on = builder_.emit(Op::And, {goes_on, builder_.emit(Op::Lt, {word(0), arguments.back()})});
+    Region cond = builder_.close_region({goes_on});
+
+    builder_.open_region();
+    budget_ = builder_.emit(Op::Sub, {arguments.back(), cost_of_step(node)});
+    rewrite_nodes(node.regions[1]);
+    if (!is_stretch) poll_if_due();
+    Region body = builder_.close_region(with_budget(replacements(node.regions[1].results)));
+    return results_of(builder_.loop(initial, arguments, std::move(cond), std::move(body)));
+  }
+
+  // A call in the body would keep XLA from compiling the steps as one function, so it goes in a loop around them. The
+  // cond then runs once more for each stretch, which only a call could show.
+  Values write_stretches(const Node& node, Values initial) {
     initial.push_back(builder_.constant(true, DType::Bool));
     const Values arguments = arguments_like(initial);
     builder_.open_region();
     Region cond = builder_.close_region({arguments.back()});
 
     builder_.open_region();
-    Values next = write_stretch(node, arguments);
-    next.back() = builder_.emit(Op::Eq, {next.back(), word(0)});
-    builder_.open_region();
-    builder_.effect(Op::Call, {}, {}, {.number = kPollHandler, .name = "poll"}, nullptr);
-    Region poll = builder_.close_region({});
-    builder_.open_region();
-    Region nothing = builder_.close_region({});
-    builder_.cond(next.back(), std::move(poll), std::move(nothing));
+    Values next = take_budget(write_steps(node, {arguments.begin(), arguments.end() - 1}, true));
+    const Value was_cut_short = poll_if_due();
+    next.insert(next.end(), {budget_, was_cut_short});
     Region body = builder_.close_region(next);
 
     Values results = results_of(builder_.loop(initial, arguments, std::move(cond), std::move(body)));
@@ -70,38 +97,39 @@ class Splitter : public Rewriter {
     return results;
   }
 
-  // The last of `initial` gives way to the steps that are left, which are also the last result.
-  Values write_stretch(const Node& node, Values initial) {
-    initial.back() = word(static_cast<int64_t>(std::max(1.0, kWorkPerStretch / work_of(node))));
-    const Values arguments = arguments_like(initial);
-    for (size_t k = 0; k < node.arguments.size(); ++k) replacements_[node.arguments[k]] = arguments[k];
-
+  Value poll_if_due() {
+    const Value is_due = builder_.emit(Op::Lt, {budget_, word(1)});
     builder_.open_region();
-    rewrite_nodes(node.regions[0]);
-    const Value has_steps = builder_.emit(Op::Lt, {word(0), arguments.back()});
-    Region cond = builder_.close_region({builder_.emit(Op::And, {replacement(node.regions[0].results[0]), has_steps})});
-
+    builder_.effect(Op::Call, {}, {}, {.number = kPollHandler, .name = "poll"}, nullptr);
+    Region poll = builder_.close_region({});
     builder_.open_region();
-    rewrite_nodes(node.regions[1]);
-    Values next = replacements(node.regions[1].results);
-    next.push_back(builder_.emit(Op::Sub, {arguments.back(), word(1)}));
-    Region body = builder_.close_region(next);
-    return results_of(builder_.loop(initial, arguments, std::move(cond), std::move(body)));
+    Region nothing = builder_.close_region({});
+    builder_.cond(is_due, std::move(poll), std::move(nothing));
+    budget_ = builder_.emit(Op::Select, {is_due, word(kBudget), budget_});
+    return is_due;
   }
 
-  Values arguments_like(const Values& values) {
-    Values arguments;
-    for (const Value& value : values) arguments.push_back(builder_.argument(value.type(), builder_.depth()));
-    return arguments;
+  Value cost_of_step(const Node& loop) { return word(static_cast<int64_t>(std::min<double>(work_of(loop), kBudget))); }
+
+  Values with_budget(Values values) const {
+    values.push_back(budget_);
+    return values;
   }
 
-  Value word(int64_t number) { return builder_.constant(number, DType::Int64); }
+  Values take_budget(Values results) {
+    budget_ = results.back();
+    results.pop_back();
+    return results;
+  }
+
+  const bool includes_counted_;
+  Value budget_;  // the work until the next poll. Null outside the bodies of loops that poll.
 };
 
 }  // namespace
 
-Computation make_loops_interruptible(const Computation& computation) {
-  return holds(computation.body, Op::Shard) ? computation : Splitter().run(computation);
+Computation make_loops_interruptible(const Computation& computation, bool includes_counted) {
+  return PollAdder(includes_counted).run(computation);
 }
 
 }  // namespace tx::stablehlo

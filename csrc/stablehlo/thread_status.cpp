@@ -24,7 +24,6 @@ class StatusThreader : public Rewriter {
   }
 
  private:
-  Value word(int64_t number) { return builder_.constant(number, DType::Int64); }
   Value is_healthy() { return builder_.emit(Op::Eq, {status_[0], word(0)}); }
 
   // Takes the status off the end of a loop's or a cond's results.
@@ -69,11 +68,10 @@ class StatusThreader : public Rewriter {
     // A loop without effects may be endless just because it starts from what a failed check let through.
     if (!node.has_effects && uniform_constant(status_[0])) return Rewriter::rewrite_loop(node);
     const bool is_rotated = node.regions[0].has_effects();
-    Values initial = replacements({node.operands.begin(), node.operands.begin() + std::ssize(node.arguments)});
+    Values initial = initial_carries(node);
     if (is_rotated) initial.push_back(evaluate_cond(node, initial));
     initial = joined(initial, status_);
-    Values arguments;
-    for (const Value& value : initial) arguments.push_back(builder_.argument(value.type(), builder_.depth()));
+    const Values arguments = arguments_like(initial);
     const Values carried_status(arguments.end() - 2, arguments.end());
 
     builder_.open_region();
@@ -91,10 +89,6 @@ class StatusThreader : public Rewriter {
     Values results = split_status(builder_.loop(initial, arguments, std::move(cond), std::move(body)));
     results.resize(node.arguments.size());
     return results;
-  }
-
-  void bind_arguments(const Node& loop, const Values& values) {
-    for (size_t k = 0; k < loop.arguments.size(); ++k) replacements_[loop.arguments[k]] = values[k];
   }
 
   Value evaluate_cond(const Node& loop, const Values& carries) {

@@ -97,8 +97,8 @@ class NativeLaunch:
 
     def __init__(self, program: NativeProgram, parameters: Sequence[_C.Value], outputs: Sequence[Array]) -> None:
         self._program = program
-        self._invocation = _C.Invocation(program.entry, program.arena_bytes, parameters)
         self._checks_memory = current_options().checks_memory
+        self._invocation = _C.Invocation(program.entry, program.arena_bytes, parameters, self._checks_memory)
         self._allocators = list(map(_allocator_for, outputs))
 
     def run(self, inputs: list[torch.Tensor], addresses: list[int], handlers: list[Any]) -> list[torch.Tensor]:

@@ -124,11 +124,14 @@ class Executable:
         self._is_sharded = bool(axes)
         self._devices = devices
         self._put = jaxlib.batched_device_put
-        self._placements = [jax.sharding.SingleDeviceSharding(devices[0])] * len(module.parameter_shardings)
+        self._placement = jax.sharding.SingleDeviceSharding(devices[0])
+        self._placements: dict[int, Any] = {}  # of a sharded program's parameters
         if axes:
             mesh = jax.sharding.Mesh(np.array(devices).reshape(tuple(axes.values())), tuple(axes))
             specs = ([name or None for name in re.findall(r'{"?(\w*)"?}', text)] for text in module.parameter_shardings)
-            self._placements = [jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)) for spec in specs]
+            self._placements = {
+                k: jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)) for k, spec in enumerate(specs)
+            }
         with mlir.make_ir_context():
             parsed = mlir.ir.Module.parse(module.text)
             self._loaded = devices[0].client.compile_and_load(
@@ -136,7 +139,7 @@ class Executable:
             )
 
     def is_in_place(self, position: int, array: Array) -> bool:
-        return bool(array.sharding == self._placements[position])
+        return bool(array.sharding == self._placements.get(position, self._placement))
 
     def can_place(self, position: int, array: Array) -> bool:
         """Whether `place` can do without the host: the array is there already, or is whole on one device."""
@@ -144,7 +147,7 @@ class Executable:
 
     def place(self, position: int, value: np.ndarray | Array) -> Array:
         """The value where parameter `position` wants it. Every process holds all of it."""
-        jax, placement = _jax(), self._placements[position]
+        jax, placement = _jax(), self._placements.get(position, self._placement)
         is_on_host = isinstance(value, np.ndarray)
         if is_on_host and not self._is_sharded:
             # What device_put ends in, at a fraction of its cost.

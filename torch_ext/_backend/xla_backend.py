@@ -3,8 +3,9 @@
 import concurrent.futures
 import functools
 import itertools
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from torch_ext._record.dtypes import DTYPES
 from torch_ext._record.sources import Lifted, Source, as_parameter
 
 _CALL_FAILED = -1
+# Counted loops with more work than this, which is some seconds, are worth a second compile that hears Ctrl-C.
+_LONG_WORK = 2.0**33
 _run_numbers = itertools.count(1)
 
 
@@ -48,6 +51,8 @@ def _call_handler(
     run = _runs[int(run_number)]
     handler = run.handlers[position]
     results = [np.zeros(slot.shape, xla.numpy_dtype(slot.dtype)) for slot in handler.results]
+    if run.error is not None:
+        code = np.asarray(_CALL_FAILED, np.int64)
     if code == 0:
         buffers = [*(np.asarray(operand, order="C") for operand in operands), *results]
         try:
@@ -80,19 +85,37 @@ def _interruptibly(execute: Callable[[], list[xla.Array]], run: _Run) -> list[xl
         raise
 
 
+class _Compiled:
+    def __init__(self, module: _C.XlaModule) -> None:
+        self.has_status = module.has_status
+        self.has_calls = bool(module.call_handlers)
+        calls = [_poll if k == _C.POLL_HANDLER else functools.partial(_call_handler, k) for k in module.call_handlers]
+        self.executable = xla.Executable(module, calls)
+
+
 class XlaProgram:
     def __init__(self, computation: _C.Computation) -> None:
         try:
-            module = computation.for_xla(xla.callback_target(), is_for_cpu=xla.is_on_cpu())
+            self._modules = computation.for_xla(xla.callback_target(), is_for_cpu=xla.is_on_cpu())
         except _C.RuleError as error:
             raise UnsupportedError.at(f"The program cannot run on XLA: {error}") from None
-        if "complex<f16>" in module.text:
+        if "complex<f16>" in self._modules.usual.text:
             raise UnsupportedError.at("The program cannot run on XLA, which has no complex32")
-        self.has_status = module.has_status
-        self.has_calls = bool(module.call_handlers)
-        self.polls = _C.POLL_HANDLER in module.call_handlers
-        calls = [_poll if k == _C.POLL_HANDLER else functools.partial(_call_handler, k) for k in module.call_handlers]
-        self.executable = xla.Executable(module, calls)
+        self.usual = _Compiled(self._modules.usual)
+        self._counted = [(loop.work, loop.factors) for loop in self._modules.counted]
+        self.bound_ids = {k for _, factors in self._counted for ids in factors for k in ids}
+
+    @functools.cached_property
+    def _for_long_runs(self) -> _Compiled:
+        assert self._modules.for_long_runs is not None
+        return _Compiled(self._modules.for_long_runs)
+
+    def form_for(self, bounds: Mapping[int, float]) -> _Compiled:
+        """`bounds` has the value of each of `bound_ids`."""
+        for work, factors in self._counted:
+            if math.prod((max(abs(float(bounds[k])) for k in ids) for ids in factors), start=work) > _LONG_WORK:
+                return self._for_long_runs
+        return self.usual
 
 
 class XlaLaunch:
@@ -100,23 +123,26 @@ class XlaLaunch:
 
     def __init__(self, program: XlaProgram, parameters: Sequence[_C.Value]) -> None:
         self._program = program
+        self._executable = program.usual.executable  # both forms want their parameters in the same places
         self._types = [(xla.numpy_dtype(DTYPES[leaf.dtype]), tuple(leaf.shape)) for leaf in parameters]
-        place = program.executable.place
         self._arguments = [
-            place(k, np.asarray(leaf.number, self._types[k][0])) if leaf.source is None else None
+            self._executable.place(k, np.asarray(leaf.number, self._types[k][0])) if leaf.source is None else None
             for k, leaf in enumerate(parameters)
         ]
         self._open = [k for k, leaf in enumerate(parameters) if leaf.source is not None]
-        if program.has_status:
-            self._types.append((np.dtype(np.int64), ()))
-            self._arguments.append(place(len(parameters), np.asarray(0, np.int64)))
+        self._bounds = {k: parameters[k].number for k in program.bound_ids.difference(self._open)}
+        self._form = program.form_for(self._bounds) if program.bound_ids.isdisjoint(self._open) else None
+        self._no_number = self._place_number(0) if program.usual.has_status else None
+
+    def _place_number(self, number: int) -> xla.Array:
+        return self._executable.place(len(self._arguments), np.asarray(number, np.int64))
 
     def _place(self, position: int, source: Source, tensor: torch.Tensor | None) -> xla.Array:
-        place = self._program.executable.place
+        place = self._executable.place
         if isinstance(source, Lifted):
             # It never changes, so it is sent once for as long as programs want it in the same place.
             held = source.on_xla
-            if held is None or not self._program.executable.can_place(position, held):
+            if held is None or not self._executable.can_place(position, held):
                 held = xla.to_numpy(source.tensor)
             source.on_xla = place(position, held)
             return source.on_xla
@@ -130,16 +156,21 @@ class XlaLaunch:
         arguments = list(self._arguments)
         for position, source, tensor in zip(self._open, sources, tensors, strict=True):
             arguments[position] = self._place(position, source, tensor)
-        if not self._program.has_status:
-            return self._program.executable.run(arguments, self._types)
+        form = self._form or self._program.form_for(
+            {
+                k: self._bounds[k] if k in self._bounds else np.asarray(arguments[k]).item()
+                for k in self._program.bound_ids
+            }
+        )
+        if not form.has_status:
+            return form.executable.run(arguments, self._types)
 
         number, run = next(_run_numbers), _Run(handlers)
-        if self._program.has_calls:
-            arguments[-1] = self._program.executable.place(len(arguments) - 1, np.asarray(number, np.int64))
+        arguments.append(self._place_number(number) if form.has_calls else self._no_number)
         _runs[number] = run
         try:
-            execute = functools.partial(self._program.executable.run, arguments, self._types)
-            *results, code, detail = _interruptibly(execute, run) if self._program.polls else execute()
+            execute = functools.partial(form.executable.run, arguments, [*self._types, (np.dtype(np.int64), ())])
+            *results, code, detail = _interruptibly(execute, run) if form.has_calls else execute()
         finally:
             del _runs[number]
         if run.error is not None:

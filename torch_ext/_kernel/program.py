@@ -8,13 +8,14 @@ import torch
 
 from torch_ext import _C, _events
 from torch_ext._backend import jit
+from torch_ext._backend.guards import run_guarded
 from torch_ext._C import nest as native
 from torch_ext._errors import AllocationError, IndexRangeError, line_text, user_line
 from torch_ext._kernel.arguments import bindings_of, infer_sizes, shape_at
 from torch_ext._kernel.errors import refusals_as
 from torch_ext._kernel.tensor import Tensor
 from torch_ext._limits import physical_bytes
-from torch_ext._options import local_capacity
+from torch_ext._options import current_options, local_capacity
 
 _REMEMBERED_CALLS = 256
 
@@ -83,29 +84,36 @@ class Program:
         _events.debug(f"compiled {reason}")
         return _Code(library, [functools.partial(_fail, cause) for cause in lowered.failures])
 
-    def _prepare(self, shapes: Sequence[Sequence[int]], given: Mapping[str, int], machine: Machine) -> _Call:
+    def _prepare(
+        self, shapes: Sequence[Sequence[int]], given: Mapping[str, int], machine: Machine, checks_memory: bool
+    ) -> _Call:
         with refusals_as():
             sizes = infer_sizes(self._signature.inputs, shapes, given, self._signature.sizes)
         layout = self.lay_out(sizes, machine)
         frame = self.placed.frame(bindings_of(sizes), layout, machine.threads)
         return _Call(
-            _C.Invocation(self._code.library["run"], layout.arena_bytes, []),
+            _C.Invocation(self._code.library["run"], layout.arena_bytes, [], checks_memory),
             torch.tensor(frame, dtype=torch.int64, device="cpu"),
             [shape_at(output, sizes) for output in self._signature.outputs],
         )
 
     def run(self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:
         shapes, machine = tuple(tensor.shape for tensor in inputs), self.machine()
-        key = shapes, tuple(sizes.items()), machine
+        checks_memory = current_options().checks_memory
+        key = shapes, tuple(sizes.items()), machine, checks_memory
         call = self._calls.get(key)
         if call is None:
             if len(self._calls) >= _REMEMBERED_CALLS:
                 self._calls.clear()
-            call = self._calls[key] = self._prepare(shapes, sizes, machine)
+            call = self._calls[key] = self._prepare(shapes, sizes, machine, checks_memory)
         outputs = [
             torch.empty(shape, dtype=output.dtype, device="cpu")
             for output, shape in zip(self._signature.outputs, call.output_shapes, strict=True)
         ]
         _events.count("executions")
-        call.invocation.run([tensor.data_ptr() for tensor in (call.frame, *inputs, *outputs)], self._code.handlers)
+        addresses, handlers = [tensor.data_ptr() for tensor in (call.frame, *inputs)], self._code.handlers
+        if checks_memory:
+            run_guarded(lambda guarded: call.invocation.run(addresses + guarded, handlers), outputs)
+        else:
+            call.invocation.run(addresses + [output.data_ptr() for output in outputs], handlers)
         return outputs

@@ -171,7 +171,7 @@ class Array:
         """`may_drop_nan` is for a maximum that only shifts its terms, whose NaN then spreads by itself."""
         dims = range(self.ndim) if dims is None else sorted(dims)
         terms = self._up_to_padding(combiner, dims) if graph.padding and dims else self
-        result = emit("reduce", [terms], dims=dims, combiner=combiner, steps=[1] * may_drop_nan) if dims else self
+        result = emit("reduce", [terms], dims=dims, combiner=combiner, may_drop_nan=may_drop_nan) if dims else self
         return result.reshape([1 if k in dims else n for k, n in enumerate(self.shape)]) if keepdim else result
 
     def _up_to_padding(self, combiner: str, dims: Sequence[int]) -> "Array":
@@ -241,6 +241,7 @@ def emit(
     steps: Sequence[int] = (),
     dtype: torch.dtype = torch.bool,
     combiner: str = "copy",
+    may_drop_nan: bool = False,
 ) -> Array:
     half = None
     if (operands and operands[0].dtype in HALF) and (
@@ -249,7 +250,7 @@ def emit(
         half, operands = operands[0].dtype, [operand.widened() for operand in operands]
     values = [operand.value for operand in operands]
     result = Array.of(
-        graph.builder.emit(_OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner])
+        graph.builder.emit(_OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner], may_drop_nan)
     )
     return result.to(half) if half and result.dtype is torch.float32 else result
 
