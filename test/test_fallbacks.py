@@ -6,7 +6,8 @@ from oracle import assert_agrees, assert_same
 from ways import compiled, directly
 
 import torch_ext as tx
-from torch_ext._record import aten_call, fallback
+from torch_ext._graph import fallback
+from torch_ext._record import aten_call
 
 
 def test_each_call_is_counted_and_reported():

@@ -16,11 +16,11 @@ from torch_ext._control.places import Reach
 from torch_ext._device.storage import is_on_device
 from torch_ext._errors import ArgumentError, UnsupportedError, line_text, user_line
 from torch_ext._function import RecordedFunction, record_function
+from torch_ext._graph.sources import Captured, shardings
 from torch_ext._layout.ops import clone_in_layout
 from torch_ext._locks import fork_safe
 from torch_ext._options import current_options
 from torch_ext._record.recording import active
-from torch_ext._record.sources import Captured, shardings
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._torch_private import dynamo
 

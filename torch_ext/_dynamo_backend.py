@@ -15,10 +15,10 @@ from torch_ext import _torch_private as private
 from torch_ext._compile import compile
 from torch_ext._control.one_graph import restore_control_flow
 from torch_ext._errors import AliasError, ArgumentError, DataDependenceError, Error, UnsupportedError
+from torch_ext._graph.strides import Geometry
 from torch_ext._options import current_options
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording, active, current
-from torch_ext._record.strides import Geometry
 from torch_ext._torch_private import dynamo
 
 

@@ -9,12 +9,12 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._control.python_state import StateWatch
-from torch_ext._record.array import Array
-from torch_ext._record.dtypes import code_of
+from torch_ext._graph.array import Array
+from torch_ext._graph.dtypes import code_of
+from torch_ext._graph.sources import FloatArgument, TensorArgument, geometry_of
 from torch_ext._record.inspection import FloatsInspected
 from torch_ext._record.number import FloatOfCall
 from torch_ext._record.recording import Recording, require_plain
-from torch_ext._record.sources import FloatArgument, TensorArgument, geometry_of
 from torch_ext._trace import Trace, make_trace
 
 

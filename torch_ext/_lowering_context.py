@@ -14,11 +14,11 @@ from torch_ext._device.api import device
 from torch_ext._device.closing import Pending, close_graph
 from torch_ext._errors import ArgumentError, UnsupportedError
 from torch_ext._function import record_function
+from torch_ext._graph.dtypes import DTYPES
+from torch_ext._graph.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
 from torch_ext._options import check_option, current_options
 from torch_ext._planner.memory_plan import MemoryPlan, memory_plan_of
-from torch_ext._record.dtypes import DTYPES
 from torch_ext._record.recording import active
-from torch_ext._record.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
 
 Types = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
 

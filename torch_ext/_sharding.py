@@ -8,9 +8,9 @@ import torch
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import OpRecording
 from torch_ext._errors import ArgumentError
+from torch_ext._graph.sources import geometry_of, shardings
 from torch_ext._record.memory import Sharding
 from torch_ext._record.recording import Recording, active
-from torch_ext._record.sources import geometry_of, shardings
 from torch_ext._record.tensor import RecordedTensor
 
 

@@ -14,14 +14,14 @@ from torch_ext._device import storage as storages
 from torch_ext._device.deferral import defer
 from torch_ext._errors import DataDependenceError, user_line
 from torch_ext._gradient.program import Differentiable, Forward
+from torch_ext._graph import overlaps
+from torch_ext._graph.array import Array, constant
+from torch_ext._graph.sources import Captured, RandomState, Source
 from torch_ext._options import current_options
-from torch_ext._record import overlaps
-from torch_ext._record.array import Array, constant
 from torch_ext._record.functions import FunctionInterceptor
 from torch_ext._record.gradients import Edge, StandInNeeded, edge_of, gradient_error
 from torch_ext._record.recording import Recording
 from torch_ext._record.results import split_result
-from torch_ext._record.sources import Captured, RandomState, Source
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._torch_private import autograd, dynamo
 from torch_ext._varying.dispatch import VaryingDispatcher

@@ -14,10 +14,10 @@ from torch_ext import _torch_private as private
 from torch_ext._backend import disk_cache, jit
 from torch_ext._backend.guards import run_guarded
 from torch_ext._errors import AllocationError, LoopAllocationWarning, line_text
+from torch_ext._graph.array import Array
+from torch_ext._graph.sources import strided_copy
 from torch_ext._layout.errors import CapacityError
 from torch_ext._options import current_options, local_capacity
-from torch_ext._record.array import Array
-from torch_ext._record.sources import strided_copy
 
 _SIZE_BYTES = 8
 _MAX_MODEL_BYTES = 4096

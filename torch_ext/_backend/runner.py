@@ -12,9 +12,9 @@ from torch_ext._backend.cache import program_for
 from torch_ext._backend.native import NativeLaunch, NativeProgram
 from torch_ext._backend.xla_backend import XlaLaunch
 from torch_ext._errors import ArgumentError
-from torch_ext._record.array import Array
-from torch_ext._record.overlaps import refuse_clashes
-from torch_ext._record.sources import Lifted, Source
+from torch_ext._graph.array import Array
+from torch_ext._graph.overlaps import refuse_clashes
+from torch_ext._graph.sources import Lifted, Source
 
 
 class Runner:

@@ -14,8 +14,8 @@ import torch
 from torch_ext import _C
 from torch_ext._backend import xla
 from torch_ext._errors import UnsupportedError
-from torch_ext._record.dtypes import DTYPES
-from torch_ext._record.sources import Lifted, Source, as_parameter
+from torch_ext._graph.dtypes import DTYPES
+from torch_ext._graph.sources import Lifted, Source, as_parameter
 
 _CALL_FAILED = -1
 # Counted loops with more work than this, which is some seconds, are worth a second compile that hears Ctrl-C.

@@ -9,10 +9,10 @@ from torch_ext import _torch_private as private
 from torch_ext._composites.registry import Function
 from torch_ext._control.leaves import LeafType
 from torch_ext._errors import CompositeError
-from torch_ext._record.array import Array
+from torch_ext._graph.array import Array
+from torch_ext._graph.sources import RandomState, Source
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording, active
-from torch_ext._record.sources import RandomState, Source
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._trace import make_trace
 

@@ -13,14 +13,14 @@ from torch_ext._composites.api import composite
 from torch_ext._composites.registry import register_lowering, registry
 from torch_ext._composites.resolution import record_on_arrays
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, constant, zeros
+from torch_ext._graph.dtypes import COMPUTED, HALF, computed_as
+from torch_ext._ops.decompositions import OWN_DECOMPOSITIONS
 from torch_ext._ops.ordering import first_in_order
 from torch_ext._ops.promotion import require_float, wrap_dim
 from torch_ext._ops.reductions import mean
 from torch_ext._ops.registry import elementwise, lowers
 from torch_ext._ops.special import sqrt
-from torch_ext._record.array import Array, NotLoweredError, constant, zeros
-from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
-from torch_ext._record.dtypes import COMPUTED, HALF, computed_as
 from torch_ext._record.functions import handles
 from torch_ext._record.recording import Recording, current
 from torch_ext._varying.ops import largest_of_rows

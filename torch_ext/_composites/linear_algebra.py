@@ -8,10 +8,10 @@ from torch_ext._composites import factorisations
 from torch_ext._composites.registry import registry
 from torch_ext._composites.resolution import record_on_arrays
 from torch_ext._errors import LinearAlgebraError, OperandError
+from torch_ext._graph.array import Array, NotLoweredError, broadcast_shape, check, constant, iota, where, zeros
 from torch_ext._ops.factorisations import require_matrices, require_square, solve_triangular, transposed
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import log
-from torch_ext._record.array import Array, NotLoweredError, broadcast_shape, check, constant, iota, where, zeros
 
 
 def _record(function: Any, *operands: Array, **attributes: Any) -> list[Array]:

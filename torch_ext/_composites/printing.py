@@ -9,7 +9,7 @@ import torch
 from torch_ext._composites.api import composite
 from torch_ext._composites.registry import register_lowering
 from torch_ext._errors import ArgumentError
-from torch_ext._record import fallback
+from torch_ext._graph import fallback
 from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import active, current
 

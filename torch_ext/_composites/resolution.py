@@ -15,9 +15,9 @@ from torch_ext._composites.bodies import Body, Call, record_body
 from torch_ext._composites.registry import Definition, Offer, registry
 from torch_ext._control.leaves import LeafType
 from torch_ext._errors import CompositeError
+from torch_ext._graph.array import Array, graph
 from torch_ext._ops.random import fresh_key
 from torch_ext._options import current_options
-from torch_ext._record.array import Array, graph
 
 _MAX_SIGNATURES = 4096
 

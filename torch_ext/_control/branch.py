@@ -11,7 +11,7 @@ from torch_ext._control.leaves import LeafType
 from torch_ext._control.python_state import StateWatch
 from torch_ext._errors import StateError, user_line
 from torch_ext._gradient.branch import CondJunction
-from torch_ext._record.array import Array
+from torch_ext._graph.array import Array
 from torch_ext._record.gradients import Edge
 from torch_ext._record.memory import Cell, Scope
 from torch_ext._record.recording import Recording

@@ -7,7 +7,7 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._control.loop_forms import scan_length, scan_pair
-from torch_ext._record.dtypes import NUMBER_DTYPES
+from torch_ext._graph.dtypes import NUMBER_DTYPES
 from torch_ext._record.number import as_python_number
 
 Function = Callable[..., Any]

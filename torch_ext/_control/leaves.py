@@ -8,12 +8,12 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._errors import ArgumentError, CarryMismatchError
+from torch_ext._graph.array import Array, Shape, literal
+from torch_ext._graph.dtypes import COMPUTED, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
+from torch_ext._graph.fallback import call_aten
 from torch_ext._layout.aliases import layout_in
 from torch_ext._layout.description import Layout
 from torch_ext._layout.stored import stored_as
-from torch_ext._record.array import Array, Shape, literal
-from torch_ext._record.dtypes import COMPUTED, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
-from torch_ext._record.fallback import call_aten
 from torch_ext._record.gradients import Edge, with_history
 from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import Recording

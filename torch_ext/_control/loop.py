@@ -22,12 +22,12 @@ from torch_ext._errors import StateError, user_line
 from torch_ext._gradient.functions import CarryReached
 from torch_ext._gradient.loop import Flow, LoopJunction, Stacked
 from torch_ext._gradient.tape import ForwardLoop
-from torch_ext._record.array import Array, constant, literal, where, zeros
+from torch_ext._graph.array import Array, constant, literal, where, zeros
+from torch_ext._graph.strides import strides_after
 from torch_ext._record.gradients import Edge, Entry, Junction, Refusal, gradient_error
 from torch_ext._record.memory import Scope, View
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
-from torch_ext._record.strides import strides_after
 
 # Each correction is one step along a chain of carries. Only a body that meets new tensors every time needs more.
 _SPARE_ATTEMPTS = 8

@@ -12,7 +12,7 @@ from torch_ext._control import leaves
 from torch_ext._control.loop import Appender, CondWritesError, LoopSpec, record_loop
 from torch_ext._errors import AliasError, ArgumentError
 from torch_ext._gradient.loop import Stacked
-from torch_ext._record.array import Array, constant, emit, literal, zeros
+from torch_ext._graph.array import Array, constant, emit, literal, zeros
 from torch_ext._record.indexing import is_scalar_index, pick
 from torch_ext._record.memory import Cell
 from torch_ext._record.number import Number, as_python_number

@@ -16,8 +16,8 @@ from torch import Tensor, fx
 from torch_ext import _torch_private as private
 from torch_ext._control import api
 from torch_ext._errors import CarryMismatchError, OperandError, UnsupportedError
-from torch_ext._record.array import check
-from torch_ext._record.dtypes import python_type, type_text
+from torch_ext._graph.array import check
+from torch_ext._graph.dtypes import python_type, type_text
 from torch_ext._record.recording import current
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._torch_private import dynamo

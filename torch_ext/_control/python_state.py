@@ -7,7 +7,7 @@ import torch
 
 from torch_ext._control.places import MISSING, Place, Reach
 from torch_ext._errors import StateError
-from torch_ext._record.sources import Source
+from torch_ext._graph.sources import Source
 
 _T = TypeVar("_T")
 Fingerprint = tuple[object, list[Source]]

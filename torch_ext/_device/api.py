@@ -14,10 +14,10 @@ from torch_ext._control.torch_forms import FORMS
 from torch_ext._device import autocast, kernels, pending
 from torch_ext._device import storage as storages
 from torch_ext._errors import ArgumentError, UnsupportedError
+from torch_ext._graph.array import building
+from torch_ext._graph.dtypes import NATIVE
 from torch_ext._locks import fork_safe
 from torch_ext._ops.promotion import cast_exactly, number_dtype
-from torch_ext._record.array import building
-from torch_ext._record.dtypes import NATIVE
 from torch_ext._record.number import as_python_number
 from torch_ext._torch_private import device as private_device
 

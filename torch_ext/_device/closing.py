@@ -11,12 +11,12 @@ from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import OpRecording
 from torch_ext._errors import ArgumentError, UnsupportedError
-from torch_ext._record.array import Array
-from torch_ext._record.dtypes import code_of
+from torch_ext._graph.array import Array
+from torch_ext._graph.dtypes import code_of
+from torch_ext._graph.sources import Lifted, RandomState, Source
+from torch_ext._graph.strides import share_elements
+from torch_ext._graph.views import write_view
 from torch_ext._record.memory import View
-from torch_ext._record.sources import Lifted, RandomState, Source
-from torch_ext._record.strides import share_elements
-from torch_ext._record.views import write_view
 
 
 class Pending(Source):

@@ -8,10 +8,10 @@ from torch_ext import _C
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import refuse_gradient_to_cpu
-from torch_ext._record import overlaps
-from torch_ext._record.array import Array, building
+from torch_ext._graph import overlaps
+from torch_ext._graph.array import Array, building
+from torch_ext._graph.sources import Captured, RandomState
 from torch_ext._record.recording import Recording
-from torch_ext._record.sources import Captured, RandomState
 
 
 def defer(recording: Recording, outputs: Sequence[tuple[Array, bool]], effects: list[_C.Effect]) -> list[torch.Tensor]:

@@ -10,15 +10,15 @@ from torch_ext import _torch_private as private
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._errors import line_text
+from torch_ext._graph.array import Array, Shape, literal
+from torch_ext._graph.dtypes import MASK_DTYPES, NATIVE, code_of
+from torch_ext._graph.sources import RandomState
 from torch_ext._layout.borrowing import MAX_PROMPT_RESULT_BYTES
-from torch_ext._record.array import Array, Shape, literal
 from torch_ext._record.aten_call import needs_values
 from torch_ext._record.dispatch import Args, Dispatcher, Kwargs, Op, decomposing
-from torch_ext._record.dtypes import MASK_DTYPES, NATIVE, code_of
 from torch_ext._record.gradients import gradient_error
 from torch_ext._record.memory import View
 from torch_ext._record.recording import Recording
-from torch_ext._record.sources import RandomState
 from torch_ext._torch_private import device as private_device
 
 

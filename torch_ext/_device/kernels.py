@@ -13,10 +13,10 @@ from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import record_op, upload
 from torch_ext._errors import UnsupportedError
+from torch_ext._graph.array import Array, building, zeros
+from torch_ext._graph.strides import Geometry
 from torch_ext._layout.stored import Tiled
-from torch_ext._record.array import Array, building, zeros
 from torch_ext._record.dispatch import require_known_device
-from torch_ext._record.strides import Geometry
 from torch_ext._torch_private import device as private_device
 
 aten = torch.ops.aten

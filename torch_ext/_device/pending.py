@@ -12,13 +12,13 @@ from torch_ext._backend.runner import Runner
 from torch_ext._backend.xla_backend import Resident
 from torch_ext._device import storage as storages
 from torch_ext._errors import line_text
+from torch_ext._graph.array import Array, building
 from torch_ext._layout.borrowing import Borrowed
 from torch_ext._layout.errors import CapacityError
 from torch_ext._layout.stored import raw_of
 from torch_ext._limits import physical_bytes
 from torch_ext._locks import fork_safe
 from torch_ext._options import current_options
-from torch_ext._record.array import Array, building
 
 # Pending work keeps every tensor that it reads alive, so it runs after this much has been copied to the device.
 _MAX_UPLOADED_BYTES = 256 << 20

@@ -11,11 +11,11 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._errors import LostValueError, UnsupportedError
+from torch_ext._graph.array import Array, Shape, emit
+from torch_ext._graph.dtypes import DTYPES, NATIVE, code_of
+from torch_ext._graph.sources import Lifted, geometry_of
+from torch_ext._graph.strides import Geometry, dense_strides, strides_after
 from torch_ext._layout.stored import Tiled
-from torch_ext._record.array import Array, Shape, emit
-from torch_ext._record.dtypes import DTYPES, NATIVE, code_of
-from torch_ext._record.sources import Lifted, geometry_of
-from torch_ext._record.strides import Geometry, dense_strides, strides_after
 from torch_ext._torch_private import device as private_device
 
 NAME = "ext"

@@ -7,7 +7,7 @@ import torch
 from torch_ext import _C
 from torch_ext._gradient.engine import pull, total_of
 from torch_ext._gradient.regions import RegionJunction, Template
-from torch_ext._record.array import Array, zeros
+from torch_ext._graph.array import Array, zeros
 from torch_ext._record.gradients import Edge, Gradients
 from torch_ext._record.memory import Scope
 from torch_ext._record.recording import current

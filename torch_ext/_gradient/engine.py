@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torch_ext import _C
-from torch_ext._record.array import Array
+from torch_ext._graph.array import Array
 from torch_ext._record.functions import FunctionInterceptor, saving_values
 from torch_ext._record.gradients import Edge, Entry, Gradients, Junction, Leaf, edge_to, gradient_error
 from torch_ext._record.recording import current

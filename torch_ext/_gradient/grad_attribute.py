@@ -10,13 +10,13 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._errors import AliasError, OperandError, StateError
 from torch_ext._gradient.engine import add_arrays
-from torch_ext._record.array import Array, check, constant, literal, zeros
-from torch_ext._record.dtypes import code_of
+from torch_ext._graph.array import Array, check, constant, literal, zeros
+from torch_ext._graph.dtypes import code_of
+from torch_ext._graph.sources import Lifted, Source
+from torch_ext._graph.strides import Geometry
 from torch_ext._record.gradients import gradient_error
 from torch_ext._record.memory import Cell, Scope, View
 from torch_ext._record.recording import Recording
-from torch_ext._record.sources import Lifted, Source
-from torch_ext._record.strides import Geometry
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._torch_private import autograd
 

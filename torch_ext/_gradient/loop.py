@@ -8,7 +8,7 @@ import torch
 from torch_ext._gradient.engine import Subgraph, add_arrays, pull, total_of
 from torch_ext._gradient.regions import RegionJunction
 from torch_ext._gradient.tape import ForwardLoop, Tape, row_of
-from torch_ext._record.array import Array, Shape, zeros
+from torch_ext._graph.array import Array, Shape, zeros
 from torch_ext._record.gradients import Edge, Entry, Gradients
 from torch_ext._record.memory import Scope
 from torch_ext._record.recording import current

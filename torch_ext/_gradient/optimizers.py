@@ -16,11 +16,11 @@ from torch_ext import _C
 from torch_ext._control.branch import record_cond
 from torch_ext._errors import StateError
 from torch_ext._gradient.grad_attribute import Zeros, root_leaf
-from torch_ext._record.array import Array, constant, literal
+from torch_ext._graph.array import Array, constant, literal
+from torch_ext._graph.strides import Geometry
 from torch_ext._record.functions import Function, handles
 from torch_ext._record.memory import Cell, Scope, View
 from torch_ext._record.recording import Recording, active
-from torch_ext._record.strides import Geometry
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._torch_private import autograd, tree_leaves
 

@@ -18,12 +18,12 @@ from torch_ext._device.deferral import defer
 from torch_ext._errors import StateError, user_line
 from torch_ext._gradient.engine import after_hooks, made_before, pull, total_of
 from torch_ext._gradient.regions import Effects, values_of
+from torch_ext._graph.array import Array
+from torch_ext._graph.dtypes import code_of
+from torch_ext._graph.sources import Source, TensorArgument, strided_copy
 from torch_ext._locks import fork_safe
-from torch_ext._record.array import Array
-from torch_ext._record.dtypes import code_of
 from torch_ext._record.gradients import ANCHOR, Edge, Gradients, gradient_error
 from torch_ext._record.recording import Recording, active
-from torch_ext._record.sources import Source, TensorArgument, strided_copy
 from torch_ext._torch_private import autograd
 from torch_ext._varying.dispatch import VaryingDispatcher
 

@@ -9,7 +9,7 @@ import torch
 
 from torch_ext import _C
 from torch_ext._gradient.engine import Subgraph, made_before
-from torch_ext._record.array import Array
+from torch_ext._graph.array import Array
 from torch_ext._record.gradients import Edge, Entry, Gradients, Junction, Refusal, edge_of, gradient_error, with_history
 from torch_ext._record.memory import Scope
 from torch_ext._record.recording import current

@@ -11,7 +11,7 @@ import torch
 
 from torch_ext import _C
 from torch_ext._gradient.regions import Effects, Pairs, Template, values_of
-from torch_ext._record.array import Array, constant, emit, where
+from torch_ext._graph.array import Array, constant, emit, where
 from torch_ext._record.recording import current
 
 # For each loop. Only what its steps write is ever touched.

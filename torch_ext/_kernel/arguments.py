@@ -7,8 +7,8 @@ import torch
 
 from torch_ext._C import nest as native
 from torch_ext._errors import ArgumentError, UnsupportedError
+from torch_ext._graph.dtypes import type_text
 from torch_ext._kernel.tensor import Tensor
-from torch_ext._record.dtypes import type_text
 from torch_ext._record.recording import require_plain
 from torch_ext._torch_private import is_forward_ad_active
 

@@ -13,6 +13,7 @@ import torch
 from torch_ext import _C
 from torch_ext._C import nest as native
 from torch_ext._errors import ArgumentError, OperandError, StateError
+from torch_ext._graph.dtypes import code_of, kind_rank
 from torch_ext._kernel.errors import check_name, refusals_as
 from torch_ext._kernel.value import (
     Operand,
@@ -26,7 +27,6 @@ from torch_ext._kernel.value import (
     settled_dtype,
     uses_of,
 )
-from torch_ext._record.dtypes import code_of, kind_rank
 
 Extent = Value | int
 _creation_order = itertools.count()

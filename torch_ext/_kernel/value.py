@@ -14,8 +14,8 @@ import torch
 from torch_ext import _C
 from torch_ext._C import nest as native
 from torch_ext._errors import ArgumentError, DataDependenceError, NumberRangeError, OperandError
+from torch_ext._graph.dtypes import NATIVE, code_of, kind_rank
 from torch_ext._kernel.errors import refusals_as
-from torch_ext._record.dtypes import NATIVE, code_of, kind_rank
 
 if TYPE_CHECKING:
     from torch_ext._kernel.tensor import Tensor

@@ -9,13 +9,13 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._errors import AliasError
+from torch_ext._graph.array import Array, graph
+from torch_ext._graph.sources import Source
+from torch_ext._graph.strides import Geometry
 from torch_ext._layout.description import Layout, from_native
 from torch_ext._layout.stored import stored_as
-from torch_ext._record.array import Array, graph
 from torch_ext._record.gradients import gradient_error
 from torch_ext._record.memory import Recast, View
-from torch_ext._record.sources import Source
-from torch_ext._record.strides import Geometry
 
 
 class Lens:

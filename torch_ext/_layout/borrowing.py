@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_ext._errors import StateError
-from torch_ext._record.sources import Captured, geometry_of
+from torch_ext._graph.sources import Captured, geometry_of
 from torch_ext._torch_private import autograd
 
 MAX_COPIED_BYTES = 4 << 20

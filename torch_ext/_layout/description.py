@@ -11,8 +11,8 @@ import torch
 
 from torch_ext import _C
 from torch_ext._errors import ArgumentError
+from torch_ext._graph.dtypes import code_of
 from torch_ext._layout.picture import draw
-from torch_ext._record.dtypes import code_of
 
 _LARGEST = 2**62
 

@@ -13,13 +13,13 @@ from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import OpRecording
 from torch_ext._errors import ArgumentError, user_line
+from torch_ext._graph.dtypes import DTYPES
+from torch_ext._graph.sources import geometry_of
 from torch_ext._layout.aliases import layout_in, lens_of
 from torch_ext._layout.description import Layout
 from torch_ext._layout.gradients import refusing_gradient
 from torch_ext._layout.stored import Tiled, raw_of
-from torch_ext._record.dtypes import DTYPES
 from torch_ext._record.recording import Recording, active, require_plain
-from torch_ext._record.sources import geometry_of
 from torch_ext._record.tensor import RecordedTensor
 
 # Under options(eager=True) tensors stay on the CPU, and a layout is only noted here.

@@ -12,17 +12,17 @@ from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.api import device
 from torch_ext._errors import AllocationError, ArgumentError, user_line
+from torch_ext._graph.array import Array, building, graph
+from torch_ext._graph.dtypes import COMPUTED, code_of
+from torch_ext._graph.sources import geometry_of
+from torch_ext._graph.strides import Geometry
 from torch_ext._layout.aliases import Alias, Lens, NoMemory
 from torch_ext._layout.description import Layout, as_int, as_ints, from_native, full_type, geometry_in, native, verified
 from torch_ext._layout.gradients import needs_gradient, passing_gradient, shards_combined
 from torch_ext._layout.inspection import layout_of, noted_layouts, own_layout, require_tensor
 from torch_ext._layout.stored import Tiled
 from torch_ext._options import current_options, local_capacity
-from torch_ext._record.array import Array, building, graph
-from torch_ext._record.dtypes import COMPUTED, code_of
 from torch_ext._record.recording import active
-from torch_ext._record.sources import geometry_of
-from torch_ext._record.strides import Geometry
 from torch_ext._record.tensor import RecordedTensor
 
 # A larger CPU tensor is tiled as it is copied to the device. A smaller one is copied, and its tiling is recorded.

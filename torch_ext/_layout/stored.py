@@ -6,9 +6,9 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._graph.array import Array, graph
+from torch_ext._graph.sources import Lifted, Source
 from torch_ext._layout.description import Layout, full_type, geometry_in, native
-from torch_ext._record.array import Array, graph
-from torch_ext._record.sources import Lifted, Source
 
 
 class Tiled(Lifted):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, check, where
 from torch_ext._ops.elementwise import mul
 from torch_ext._ops.promotion import Operand, cast, promote, require_float, wrap_dim, wrap_dims
 from torch_ext._ops.reductions import mean
 from torch_ext._ops.registry import elementwise, lowers
 from torch_ext._ops.special import erf, exp, sigmoid, tanh
-from torch_ext._record.array import Array, NotLoweredError, check, where
 
 
 def _floats(name: str, *operands: Array) -> list[Array]:

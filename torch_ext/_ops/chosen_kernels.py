@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from torch_ext import _torch_private as private
-from torch_ext._record.array import Array, NotLoweredError, Shape, graph
-from torch_ext._record.dtypes import code_of
+from torch_ext._graph.array import Array, NotLoweredError, Shape, graph
+from torch_ext._graph.dtypes import code_of
 
 
 def _text(argument: Any) -> str:

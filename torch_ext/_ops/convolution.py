@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from torch_ext._graph.array import Array, NotLoweredError, Shape, zeros
 from torch_ext._ops.chosen_kernels import call_kernel
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, Shape, zeros
 
 aten = torch.ops.aten
 

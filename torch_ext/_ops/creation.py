@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, constant, iota, where, zeros
 from torch_ext._ops.promotion import Operand, cast, cast_exactly, number_dtype, result_type
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, constant, iota, where, zeros
 
 
 def filled(value: Array, size: Sequence[int]) -> Array:

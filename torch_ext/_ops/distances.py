@@ -2,12 +2,12 @@
 
 import math
 
+from torch_ext._graph.array import Array, NotLoweredError, apply, iota, where, zeros
 from torch_ext._ops.elementwise import sign
 from torch_ext._ops.indexing import gather, scatter, segment_numbers
 from torch_ext._ops.promotion import cast, require_float
 from torch_ext._ops.reductions import vector_norm
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, apply, iota, where, zeros
 
 
 def _length(differences: Array, p: float) -> Array:

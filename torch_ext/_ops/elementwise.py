@@ -8,6 +8,8 @@ from collections.abc import Callable
 import torch
 
 from torch_ext._errors import DivisionByZeroError, OperandError
+from torch_ext._graph import arithmetic
+from torch_ext._graph.array import Array, NotLoweredError, Weak, apply, check, constant, where
 from torch_ext._ops.promotion import (
     Operand,
     cast,
@@ -20,8 +22,6 @@ from torch_ext._ops.promotion import (
     with_factor,
 )
 from torch_ext._ops.registry import elementwise
-from torch_ext._record import arithmetic
-from torch_ext._record.array import Array, NotLoweredError, Weak, apply, check, constant, where
 
 Binary = Callable[[Array, Array], Array]
 _REMAINDERS = (arithmetic.floor_remainder, Array.rem)

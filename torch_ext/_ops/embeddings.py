@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, check, concat, constant, iota, where, zeros
+from torch_ext._graph.dtypes import INDEX_DTYPES
 from torch_ext._ops.indexing import checked_index, gather, scatter, segment_numbers
 from torch_ext._ops.promotion import require_float
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, check, concat, constant, iota, where, zeros
-from torch_ext._record.dtypes import INDEX_DTYPES
 
 _SUM, _MEAN, _MAX = range(3)  # ATen's numbers for a bag's `mode`
 

@@ -6,10 +6,10 @@ Operands have equal batch dimensions here.
 import torch
 
 from torch_ext._errors import LinearAlgebraError
+from torch_ext._graph.array import Array, NotLoweredError, check, constant, emit, iota, where, zeros
 from torch_ext._ops.chosen_kernels import call_kernel
 from torch_ext._ops.registry import lowers
 from torch_ext._options import current_options
-from torch_ext._record.array import Array, NotLoweredError, check, constant, emit, iota, where, zeros
 
 aten = torch.ops.aten
 

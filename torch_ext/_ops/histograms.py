@@ -5,9 +5,9 @@ import math
 import torch
 
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, check, constant, where, zeros
 from torch_ext._ops.indexing import scatter
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, check, constant, where, zeros
 
 
 @lowers("histc.")

@@ -7,11 +7,8 @@ from typing import NamedTuple
 import torch
 
 from torch_ext._errors import IndexRangeError, OperandError
-from torch_ext._ops.elementwise import times
-from torch_ext._ops.promotion import Operand, cast_exactly, require_same_dtype, wrap_dim
-from torch_ext._ops.registry import lowers
-from torch_ext._record.arithmetic import floor_divide
-from torch_ext._record.array import (
+from torch_ext._graph.arithmetic import floor_divide
+from torch_ext._graph.array import (
     Array,
     NotLoweredError,
     Shape,
@@ -27,8 +24,11 @@ from torch_ext._record.array import (
     where,
     zeros,
 )
-from torch_ext._record.dtypes import INDEX_DTYPES, MASK_DTYPES
-from torch_ext._record.views import inverse
+from torch_ext._graph.dtypes import INDEX_DTYPES, MASK_DTYPES
+from torch_ext._graph.views import inverse
+from torch_ext._ops.elementwise import times
+from torch_ext._ops.promotion import Operand, cast_exactly, require_same_dtype, wrap_dim
+from torch_ext._ops.registry import lowers
 
 
 def checked_index(index: Array, size: int, dim: int, *, wraps: bool) -> Array:

@@ -3,12 +3,12 @@
 import torch
 
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, check, constant, iota, where
 from torch_ext._ops.indexing import checked_index, gather
 from torch_ext._ops.promotion import cast, promote, require_float
 from torch_ext._ops.reductions import mean
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import log, log1p
-from torch_ext._record.array import Array, NotLoweredError, check, constant, iota, where
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's numbers for `reduction`
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, concat, emit, iota, where, zeros
 from torch_ext._ops.promotion import Operand, cast_exactly, wrap_dim, wrap_dims
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, concat, emit, iota, where, zeros
 
 
 def _in_common_dtype(name: str, tensors: Sequence[Array]) -> list[Array]:

@@ -1,9 +1,9 @@
 """Activations. gelu, softmax and the normalisations are composites."""
 
+from torch_ext._graph.array import Array, NotLoweredError, where
 from torch_ext._ops.promotion import Operand, cast, require_float, wrap_dims
 from torch_ext._ops.registry import elementwise, lowers
 from torch_ext._ops.special import exp, expm1, log, log1p, sigmoid
-from torch_ext._record.array import Array, NotLoweredError, where
 
 
 @elementwise("relu")

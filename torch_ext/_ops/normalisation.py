@@ -10,12 +10,12 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, zeros
+from torch_ext._graph.dtypes import computed_as
+from torch_ext._ops.decompositions import OWN_DECOMPOSITIONS
 from torch_ext._ops.promotion import Operand, cast
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import sqrt
-from torch_ext._record.array import Array, NotLoweredError, zeros
-from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
-from torch_ext._record.dtypes import computed_as
 
 aten = torch.ops.aten
 

@@ -2,11 +2,11 @@
 
 import torch
 
+from torch_ext._graph.array import Array, NotLoweredError, constant, emit, iota, where, zeros
+from torch_ext._graph.views import inverse
 from torch_ext._ops.indexing import checked_index, gather
 from torch_ext._ops.promotion import Operand, promote, wrap_dim
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, constant, emit, iota, where, zeros
-from torch_ext._record.views import inverse
 
 
 def first_in_order(x: Array, dim: int, count: int, descending: bool) -> tuple[Array, Array]:

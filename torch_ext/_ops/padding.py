@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from torch_ext._graph.array import Array, NotLoweredError, iota, replaced, zeros
+from torch_ext._graph.views import inverse
 from torch_ext._ops.indexing import gather, scatter, to_front
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, iota, replaced, zeros
-from torch_ext._record.views import inverse
 
 
 def _sources(x: Array, padding: Sequence[int], rank: int, reflects: bool) -> Iterator[tuple[int, Array]]:

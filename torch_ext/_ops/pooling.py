@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
+from torch_ext._graph.array import Array, NotLoweredError, Shape, constant, iota, where, zeros
 from torch_ext._ops.indexing import checked_index, gather, scatter
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, Shape, constant, iota, where, zeros
 
 
 class _Axis(NamedTuple):

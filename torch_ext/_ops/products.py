@@ -3,9 +3,9 @@
 import torch
 
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, emit, where
 from torch_ext._ops.promotion import Operand, cast_exactly, promote, require_same_dtype
 from torch_ext._ops.registry import elementwise, lowers
-from torch_ext._record.array import Array, NotLoweredError, emit, where
 
 
 def _require_shapes(name: str, a: Array, b: Array, ranks: tuple[int, int]) -> None:

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import torch
 
 from torch_ext._errors import IndexRangeError, NumberRangeError, OperandError
-from torch_ext._record.array import Array, NotLoweredError, Weak, check, literal
-from torch_ext._record.dtypes import kind_rank, python_type
+from torch_ext._graph.array import Array, NotLoweredError, Weak, check, literal
+from torch_ext._graph.dtypes import kind_rank, python_type
 
 Operand: TypeAlias = Array | float
 

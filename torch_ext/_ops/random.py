@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_ext._errors import OperandError
+from torch_ext._graph.array import Array, NotLoweredError, apply, broadcast_shape, check, constant, emit, iota, where
+from torch_ext._graph.dtypes import INDEX_DTYPES, computed_as
 from torch_ext._ops.ordering import first_in_order, searchsorted
 from torch_ext._ops.promotion import Operand, cast, require_float
 from torch_ext._ops.reductions import position_of_extreme
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import cos, exp, log, sin, sqrt
-from torch_ext._record.array import Array, NotLoweredError, apply, broadcast_shape, check, constant, emit, iota, where
-from torch_ext._record.dtypes import INDEX_DTYPES, computed_as
 from torch_ext._record.recording import current
 
 # SplitMix64 (Steele, Lea and Flood, 2014): the step between counters, and the rounds of its finaliser.

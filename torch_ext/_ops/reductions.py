@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from torch_ext._errors import IndexRangeError, OperandError
+from torch_ext._graph.array import Array, NotLoweredError, apply, emit, ignores_padding, iota, where
 from torch_ext._ops.promotion import Operand, cast, float_type, require_float, wrap_dim, wrap_dims
 from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import exp, log, sqrt
-from torch_ext._record.array import Array, NotLoweredError, apply, emit, ignores_padding, iota, where
 
 Dims = int | Sequence[int] | None
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch_ext import _torch_private as private
-from torch_ext._record.array import Array, NotLoweredError
-from torch_ext._record.dtypes import COMPUTED
+from torch_ext._graph.array import Array, NotLoweredError
+from torch_ext._graph.dtypes import COMPUTED
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Already checked, or without meaning for a recorded tensor.

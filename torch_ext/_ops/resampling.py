@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torch_ext._graph.array import Array, NotLoweredError, apply, iota, replaced, where, zeros
+from torch_ext._graph.views import inverse
 from torch_ext._ops.indexing import gather, scatter
 from torch_ext._ops.registry import lowers
-from torch_ext._record.array import Array, NotLoweredError, apply, iota, replaced, where, zeros
-from torch_ext._record.views import inverse
 
 
 class _Axis(NamedTuple):

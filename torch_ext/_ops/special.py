@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import torch
 
+from torch_ext._graph.arithmetic import copysign
+from torch_ext._graph.array import Array, apply, where
 from torch_ext._ops.promotion import promote_to_float
 from torch_ext._ops.registry import elementwise
-from torch_ext._record.arithmetic import copysign
-from torch_ext._record.array import Array, apply, where
 
 Function = Callable[..., Array]
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
+from torch_ext._ops.decompositions import OWN_DECOMPOSITIONS
 
 aten = torch.ops.aten
 _BY_KEY = 1  # a mask of shape [batch, keys]. The other kinds broadcast as they are.

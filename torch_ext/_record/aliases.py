@@ -8,14 +8,14 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._errors import UnsupportedError
-from torch_ext._record.array import Array, zeros
+from torch_ext._graph.array import Array, zeros
+from torch_ext._graph.sources import geometry_of
+from torch_ext._graph.strides import Geometry
+from torch_ext._graph.views import Pick
 from torch_ext._record.memory import View
 from torch_ext._record.recasts import recast
 from torch_ext._record.recording import Recording
-from torch_ext._record.sources import geometry_of
-from torch_ext._record.strides import Geometry
 from torch_ext._record.tensor import RecordedTensor
-from torch_ext._record.views import Pick
 
 # Their schemas hide from autograd that they are views.
 UNDECLARED_VIEWS = frozenset(("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"))

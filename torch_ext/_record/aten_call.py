@@ -9,13 +9,13 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._errors import UnsupportedError
-from torch_ext._record.array import Array
-from torch_ext._record.dtypes import MASK_DTYPES, NUMBER_DTYPES
-from torch_ext._record.fallback import Trial, record_call
+from torch_ext._graph.array import Array
+from torch_ext._graph.dtypes import MASK_DTYPES, NUMBER_DTYPES
+from torch_ext._graph.fallback import Trial, record_call
+from torch_ext._graph.strides import Geometry
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
-from torch_ext._record.strides import Geometry
 
 _SHAPE_ADVICE = "Shapes in compiled code cannot depend on data. Use torch.where with a mask instead."
 # Other ops are given a tensor of the dtype that the number would promote to.

@@ -14,16 +14,16 @@ from torch_ext import _torch_private as private
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._errors import ArgumentError, OperandError, UnsupportedError
+from torch_ext._graph.array import Array, NotLoweredError, Shape, zeros
+from torch_ext._graph.dtypes import COMPUTED, MASK_DTYPES, python_type
+from torch_ext._graph.strides import Geometry, dense_strides, strides_after
+from torch_ext._ops.decompositions import OWN_DECOMPOSITIONS
 from torch_ext._record import aliases
-from torch_ext._record.array import Array, NotLoweredError, Shape, zeros
 from torch_ext._record.aten_call import record_aten_call, with_known_masks
-from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
-from torch_ext._record.dtypes import COMPUTED, MASK_DTYPES, python_type
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording
 from torch_ext._record.self_overlap import refuse_crossing
-from torch_ext._record.strides import Geometry, dense_strides, strides_after
 from torch_ext._record.tensor import RecordedTensor
 
 Op = private.OpOverload

@@ -9,11 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 from torch_ext import _torch_private as private
 from torch_ext._errors import DataDependenceError, OperandError, user_line
+from torch_ext._graph.array import iota
+from torch_ext._graph.dtypes import COMPUTED
 from torch_ext._ops import promotion
 from torch_ext._ops.indexing import checked_index
 from torch_ext._record import indexing, saving
-from torch_ext._record.array import iota
-from torch_ext._record.dtypes import COMPUTED
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number import Number
 from torch_ext._record.recording import Recording

@@ -7,11 +7,11 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._errors import IndexRangeError, OperandError, UnsupportedError
+from torch_ext._graph.array import Array, check, where
+from torch_ext._graph.dtypes import MASK_DTYPES
 from torch_ext._ops.indexing import checked_index
 from torch_ext._ops.promotion import wrap_dim
 from torch_ext._record.aliases import Position
-from torch_ext._record.array import Array, check, where
-from torch_ext._record.dtypes import MASK_DTYPES
 from torch_ext._record.inspection import evaluate, is_knowable
 from torch_ext._record.number import Number, as_python_number
 from torch_ext._record.recording import Recording

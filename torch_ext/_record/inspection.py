@@ -6,9 +6,9 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._backend.runner import Runner
 from torch_ext._errors import DataDependenceError
-from torch_ext._record.array import Array
+from torch_ext._graph.array import Array
+from torch_ext._graph.sources import Captured, FloatArgument, Lifted, have_same_bytes
 from torch_ext._record.recording import Recording
-from torch_ext._record.sources import Captured, FloatArgument, Lifted, have_same_bytes
 
 BRANCH_ADVICE = "Use torch_ext.cond or torch.where to choose, and a tensor rather than a list to index."
 

@@ -9,11 +9,11 @@ import torch
 
 from torch_ext import _C
 from torch_ext._errors import AliasError, OperandError, StateError
+from torch_ext._graph.array import Array, graph
+from torch_ext._graph.strides import Geometry
+from torch_ext._graph.views import Pick, read_view, write_view
 from torch_ext._layout.description import Layout
-from torch_ext._record.array import Array, graph
 from torch_ext._record.gradients import History
-from torch_ext._record.strides import Geometry
-from torch_ext._record.views import Pick, read_view, write_view
 from torch_ext._torch_private import autograd
 
 _clock = itertools.count()

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from torch_ext._errors import NumberRangeError
+from torch_ext._graph.array import Array, Weak, literal
+from torch_ext._graph.dtypes import NUMBER_DTYPES, python_type
 from torch_ext._record import number_rules
-from torch_ext._record.array import Array, Weak, literal
-from torch_ext._record.dtypes import NUMBER_DTYPES, python_type
 from torch_ext._record.inspection import evaluate
 from torch_ext._record.number_rules import Quantity, Span
 from torch_ext._record.recording import current

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from torch_ext._errors import DivisionByZeroError, NumberRangeError, OperandError
-from torch_ext._record import arithmetic
-from torch_ext._record.array import Array, apply, check
+from torch_ext._graph import arithmetic
+from torch_ext._graph.array import Array, apply, check
 
 _INT64_LIMIT = 2.0**63
 _OVERFLOW = ("An integer outgrew int64, in which compiled code counts", "Use a float, or reduce it modulo something.")

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from torch_ext._record.array import Array
-from torch_ext._record.fallback import call_aten
+from torch_ext._graph.array import Array
+from torch_ext._graph.fallback import call_aten
+from torch_ext._graph.strides import Geometry
 from torch_ext._record.memory import Recast, View
-from torch_ext._record.strides import Geometry
 
 
 def _recast_functions(name: str, before: torch.dtype, after: torch.dtype) -> tuple[Callable[[Array], Array], ...]:

@@ -12,17 +12,17 @@ from torch_ext import _torch_private as private
 from torch_ext._device import storage as storages
 from torch_ext._device.pending import Write
 from torch_ext._errors import ArgumentError, UnsupportedError, user_line
+from torch_ext._graph import overlaps
+from torch_ext._graph.array import Array, Shape, concat, constant, graph, literal
+from torch_ext._graph.dtypes import NATIVE, code_of
+from torch_ext._graph.sources import Captured, Lifted, RandomState, Source, geometry_of, shardings
+from torch_ext._graph.strides import Geometry, dense_strides
 from torch_ext._layout.aliases import Alias
 from torch_ext._layout.borrowing import Borrowed
-from torch_ext._record import overlaps
-from torch_ext._record.array import Array, Shape, concat, constant, graph, literal
-from torch_ext._record.dtypes import NATIVE, code_of
 from torch_ext._record.gradients import Edge, Entry, History, StandInNeeded, edge_of, replace_history, with_history
 from torch_ext._record.histories import Histories
 from torch_ext._record.memory import Cell, Scope, View, escaped_error
 from torch_ext._record.recasts import recast
-from torch_ext._record.sources import Captured, Lifted, RandomState, Source, geometry_of, shardings
-from torch_ext._record.strides import Geometry, dense_strides
 from torch_ext._record.tensor import RecordedTensor
 from torch_ext._torch_private import autograd
 

@@ -6,9 +6,9 @@ Eager torch refuses some of these, and gives the others a result that depends on
 import torch
 
 from torch_ext._errors import AliasError
-from torch_ext._record.array import Array, check, constant
+from torch_ext._graph.array import Array, check, constant
+from torch_ext._graph.strides import as_run, have_crossing_elements, walk_of
 from torch_ext._record.memory import View
-from torch_ext._record.strides import as_run, have_crossing_elements, walk_of
 
 MESSAGE = ("An op writes in place to memory that it also reads at other positions", "Clone the operand first.")
 

@@ -9,7 +9,7 @@ from torch_ext import _limits
 from torch_ext import _torch_private as private
 from torch_ext._device import storage as storages
 from torch_ext._errors import DataDependenceError
-from torch_ext._record.dtypes import type_text
+from torch_ext._graph.dtypes import type_text
 from torch_ext._record.memory import Cell, Scope, View, escaped_error
 
 _CPU = torch.device("cpu")

@@ -8,8 +8,8 @@ import torch
 
 from torch_ext import _C
 from torch_ext._errors import IndexRangeError
-from torch_ext._record.array import Array, check, literal, where
-from torch_ext._record.dtypes import DTYPES
+from torch_ext._graph.array import Array, check, literal, where
+from torch_ext._graph.dtypes import DTYPES
 from torch_ext._record.recording import current
 from torch_ext._varying.extent import Atom, Extent
 

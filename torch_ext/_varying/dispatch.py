@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from torch_ext import _torch_private as private
+from torch_ext._graph.array import NotLoweredError, ignores_padding
+from torch_ext._ops.decompositions import OWN_DECOMPOSITIONS
 from torch_ext._record.aliases import inference_mode_of
-from torch_ext._record.array import NotLoweredError, ignores_padding
-from torch_ext._record.decompositions import OWN_DECOMPOSITIONS
 from torch_ext._record.dispatch import Args, Dispatcher, Handler, Kwargs, Op, decomposing, runs_on_device
 from torch_ext._record.number import Number
 from torch_ext._record.tensor import RecordedTensor

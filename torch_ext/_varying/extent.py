@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from torch_ext._errors import DataDependenceError, OperandError, user_line
-from torch_ext._record import arithmetic
-from torch_ext._record.array import Array, check, constant
+from torch_ext._graph import arithmetic
+from torch_ext._graph.array import Array, check, constant
 from torch_ext._record.number import Number
 from torch_ext._record.recording import current
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from torch_ext import _torch_private as private
+from torch_ext._graph.array import Array, NotLoweredError, concat, ignoring_padding, replaced, zeros
+from torch_ext._graph.dtypes import MASK_DTYPES
 from torch_ext._ops.promotion import wrap_dim
-from torch_ext._record.array import Array, NotLoweredError, concat, ignoring_padding, replaced, zeros
-from torch_ext._record.dtypes import MASK_DTYPES
 from torch_ext._record.recording import current
 from torch_ext._varying.bounds import checked_position
 from torch_ext._varying.extent import Extent

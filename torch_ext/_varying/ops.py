@@ -13,13 +13,13 @@ import torch
 from torch_ext import _ops
 from torch_ext import _torch_private as private
 from torch_ext._errors import IndexRangeError, OperandError
+from torch_ext._graph.array import Array, NotLoweredError, Stretch, check, constant, ignoring_padding, window, zeros
+from torch_ext._graph.strides import Geometry
+from torch_ext._graph.views import write_window
 from torch_ext._ops.promotion import require_float, wrap_dim, wrap_dims
 from torch_ext._ops.special import exp
-from torch_ext._record.array import Array, NotLoweredError, Stretch, check, constant, ignoring_padding, window, zeros
 from torch_ext._record.number import Number
 from torch_ext._record.recording import current
-from torch_ext._record.strides import Geometry
-from torch_ext._record.views import write_window
 from torch_ext._varying.extent import Extent
 from torch_ext._varying.overlap import is_same_part, refuse_crossing
 from torch_ext._varying.tensor import (

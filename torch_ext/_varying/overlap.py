@@ -6,10 +6,10 @@ import operator
 import torch
 
 from torch_ext._errors import AliasError
-from torch_ext._record.array import Array, check, constant
+from torch_ext._graph.array import Array, check, constant
+from torch_ext._graph.strides import share_elements
 from torch_ext._record.memory import View
 from torch_ext._record.self_overlap import MESSAGE
-from torch_ext._record.strides import share_elements
 from torch_ext._varying.bounds import key_of
 from torch_ext._varying.tensor import Window, parts_of
 

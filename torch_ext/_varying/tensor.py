@@ -11,12 +11,12 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._errors import OperandError
-from torch_ext._record.array import Array, Shape, Stretch, check, constant, emit, window
+from torch_ext._graph.array import Array, Shape, Stretch, check, constant, emit, window
+from torch_ext._graph.strides import Geometry, dense_strides
+from torch_ext._graph.views import write_window
 from torch_ext._record.memory import Cell, Recast, View
 from torch_ext._record.recording import Recording, current
-from torch_ext._record.strides import Geometry, dense_strides
 from torch_ext._record.tensor import RecordedTensor, device_of
-from torch_ext._record.views import write_window
 from torch_ext._torch_private.sizes import as_size, extent_in
 from torch_ext._varying.extent import Extent
 

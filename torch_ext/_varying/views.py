@@ -8,13 +8,13 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._errors import OperandError, UnsupportedError
+from torch_ext._graph.array import Array, NotLoweredError, constant, iota, zeros
+from torch_ext._graph.strides import Geometry
+from torch_ext._graph.views import Pick
 from torch_ext._ops.indexing import gather
 from torch_ext._ops.promotion import wrap_dim
 from torch_ext._record.aliases import geometry_after, position_in
-from torch_ext._record.array import Array, NotLoweredError, constant, iota, zeros
 from torch_ext._record.memory import Recast, View
-from torch_ext._record.strides import Geometry
-from torch_ext._record.views import Pick
 from torch_ext._varying.bounds import checked_position, slice_of
 from torch_ext._varying.extent import Extent
 from torch_ext._varying.tensor import (

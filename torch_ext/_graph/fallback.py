@@ -9,9 +9,9 @@ import torch
 from torch_ext import _events
 from torch_ext import _torch_private as private
 from torch_ext._errors import DataDependenceError, OperandError, UnsupportedError, line_text, user_line
-from torch_ext._record.array import Array, Shape, Weak, graph
-from torch_ext._record.dtypes import code_of, python_type, type_text
-from torch_ext._record.strides import Geometry, strides_after
+from torch_ext._graph.array import Array, Shape, Weak, graph
+from torch_ext._graph.dtypes import code_of, python_type, type_text
+from torch_ext._graph.strides import Geometry, strides_after
 
 
 class _Slot(NamedTuple):

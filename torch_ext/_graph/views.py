@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from torch_ext._errors import UnsupportedError
-from torch_ext._record.array import Array, Stretch, check, constant, emit, iota, zeros
-from torch_ext._record.strides import Box, Geometry, find_box
+from torch_ext._graph.array import Array, Stretch, check, constant, emit, iota, zeros
+from torch_ext._graph.strides import Box, Geometry, find_box
 
 
 class Pick(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from torch_ext._errors import AliasError
-from torch_ext._record.sources import geometry_of
-from torch_ext._record.strides import Geometry, share_elements
+from torch_ext._graph.sources import geometry_of
+from torch_ext._graph.strides import Geometry, share_elements
 
 
 def _bytes_of(tensor: torch.Tensor) -> Geometry:

@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_ext._record.array import Array, apply, where
+from torch_ext._graph.array import Array, apply, where
 
 
 def word_dtype(dtype: torch.dtype) -> torch.dtype:

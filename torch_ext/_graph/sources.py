@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_ext._record.strides import Geometry
+from torch_ext._graph.strides import Geometry
 
 # The CPU tensors that mark_sharding has marked.
 shardings = WeakIdKeyDictionary()

@@ -17,7 +17,7 @@ import torch
 
 from torch_ext import _C
 from torch_ext._errors import Mistake, OperandError, user_line
-from torch_ext._record.dtypes import COMPUTED, DTYPES, HALF, NATIVE, code_of
+from torch_ext._graph.dtypes import COMPUTED, DTYPES, HALF, NATIVE, code_of
 
 Shape = tuple[int, ...]
 _OPS = {name: code for code, name in enumerate(_C.OP_NAMES)}
