@@ -18,6 +18,8 @@ from torch_ext._record.tensor import RecordedTensor
 class Mesh:
     """XLA's first `prod(shape)` devices, of all processes, arranged as a grid whose axes have names."""
 
+    __module__ = "torch_ext.sharding"
+
     shape: Sequence[int]
     axis_names: Sequence[str]
 

@@ -26,6 +26,8 @@ class Buffer:
             `[a, b)` are.
     """
 
+    __module__ = "torch_ext.planner"
+
     id: Hashable
     lower: int
     upper: int
