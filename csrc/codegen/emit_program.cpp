@@ -27,7 +27,7 @@ class ProgramEmitter {
     for (size_t id = 0; id < pointers_.size(); ++id) {
       const Buffer& buffer = program_.buffers[id];
       if (buffer.space == Space::Registers) {
-        pointers_[id] = out_.allocate(str("[", buffer.type.bytes(), " x i8]"), buffer.type.bytes() > 16 ? 64 : 16);
+        pointers_[id] = allocate_in_registers(buffer.type);
       } else if (buffer.space == Space::Heap) {
         heap_variables_[static_cast<BufferId>(id)] = out_.allocate("ptr", 8);
       }
@@ -46,6 +46,14 @@ class ProgramEmitter {
   }
 
  private:
+  // LLVM 22's SROA joins the vector stores that one load reads at the store with the highest address, though the
+  // others may come later and their values not yet exist. It leaves that out for a variable that has a marker.
+  std::string allocate_in_registers(const Type& type) {
+    const std::string variable = out_.allocate(str("[", type.bytes(), " x i8]"), type.bytes() > 16 ? 64 : 16);
+    if (type.elements() > 1) out_.call("void", "llvm.lifetime.start.p0", {{"ptr", variable}});
+    return variable;
+  }
+
   // Returns the cycles of one pass, loops inside it aside.
   int64_t emit(const Block& block) {
     int64_t cycles = 1, statements = 0;

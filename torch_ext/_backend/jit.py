@@ -81,6 +81,7 @@ class Jit:
             module.data_layout = str(self._machine.target_data)
             module.verify()
             self._passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options()))
+            module.verify()  # a pass that broke the module would otherwise end the process
             return bytes(self._machine.emit_object(module))
 
     def link(self, object_file: bytes) -> Any:
