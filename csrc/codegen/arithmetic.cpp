@@ -20,7 +20,7 @@ const char* by_kind(const Operand& value, const char* floating, const char* with
 
 // As x86 converts, and so torch there: what does not fit, and NaN, give the lowest integer.
 Operand float_to_integer(FunctionWriter& out, const Operand& value, DType dtype) {
-  const DType wide = dtype == DType::Int64 || dtype == DType::UInt8 ? DType::Int64 : DType::Int32;
+  const DType wide = converts_floats_through(dtype);
   const double limit = std::ldexp(1.0, 8 * size_of(wide) - 1);
   const Operand fits = compare(out, "olt", intrinsic(out, "fabs", {value}), like(value, limit));
   const Operand result = cast(out, "fptosi", select(out, fits, value, like(value, -limit)), wide);

@@ -38,6 +38,10 @@ inline bool is_float(DType dtype) { return dtype == DType::Float32 || dtype == D
 inline bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <= DType::Int64; }
 inline bool is_signed(DType dtype) { return dtype >= DType::Int8 && dtype <= DType::Int64; }
 inline bool is_opaque(DType dtype) { return dtype > DType::Float64; }
+// torch converts a float to this integer, and wraps that into a narrower one.
+inline DType converts_floats_through(DType dtype) {
+  return dtype == DType::Int64 || dtype == DType::UInt8 ? DType::Int64 : DType::Int32;
+}
 
 // A scalar is held in 64 bits: an integer or bool as itself, a float of either width as a double's bits.
 using Bits = int64_t;

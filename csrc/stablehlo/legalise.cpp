@@ -1,5 +1,7 @@
 #include "stablehlo/legalise.h"
 
+#include <cmath>
+
 #include "ir/error.h"
 #include "ir/polynomials.h"
 #include "ir/rewriter.h"
@@ -63,10 +65,7 @@ class Legaliser : public Rewriter {
         if (is_integer(type.dtype)) return integer_power(operands[0], operands[1]);
         break;
       case Op::Convert:
-        // StableHLO leaves a float that does not fit undefined, and torch wraps one into a narrow integer.
-        if (is_float(operands[0].dtype()) && is_integer(type.dtype) && size_of(type.dtype) < 4) {
-          operands[0] = builder_.emit(Op::Convert, operands, {.dtype = DType::Int64});
-        }
+        if (is_float(operands[0].dtype()) && is_integer(type.dtype)) return float_to_integer(operands[0], type.dtype);
         // XLA turns a product with a converted bool into a select, which makes 0 of NaN * 0.
         if (operands[0].dtype() == DType::Bool && !is_integer(type.dtype) && type.dtype != DType::Bool) {
           operands[0] = builder_.emit(Op::Convert, operands, {.dtype = DType::Int8});
@@ -108,6 +107,16 @@ class Legaliser : public Rewriter {
   }
 
   Value like(const Value& model, double number) { return filled(model.dtype(), model.shape(), number); }
+
+  // StableHLO leaves NaN and what does not fit undefined. As in torch on x86, they give the lowest wide integer.
+  Value float_to_integer(const Value& x, DType dtype) {
+    const DType wide = converts_floats_through(dtype);
+    const double limit = std::ldexp(1.0, 8 * size_of(wide) - 1);
+    const Value fits = apply(Op::Lt, builder_.emit(Op::Abs, {x}), like(x, limit));
+    const Value converted = builder_.emit(Op::Convert, {x}, {.dtype = wide});
+    const Value result = builder_.emit(Op::Select, {fits, converted, like(converted, -limit)});
+    return wide == dtype ? result : builder_.emit(Op::Convert, {result}, {.dtype = dtype});
+  }
 
   Value evaluate(const Polynomial& polynomial, const Value& x) {
     const std::vector<double>& coefficients = x.dtype() == DType::Float32 ? polynomial.float32 : polynomial.float64;
