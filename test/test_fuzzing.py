@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from fuzzing import csv_files, differential
-from oracle import assert_same
+from oracle import Python, assert_same
 
 import torch_ext as tx
 
@@ -75,3 +75,20 @@ def test_bit_ops_of_narrowed_integers_on_xla(narrow):
     x = torch.arange(70) * 1_000_000_007
     with tx.options(backend="xla"):
         assert_same(tx.compile(bits)(x), bits(x))
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2, 4), (3, 4), (2, 8), (2, 16)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_small_tensor_that_is_written_out_of_order(shape, dtype):
+    def body(i, c):
+        return c * 0.5 + torch.cat([x, c, c], 1).sin().view(3, *shape).sum(0)
+
+    x = torch.rand(shape, dtype=dtype)
+    assert_same(tx.fori_loop(0, 3, body, x + 1), Python.fori_loop(0, 3, body, x + 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_floats_that_no_integer_holds(agrees, dtype):
+    integers = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    numbers = [math.nan, math.inf, -math.inf, -1.5, 300, -200, 7e4, 2**31 + 256, -(2**31), 2**40 + 2**17, -1e19]
+    agrees(lambda cf, x: [x.to(integer) for integer in integers], torch.tensor(numbers, dtype=dtype))

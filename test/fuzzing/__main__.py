@@ -17,7 +17,7 @@ def _work(kind, seeds):
 
     for seed in seeds:
         try:
-            outcome = differential.compare(seed) if kind == "programs" else csv_files.check_file(seed)
+            outcome = csv_files.check_file(seed) if kind == "csv" else differential.compare(seed, kind != "native")
         except Exception as error:
             outcome = f"FAILED {type(error).__name__}: {str(error)!r:.200} {getattr(error, '__notes__', '')}"
         print(outcome, flush=True)
@@ -50,7 +50,9 @@ def _outcomes(kind, seeds):
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/fuzz", description=__doc__)
-    parser.add_argument("kind", nargs="?", choices=["programs", "csv"], default="programs")
+    parser.add_argument(
+        "kind", nargs="?", choices=["programs", "native", "csv"], default="programs", help="native leaves XLA out"
+    )
     parser.add_argument("count", nargs="?", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes; 0 works in this one")

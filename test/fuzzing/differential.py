@@ -15,16 +15,19 @@ from torch_ext._errors import AliasError
 from torch_ext._options import overridden
 
 
-def _settings(seed):
+def _settings(seed, with_xla):
     """Pairs of a way to run and its options."""
     rng = random.Random(seed)
     policy = {"special_scalars": rng.choice(["unless_parameter", "inline", "device_data"])}
-    # The checking mode keeps nothing in registers, so some programs run without it.
-    native = {"checks_memory": rng.random() < 0.75, "loop_allocations": rng.choice(["relax", "relax", "keep"])}
-    return [
-        (rng.choice([ways.directly, ways.compiled, ways.compiled, ways.on_device]), policy | native),
-        (ways.compiled, policy | {"backend": "xla"}),
+    # The checking mode keeps nothing in registers, so each program also runs without it.
+    native = [
+        (
+            rng.choice([ways.directly, ways.compiled, ways.compiled, ways.on_device]),
+            policy | {"checks_memory": checks_memory, "loop_allocations": rng.choice(["relax", "relax", "keep"])},
+        )
+        for checks_memory in (True, False)
     ]
+    return native + [(ways.compiled, policy | {"backend": "xla"})] * with_xla
 
 
 def _run_exact(names, way, bases):
@@ -36,13 +39,13 @@ def _run_exact(names, way, bases):
     return way(program, *names["inputs"](*bases))
 
 
-def compare_source(source, runs, seed):
+def compare_source(source, runs, seed, with_xla=True):
     """Gives "agreed", or "refused" where storage that is written has two names."""
     names, outcome = dict(NAMES), "agreed"
     exec(compile(source, f"<program {seed}>", "exec"), names)
-    for way, settings in _settings(seed):
+    for way, settings in _settings(seed, with_xla):
         # The second run has other values, and meets what the first left in the caches.
-        for bases in runs[: 1 if "backend" in settings else None]:
+        for bases in runs[: None if settings.get("checks_memory") else 1]:
             theirs, ours = copy.deepcopy(bases), copy.deepcopy(bases)
             expected = names["program"](Python, NoLayouts, *names["inputs"](*theirs))
             try:
@@ -58,13 +61,13 @@ def compare_source(source, runs, seed):
     return outcome
 
 
-def compare(seed):
+def compare(seed, with_xla=True):
     """Raises if the program of this seed differs anywhere."""
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         if seed % 5:
-            return compare_source(*exact_program(seed), seed)
+            return compare_source(*exact_program(seed), seed, with_xla)
         program, arguments = random_program(seed)
-        for way, settings in _settings(seed):
+        for way, settings in _settings(seed, with_xla):
             with overridden(**settings):
                 assert_agrees(way, lambda cf, *xs: [x + 1 for x in program(cf, *xs)], *arguments, tolerance=1e-8)
         return "agreed"

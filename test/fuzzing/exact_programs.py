@@ -18,6 +18,8 @@ _DTYPES += ["torch.int32", "torch.int16", "torch.int8", "torch.uint8", "torch.bo
 _SCALARS = ("0", "1", "-1", "0.0", "1.0", "-1.0", "True", "2", "-3.0", "s0", "s1", "s2", "s2")
 # Large enough for threads, split reductions and other storage orders.
 _LARGE_SHAPES = ((301, 333), (2048, 64), (1000, 99), (9000, 3), (100_003,), (5, 40, 257))
+# Whole vectors, and few enough to stay in registers.
+_VECTOR_SHAPES = ((4,), (8,), (16,), (2, 2), (2, 4), (2, 8), (3, 4), (4, 2), (4, 4), (2, 16), (4, 8), (2, 2, 4))
 _QUADRATIC = ("None, :]", "diag_embed", ".mT + ", "dtype).mT")
 _MAX_DEPTH = 3
 
@@ -236,8 +238,7 @@ def exact_program(seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     has_specials = rng.random() < 0.4
     common = tuple(rng.choice(_SIZES[: 15 if rank < 2 else 8]) for rank in range(rng.choice([1, 2, 2, 2, 3])))
-    if rng.random() < 0.06:
-        common = rng.choice(_LARGE_SHAPES)
+    common = rng.choices([common, rng.choice(_VECTOR_SHAPES), rng.choice(_LARGE_SHAPES)], [69, 25, 6])[0]
     writer = _Writer(rng, max(6000, 2 * math.prod(common)))
     kinds, views, pool = [], [], []
     for k in range(rng.randint(2, 4)):

@@ -21,7 +21,8 @@ SMALL = [
     "{x}.scatter_reduce({d}, positions({y}, {n}), {x}.flip({d}), 'amax')", "fit({w}, {x})", "({x} / 2).round()",
     "({x} * 0.5).floor()", "({x} / 4).ceil()", "{x} % 3", "{x}.fmod(-3)", "{x}.div(-2, rounding_mode='trunc')",
     "{x} // ({y}.abs() + 1)", "{x} % ({y}.abs() + 1)", "{x} * 1", "{x} + 0", "{x} * 0", "{x} / 1", "{x} ** 1",
-    "{x} ** 0", "{x}.reshape(-1).clone()", "{x}.transpose(0, -1).contiguous()",
+    "{x} ** 0", "{x}.reshape(-1).clone()", "{x}.transpose(0, -1).contiguous()", "torch.cat([{x}, {y}, {y}], -1)",
+    "torch.cat([{x}, {y}], -1).chunk(2, 0)[0].flatten()", "{x}.tile(2)", "torch.cat({x}.chunk(2, {d})[::-1], {d})",
 ]  # fmt: skip
 LARGE = [
     "{x} + {y}", "{x} - {y}", "{x} * {y}", "{x} * {y} + {z}", "{x} - {y} * {z}", "-{x}", "~{x}", "{x} ^ {y}",
