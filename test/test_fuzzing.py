@@ -36,6 +36,22 @@ def test_a_shifted_copy_within_a_reshaped_tensor(agrees, reshaped):
     agrees(lambda cf, x: cf.fori_loop(0, 2, shift, x), torch.arange(7.0)[:, None])
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize(
+    "computed", [lambda x, at: x[at], lambda x, at: x[at] * 2, lambda x, at: x.gather(0, at), lambda x, at: x.cumsum(0)]
+)
+def test_a_shifted_copy_within_a_computed_tensor(agrees, computed, steps):
+    def program(cf, x, at):
+        def shift(i, carry):
+            row = computed(carry, at)
+            row[1:] = row[:-1].clone()
+            return row
+
+        return cf.fori_loop(0, steps, shift, x)
+
+    agrees(program, torch.arange(1.0, 6.0), torch.tensor([3, 0, 4, 1, 2]))
+
+
 def test_a_mask_with_no_dimensions(agrees):
     def body(i, x):
         x[x.sum() > 3] = 0.5

@@ -25,6 +25,11 @@ Value memory_of(Value value) {
   return value;
 }
 
+// XLA reshapes what it computes as it likes, as it does a gather's result, but not an argument or an updated buffer.
+bool keeps_its_shape(const Value& value) {
+  return value.node->operands.empty() || value.op() == Op::UpdateSlice || value.op() == Op::While;
+}
+
 // XLA updates in place, and keeps an update that reads its destination out of the same loop. But it does not see
 // that the two are one if either has been reshaped, and then `x[1:] = x[:-1].clone()` smears the first element.
 bool reads_under_another_shape(const Value& update, const Value& destination) {
@@ -35,7 +40,7 @@ bool reads_under_another_shape(const Value& update, const Value& destination) {
     const Value value = std::move(pending.back());
     pending.pop_back();
     if (memory_of(value) == memory) {
-      if (value != destination || destination != memory) return true;
+      if (value != destination || destination != memory || !keeps_its_shape(memory)) return true;
       continue;
     }
     const bool is_fusible = value.node->regions.empty() && value.op() != Op::Dot && value.type().elements() > 1;
