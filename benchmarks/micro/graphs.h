@@ -1,7 +1,7 @@
 // Graphs of about a given number of nodes. Each has a shape that could make a compiler quadratic or recurse deeply.
 #pragma once
 
-#include "lowering/lowering_context.h"
+#include "ir/lowering_context.h"
 
 namespace tx::micro {
 

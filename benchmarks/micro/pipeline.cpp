@@ -1,11 +1,11 @@
 // The compiler's stages, each on each shape of graph.
-#include "passes/pipeline.h"
+#include "lower/pipeline.h"
 
 #include <utility>
 
 #include "graphs.h"
 #include "growth.h"
-#include "planner/plan_storage.h"
+#include "storage/plan_storage.h"
 
 namespace tx::micro {
 namespace {
@@ -46,8 +46,8 @@ void plan(benchmark::State& state, MakeGraph make) {
   if (const std::pair wanted(make, state.range(0)); std::exchange(compiled, wanted) != wanted) {
     program = compile_to_kernels(close(make(state.range(0))), kTarget, nullptr);
   }
-  for (auto _ : state) planner::plan_storage(program);
-  state.counters["buffers"] = static_cast<double>(planner::find_temporaries(program).ids.size());
+  for (auto _ : state) storage::plan_storage(program);
+  state.counters["buffers"] = static_cast<double>(storage::find_temporaries(program).ids.size());
   report_growth(state);
 }
 

@@ -1,7 +1,7 @@
 #include "bindings/bindings.h"
-#include "gradient/accumulate.h"
-#include "gradient/replay.h"
-#include "gradient/residuals.h"
+#include "transforms/accumulate.h"
+#include "transforms/replay.h"
+#include "transforms/residuals.h"
 
 namespace tx::bindings {
 

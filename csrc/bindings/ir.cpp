@@ -1,7 +1,7 @@
 #include "bindings/bindings.h"
 #include "ir/builder.h"
+#include "ir/composites.h"
 #include "ir/structure.h"
-#include "lowering/composites.h"
 
 namespace tx::bindings {
 namespace {

@@ -1,8 +1,8 @@
 #include "bindings/bindings.h"
 #include "ir/target.h"
 #include "layout/ops.h"
-#include "planner/plan_local.h"
 #include "runtime/moves.h"
+#include "storage/plan_local.h"
 
 namespace tx::bindings {
 namespace {
@@ -55,7 +55,7 @@ void convert(const TypeTriple& triple, const Ints& strides, uintptr_t from, uint
 
 void bind_layout(py::module_ module) {
   module.doc() = "Layouts, the ops that change them, and the routines that move data between them.";
-  py::register_exception<planner::CapacityError>(module, "CapacityError");
+  py::register_exception<storage::CapacityError>(module, "CapacityError");
   module.attr("MEMORY_NAMES") = std::vector(std::begin(kMemoryNames), std::end(kMemoryNames));
   module.attr("PADDING_NAMES") = std::vector(std::begin(kPaddingNames), std::end(kPaddingNames));
 

@@ -1,5 +1,5 @@
 #include "bindings/bindings.h"
-#include "ir/error.h"
+#include "support/error.h"
 
 PYBIND11_MODULE(_C, module) {
   using namespace tx::bindings;

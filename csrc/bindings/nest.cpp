@@ -10,8 +10,6 @@ namespace tx::bindings {
 namespace {
 
 using namespace nest;
-using planner::PlacedBuffer;
-using planner::PlacedNest;
 
 // pybind11 holds no pointers to const.
 struct TensorHandle {
@@ -189,11 +187,11 @@ void bind_schedule(py::module_& module) {
       .def(
           "check_magnitudes", [](const VerifiedNest& self, const Bindings& sizes) { check_magnitudes(*self, sizes); },
           "sizes"_a)
-      .def("place", &planner::place_allocations, "policy"_a);
+      .def("place", &nest::place_allocations, "policy"_a);
 }
 
 void bind_plans(py::module_& module) {
-  using planner::LoopAllocations;
+  using kernel::LoopAllocations;
   py::native_enum<LoopAllocations>(module, "LoopAllocations", "enum.Enum")
       .value("relax", LoopAllocations::Relax)
       .value("keep", LoopAllocations::Keep)
@@ -209,15 +207,15 @@ void bind_plans(py::module_& module) {
       .def_readonly("is_per_thread", &PlacedBuffer::is_per_thread)
       .def_readonly("is_on_heap", &PlacedBuffer::is_on_heap);
 
-  py::class_<planner::BufferLayout>(module, "BufferLayout")
-      .def_readonly("elements", &planner::BufferLayout::elements)
-      .def_readonly("offset", &planner::BufferLayout::offset);
+  py::class_<nest::BufferLayout>(module, "BufferLayout")
+      .def_readonly("elements", &nest::BufferLayout::elements)
+      .def_readonly("offset", &nest::BufferLayout::offset);
 
-  py::class_<planner::NestLayout>(module, "Layout")
-      .def_readonly("buffers", &planner::NestLayout::buffers)
-      .def_readonly("ordinary_bytes", &planner::NestLayout::ordinary_bytes)
-      .def_readonly("local_bytes", &planner::NestLayout::local_bytes)
-      .def_readonly("arena_bytes", &planner::NestLayout::arena_bytes);
+  py::class_<nest::NestLayout>(module, "Layout")
+      .def_readonly("buffers", &nest::NestLayout::buffers)
+      .def_readonly("ordinary_bytes", &nest::NestLayout::ordinary_bytes)
+      .def_readonly("local_bytes", &nest::NestLayout::local_bytes)
+      .def_readonly("arena_bytes", &nest::NestLayout::arena_bytes);
 
   py::class_<LoweredNest>(module, "LoweredNest")
       .def_readonly("program", &LoweredNest::program)
@@ -230,11 +228,11 @@ void bind_plans(py::module_& module) {
       .def(
           "lay_out",
           [](const PlacedNest& self, const Bindings& sizes, int64_t threads, int64_t ordinary_bytes,
-             int64_t local_bytes) { return planner::lay_out(self, sizes, {threads, ordinary_bytes, local_bytes}); },
+             int64_t local_bytes) { return nest::lay_out(self, sizes, {threads, ordinary_bytes, local_bytes}); },
           "sizes"_a, "threads"_a, "ordinary_bytes"_a, "local_bytes"_a)
       .def(
           "frame",
-          [](const PlacedNest& self, const Bindings& sizes, const planner::NestLayout& layout, int64_t threads) {
+          [](const PlacedNest& self, const Bindings& sizes, const nest::NestLayout& layout, int64_t threads) {
             return Frame(self).fill(sizes, layout, threads);
           },
           "sizes"_a, "layout"_a, "threads"_a)

@@ -1,11 +1,12 @@
 #include "bindings/bindings.h"
-#include "planner/plan_storage.h"
-#include "planner/validator.h"
+#include "packing/validator.h"
+#include "storage/plan_storage.h"
 
 namespace tx::bindings {
 namespace {
 
-using namespace planner;
+using namespace packing;
+using namespace storage;
 
 Request make_request(int64_t lower, int64_t upper, int64_t size, int64_t alignment, std::optional<int64_t> pin,
                      std::optional<int64_t> hint, const std::vector<std::array<int64_t, 4>>& gaps) {

@@ -4,7 +4,7 @@
 
 #include "codegen/half_floats.h"
 #include "codegen/vector_math.h"
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::codegen {
 namespace {

@@ -142,17 +142,17 @@ class ProgramEmitter {
 
   // Where a ring's pointers are kept from step to step, and what they were before the loop.
   struct RingState {
-    std::vector<std::string> variables, homes, outer;
+    std::vector<std::string> variables, originals, outer;
   };
 
   int64_t emit(const Loop& loop) {
     std::vector<RingState> rings;
     for (const Rotation& rotation : loop.rotations) {
-      RingState& ring = rings.emplace_back(RingState{.homes = pointers(rotation.ring)});
+      RingState& ring = rings.emplace_back(RingState{.originals = pointers(rotation.ring)});
       for (size_t k = 0; k < rotation.ring.size(); ++k) {
         ring.outer.push_back(pointers_[rotation.ring[k]]);
         ring.variables.push_back(out_.allocate("ptr", 8));
-        out_.line("store ptr " + ring.homes[k] + ", ptr " + ring.variables[k]);
+        out_.line("store ptr " + ring.originals[k] + ", ptr " + ring.variables[k]);
       }
     }
 
@@ -186,15 +186,15 @@ class ProgramEmitter {
     out_.jump(head);
 
     out_.label(done);
-    for (size_t r = 0; r < rings.size(); ++r) bring_home(loop.rotations[r], rings[r]);
+    for (size_t r = 0; r < rings.size(); ++r) undo_rotation(loop.rotations[r], rings[r]);
     return 1;
   }
 
-  void bring_home(const Rotation& rotation, const RingState& ring) {
+  void undo_rotation(const Rotation& rotation, const RingState& ring) {
     std::vector<std::string> names = pointers(rotation.ring);
-    names.insert(names.end(), ring.homes.begin(), ring.homes.end());
+    names.insert(names.end(), ring.originals.begin(), ring.originals.end());
     fill_table(names);
-    call_service(out_, offsetof(Services, bring_home),
+    call_service(out_, offsetof(Services, undo_rotation),
                  str(", ptr %table, i64 ", rotation.ring.size(), ", i64 ", rotation.carries, ", i64 ",
                      program_.buffers[rotation.ring[0]].type.bytes()));
     for (size_t k = 0; k < rotation.ring.size(); ++k) pointers_[rotation.ring[k]] = ring.outer[k];

@@ -3,7 +3,7 @@
 #include <cinttypes>
 #include <cstdio>
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::codegen {
 

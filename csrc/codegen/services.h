@@ -3,8 +3,8 @@
 #include <cstddef>
 
 #include "codegen/llvm_writer.h"
-#include "ir/error.h"
 #include "runtime/abi.h"
+#include "support/error.h"
 
 namespace tx::codegen {
 

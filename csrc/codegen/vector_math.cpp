@@ -6,8 +6,8 @@
 #include <numbers>
 
 #include "codegen/arithmetic.h"
-#include "ir/error.h"
 #include "ir/polynomials.h"
+#include "support/error.h"
 
 namespace tx::codegen {
 namespace {

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::device {
 namespace {

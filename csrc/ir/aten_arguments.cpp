@@ -2,7 +2,7 @@
 
 #include <sstream>
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx {
 namespace {

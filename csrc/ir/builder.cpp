@@ -3,9 +3,9 @@
 #include <atomic>
 #include <utility>
 
-#include "ir/error.h"
 #include "ir/type_rules.h"
 #include "ir/verifier.h"
+#include "support/error.h"
 
 namespace tx {
 

@@ -1,7 +1,7 @@
 #include "ir/graphviz.h"
 
-#include "ir/error.h"
 #include "ir/printer.h"
+#include "support/error.h"
 
 namespace tx {
 namespace {

@@ -1,6 +1,6 @@
 #include "ir/layout.h"
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx {
 

@@ -3,8 +3,8 @@
 #include <iomanip>
 #include <span>
 
-#include "ir/error.h"
 #include "ir/layout.h"
+#include "support/error.h"
 
 namespace tx {
 namespace {

@@ -1,6 +1,6 @@
 #include "ir/rewriter.h"
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx {
 

@@ -1,7 +1,7 @@
 #include "ir/structure.h"
 
-#include "ir/error.h"
 #include "ir/layout.h"
+#include "support/error.h"
 
 namespace tx {
 namespace {

@@ -5,8 +5,8 @@
 #include <charconv>
 #include <numeric>
 
-#include "ir/error.h"
 #include "ir/layout.h"
+#include "support/error.h"
 
 namespace tx {
 namespace {
@@ -87,5 +87,15 @@ bool is_dense(const Shape& shape, const Ints& strides) {
 }
 
 std::string Type::text() const { return str(name_of(dtype), "[", join(shape), "]", layout ? layout->text() : ""); }
+
+bool only_splits(const Shape& from, const Shape& to) {
+  size_t next = 0;
+  for (const int64_t extent : from) {
+    int64_t covered = 1;
+    while (covered < extent && next < to.size()) covered *= to[next++];
+    if (covered != extent) return false;
+  }
+  return true;
+}
 
 }  // namespace tx

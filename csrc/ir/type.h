@@ -80,4 +80,8 @@ struct Type {
 inline int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 inline int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
+// Whether each dimension of `from` is a product of neighbouring dimensions of `to`. Only such a reshape can
+// be read through without division.
+bool only_splits(const Shape& from, const Shape& to);
+
 }  // namespace tx

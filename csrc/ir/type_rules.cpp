@@ -5,7 +5,7 @@
 #include <span>
 #include <utility>
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx {
 namespace {

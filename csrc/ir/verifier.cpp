@@ -1,7 +1,7 @@
 #include "ir/verifier.h"
 
-#include "ir/error.h"
 #include "ir/type_rules.h"
+#include "support/error.h"
 
 namespace tx {
 namespace {

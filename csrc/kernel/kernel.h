@@ -58,8 +58,8 @@ struct Kernel {
   int64_t shards = 1;       // above 1, threads may split [0, shards) among them
   int shards_slot = kNone;  // if set, the number of shards is the first int64 of that slot's buffer
   bool calls_services = false;
-  int64_t cycles = 0;        // a rough estimate
-  bool is_straight = false;  // no loops, and short enough to be written into its caller
+  int64_t cycles = 0;              // a rough estimate
+  bool is_fully_unrolled = false;  // no loops, and short enough to be written into its caller
 };
 
 }  // namespace tx::kernel

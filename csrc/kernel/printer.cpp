@@ -1,6 +1,6 @@
 #include "kernel/printer.h"
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::kernel {
 namespace {

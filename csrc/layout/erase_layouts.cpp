@@ -1,10 +1,10 @@
 #include "layout/erase_layouts.h"
 
-#include "ir/error.h"
 #include "ir/rewriter.h"
 #include "ir/type_rules.h"
 #include "layout/geometry.h"
 #include "layout/padding.h"
+#include "support/error.h"
 
 namespace tx::layout {
 namespace {

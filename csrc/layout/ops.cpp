@@ -1,6 +1,6 @@
 #include "layout/ops.h"
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::layout {
 namespace {
@@ -31,7 +31,7 @@ std::optional<Ints> reshaped_strides(const Shape& from, const Ints& strides, con
   return result;
 }
 
-std::optional<Location> through_view(const Node& view, Location location) {
+std::optional<StoredAt> through_view(const Node& view, StoredAt location) {
   const Attributes& attributes = view.attributes;
   if (view.op == Op::Reshape && view.type().shape == view.operands[0].shape()) return location;
   if (location.arrangement.layout) return std::nullopt;
@@ -105,16 +105,16 @@ Value emit_from_raw(Builder& builder, const Value& raw, const Type& type) {
   return builder.emit(Op::FromRaw, {raw}, {.shape = type.shape, .dtype = type.dtype, .layout = type.layout});
 }
 
-std::optional<Location> locate(const Value& value, const std::function<std::optional<Ints>(const Value&)>& strides_of) {
+std::optional<StoredAt> locate(const Value& value, const std::function<std::optional<Ints>(const Value&)>& strides_of) {
   const Node& node = *value.node;
   if (node.op == Op::ToLayout || (kind_of(node.op) == OpKind::Leaf && value.type().layout)) {
-    return Location{value, {value.type().layout}};
+    return StoredAt{value, {value.type().layout}};
   }
-  if (std::optional<Ints> strides = strides_of(value)) return Location{value, {nullptr, std::move(*strides)}};
+  if (std::optional<Ints> strides = strides_of(value)) return StoredAt{value, {nullptr, std::move(*strides)}};
   switch (node.op) {
     case Op::FromRaw:
       if (!strides_of(node.operands[0])) return std::nullopt;
-      return Location{node.operands[0], {node.attributes.layout}};
+      return StoredAt{node.operands[0], {node.attributes.layout}};
     case Op::ViewLayout:
     case Op::StreamLayout:
     case Op::Pull: return locate(node.operands[0], strides_of);
@@ -122,7 +122,7 @@ std::optional<Location> locate(const Value& value, const std::function<std::opti
     case Op::Transpose:
     case Op::Broadcast:
     case Op::Slice: {
-      std::optional<Location> inner = locate(node.operands[0], strides_of);
+      std::optional<StoredAt> inner = locate(node.operands[0], strides_of);
       return inner ? through_view(node, std::move(*inner)) : std::nullopt;
     }
     default: return std::nullopt;
@@ -137,7 +137,7 @@ Arrangement recorded_arrangement(const Value& source) {
     return kind_of(value.op()) == OpKind::Leaf && !attributes.steps.empty() ? attributes.steps
                                                                             : dense_strides(value.shape());
   };
-  const std::optional<Location> location = locate(source, strides_of);
+  const std::optional<StoredAt> location = locate(source, strides_of);
   return location ? location->arrangement : Arrangement{nullptr, dense_strides(source.shape())};
 }
 

@@ -30,13 +30,13 @@ Value emit_raw(Builder& builder, const Value& value, const Layout& layout);
 Value emit_from_raw(Builder& builder, const Value& raw, const Type& type);
 
 // Where the elements of a value are, seen through the views before it.
-struct Location {
+struct StoredAt {
   Value base;
   Arrangement arrangement;
   int64_t offset = 0;  // in elements
 };
 // `strides_of` gives those of a value that is in memory. Nothing if the value must first be computed.
-std::optional<Location> locate(const Value& value, const std::function<std::optional<Ints>(const Value&)>& strides_of);
+std::optional<StoredAt> locate(const Value& value, const std::function<std::optional<Ints>(const Value&)>& strides_of);
 
 // How the compiled program will hold a recorded value.
 Arrangement recorded_arrangement(const Value& value);
@@ -51,5 +51,9 @@ Values in_local_memory(const Values& values);
 
 // Whether it is a stream, or one but for views that keep every element.
 bool is_streamed(const Value& value);
+
+// A kernel that cannot take a stream piece by piece has it put together first, up to this size. It reads a larger one
+// where it lies.
+inline constexpr int64_t kMaxAssembledBytes = 16 << 20;
 
 }  // namespace tx::layout

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "ir/error.h"
 #include "layout/geometry.h"
+#include "support/error.h"
 
 namespace tx::layout {
 namespace {

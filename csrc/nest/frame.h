@@ -1,13 +1,13 @@
 // The int64s through which a run tells the machine code its sizes and its layout, so that one compile serves all.
 #pragma once
 
-#include "planner/nest_offsets.h"
+#include "nest/offsets.h"
 
 namespace tx::nest {
 
 class Frame {
  public:
-  explicit Frame(const planner::PlacedNest& placed) : placed_(placed) {}
+  explicit Frame(const PlacedNest& placed) : placed_(placed) {}
 
   static constexpr int64_t kThreads = 0;
   static constexpr int64_t kThreadStride = 1;  // in bytes
@@ -16,7 +16,7 @@ class Frame {
   int64_t position_of_buffer(size_t buffer) const { return position_of_size(placed_.nest->sizes.size() + buffer); }
   int64_t length() const { return position_of_buffer(placed_.buffers.size()); }
 
-  Ints fill(const Bindings& sizes, const planner::NestLayout& layout, int64_t threads) const {
+  Ints fill(const Bindings& sizes, const NestLayout& layout, int64_t threads) const {
     Ints frame = {threads, layout.thread_stride};
     for (const Expr& size : placed_.nest->sizes) frame.push_back(evaluate(size, sizes));
     for (size_t k = 0; k < layout.buffers.size(); ++k) {
@@ -26,7 +26,7 @@ class Frame {
   }
 
  private:
-  const planner::PlacedNest& placed_;
+  const PlacedNest& placed_;
 };
 
 }  // namespace tx::nest

@@ -11,7 +11,7 @@ using kernel::Space;
 
 class Lowering {
  public:
-  LoweredNest run(const planner::PlacedNest& placed, const Target& target) {
+  LoweredNest run(const PlacedNest& placed, const Target& target) {
     Surroundings around{placed, target, add_buffer(Space::Caller, {DType::Int64, {Frame(placed).length()}}),
                         add_buffer(Space::Arena, {DType::UInt8})};
     int64_t pointer = 0;
@@ -20,7 +20,7 @@ class Lowering {
         around.own_memory[tensor] = add_buffer(Space::Caller, {tensor->dtype}, ++pointer);
       }
     }
-    for (const planner::PlacedBuffer& buffer : placed.buffers) {
+    for (const PlacedBuffer& buffer : placed.buffers) {
       if (buffer.is_on_heap) around.own_memory[buffer.tensor] = add_buffer(Space::Heap, {buffer.tensor->dtype});
     }
     result_.program.body = lower(placed.nest->body, around);
@@ -81,6 +81,6 @@ class Lowering {
 
 }  // namespace
 
-LoweredNest lower(const planner::PlacedNest& placed, const Target& target) { return Lowering().run(placed, target); }
+LoweredNest lower(const PlacedNest& placed, const Target& target) { return Lowering().run(placed, target); }
 
 }  // namespace tx::nest

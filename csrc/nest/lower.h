@@ -2,7 +2,7 @@
 
 #include "ir/target.h"
 #include "kernel/program.h"
-#include "planner/place_allocations.h"
+#include "nest/place_allocations.h"
 
 namespace tx::nest {
 
@@ -15,6 +15,6 @@ struct LoweredNest {
 
 // A parallel loop becomes a kernel that threads share, a loop around one becomes a loop of the program, and any other
 // outermost statement becomes a plain kernel.
-LoweredNest lower(const planner::PlacedNest& placed, const Target& target);
+LoweredNest lower(const PlacedNest& placed, const Target& target);
 
 }  // namespace tx::nest

@@ -11,7 +11,7 @@ constexpr int kMaxBoxes = 20000;
 
 Span span_of(const AtomPtr& atom, const Box& box) {
   std::vector<Span> operands;
-  for (const Expr& operand : atom->operands) operands.push_back(nest::span_of(operand, box));
+  for (const Expr& operand : atom->operands) operands.push_back(span_of(operand, box));
   switch (atom->kind) {
     case AtomKind::Size:
     case AtomKind::Variable: return box.at(Expr(atom));

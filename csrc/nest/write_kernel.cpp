@@ -231,8 +231,8 @@ class KernelWriter {
   }
 
   void write(const Window& window) {
-    const std::vector<planner::PlacedBuffer>& buffers = around_.placed.buffers;
-    const auto buffer = std::ranges::find(buffers, window.tensor, &planner::PlacedBuffer::tensor);
+    const std::vector<PlacedBuffer>& buffers = around_.placed.buffers;
+    const auto buffer = std::ranges::find(buffers, window.tensor, &PlacedBuffer::tensor);
     View view{buffer->is_on_heap ? around_.own_memory.at(window.tensor) : around_.arena};
     if (!buffer->is_on_heap) view.start = Index::of(from_frame(frame_.position_of_buffer(buffer - buffers.begin())));
     if (!buffer->is_on_heap && buffer->is_per_thread) {

@@ -7,7 +7,7 @@ namespace tx::nest {
 
 // What a kernel finds in place when it starts.
 struct Surroundings {
-  const planner::PlacedNest& placed;
+  const PlacedNest& placed;
   const Target& target;
   kernel::BufferId frame, arena;
   std::map<TensorPtr, kernel::BufferId> own_memory;  // of inputs, outputs and buffers on the heap

@@ -23,7 +23,7 @@ struct Services {
   int (*order)(Services*, const void* keys, int64_t* positions, int64_t dtype, int64_t rows, int64_t length,
                int64_t count, int64_t is_falling);
   // `table`: where the `count` buffers of a ring are now, then where each belongs. See kernel::Rotation.
-  int (*bring_home)(Services*, void** table, int64_t count, int64_t carries, int64_t bytes);
+  int (*undo_rotation)(Services*, void** table, int64_t count, int64_t carries, int64_t bytes);
   // See kernel::Allocate.
   int (*allocate)(Services*, void** memory, int64_t elements, int64_t element_bytes);
   int (*release)(Services*, void* memory);

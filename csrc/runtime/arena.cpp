@@ -10,8 +10,6 @@ namespace tx::runtime {
 namespace {
 
 constexpr int64_t kMaxKeptBytes = int64_t{256} << 20;
-constexpr int64_t kPageBytes = 4 << 10;
-constexpr int64_t kHugePageBytes = 2 << 20;
 
 thread_local Arena::Block kept;
 

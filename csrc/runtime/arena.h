@@ -8,6 +8,9 @@
 
 namespace tx::runtime {
 
+inline constexpr int64_t kPageBytes = 4 << 10;
+inline constexpr int64_t kHugePageBytes = 2 << 20;
+
 // Python sees a MemoryError with this text.
 class OutOfMemory : public std::bad_alloc {
  public:

@@ -7,7 +7,7 @@
 #include <stdexcept>
 
 #include "ir/aten_arguments.h"
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::runtime {
 namespace {

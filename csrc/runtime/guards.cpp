@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::runtime {
 namespace {

@@ -5,8 +5,8 @@
 #include <limits>
 #include <new>
 
-#include "ir/error.h"
 #include "ir/type.h"
+#include "support/error.h"
 
 namespace tx::runtime {
 namespace {

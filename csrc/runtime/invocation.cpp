@@ -1,6 +1,6 @@
 #include "runtime/invocation.h"
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::runtime {
 

@@ -11,15 +11,14 @@
 
 #include "layout/description.h"
 #include "layout/parts.h"
+#include "runtime/arena.h"
 
 namespace tx::runtime {
 namespace {
 
 constexpr int64_t kBytesPerThread = 256 << 10;
-constexpr int64_t kCyclesPerThread = 20000;
+constexpr int64_t kMoveCyclesPerThread = 20000;
 constexpr int64_t kMaxKeptLocalBytes = 16 << 20;
-constexpr int64_t kPageBytes = 4 << 10;
-constexpr int64_t kHugePageBytes = 2 << 20;
 
 struct Ledger {
   std::atomic<uint64_t> count, source, destination, bytes;
@@ -92,11 +91,11 @@ class StreamRun {
     const Variant& first = variants_[0];
     // With fewer cores than threads, the threads do better to divide the work on each piece.
     if (is_serial_ || (stream.groups() < threads && first.shards > stream.groups() &&
-                       first.cycles / kCyclesPerThread > stream.groups())) {
+                       first.cycles / kMoveCyclesPerThread > stream.groups())) {
       return run_groups(0, stream.groups(), &team, threads);
     }
     const int64_t pieces = stream.geometry().collapsed().total() / stream.slot_type().elements() + 1;
-    const double worth = static_cast<double>(pieces) * first.cycles / kCyclesPerThread + 1;
+    const double worth = static_cast<double>(pieces) * first.cycles / kMoveCyclesPerThread + 1;
     in_parallel(team, stream.groups(), static_cast<int64_t>(std::min<double>(threads, worth)),
                 [&](int64_t begin, int64_t end) { run_groups(begin, end, nullptr, 1); });
   }
@@ -134,7 +133,7 @@ class StreamRun {
         }
         if (!team) return variant.function(slots.data(), 0, variant.shards);
         team->share(variant.function, slots.data(), variant.shards,
-                    static_cast<int>(std::min({threads, variant.shards, variant.cycles / kCyclesPerThread})));
+                    static_cast<int>(std::min({threads, variant.shards, variant.cycles / kMoveCyclesPerThread})));
       });
     };
     try {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::runtime {
 namespace {

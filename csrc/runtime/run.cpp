@@ -7,7 +7,6 @@
 #include <exception>
 #include <thread>
 
-#include "ir/error.h"
 #include "runtime/arena.h"
 #include "runtime/aten.h"
 #include "runtime/guards.h"
@@ -15,6 +14,7 @@
 #include "runtime/moves.h"
 #include "runtime/ordering.h"
 #include "runtime/thread_pool.h"
+#include "support/error.h"
 
 namespace tx::runtime {
 namespace {
@@ -120,19 +120,19 @@ int order(Services* services, const void* keys, int64_t* positions, int64_t dtyp
       services, [&](Run&) { order_rows(keys, static_cast<DType>(dtype), rows, length, is_falling, count, positions); });
 }
 
-int bring_home(Services*, void** table, int64_t count, int64_t carries, int64_t bytes) {
+int undo_rotation(Services*, void** table, int64_t count, int64_t carries, int64_t bytes) {
   void** const now = table;
-  void* const* homes = table + count;
+  void* const* originals = table + count;
   for (int64_t k = 0; k < carries; ++k) {
-    if (now[k] == homes[k]) continue;
-    void** const lodger = std::find(now, now + count, homes[k]);
-    char *const from = static_cast<char*>(now[k]), *const to = static_cast<char*>(homes[k]);
-    if (lodger < now + carries) {
+    if (now[k] == originals[k]) continue;
+    void** const occupant = std::find(now, now + count, originals[k]);
+    char *const from = static_cast<char*>(now[k]), *const to = static_cast<char*>(originals[k]);
+    if (occupant < now + carries) {
       std::swap_ranges(from, from + bytes, to);
     } else {
       std::memcpy(to, from, bytes);
     }
-    std::swap(*lodger, now[k]);
+    std::swap(*occupant, now[k]);
   }
   return 0;
 }
@@ -158,7 +158,7 @@ void run(Entry entry, void* const* pointers, int64_t arena_bytes, bool checks_me
   const Arena arena(arena_bytes + 2 * guard_bytes);
   void* const memory = static_cast<char*>(arena.memory()) + guard_bytes;
   if (checks_memory) lay_guards(memory, arena_bytes, kArenaGuardId);
-  Run run{{share, poll, fail, call, multiply, order, bring_home, allocate, release, call_aten, tile_buffer, stream,
+  Run run{{share, poll, fail, call, multiply, order, undo_rotation, allocate, release, call_aten, tile_buffer, stream,
            inspect},
           host,
           Team(entry),

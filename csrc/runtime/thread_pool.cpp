@@ -33,6 +33,8 @@ void relax(int spins) {
 #endif
 }
 
+}  // namespace
+
 enum State : int { kIdle, kOffered, kRunning };
 
 // All that passes between the caller and a worker fits one cache line.
@@ -85,8 +87,6 @@ struct alignas(128) Worker {
     if (is_asleep.load(std::memory_order_relaxed) && is_asleep.exchange(false)) is_asleep.notify_one();
   }
 };
-
-}  // namespace
 
 class ThreadPool {
  public:

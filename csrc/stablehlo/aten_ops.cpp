@@ -4,8 +4,8 @@
 #include <map>
 
 #include "ir/aten_arguments.h"
-#include "ir/error.h"
 #include "stablehlo/syntax.h"
+#include "support/error.h"
 
 namespace tx::stablehlo {
 namespace {

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <span>
 
-#include "ir/error.h"
 #include "ir/verifier.h"
-#include "passes/passes.h"
 #include "stablehlo/cpu_faults.h"
 #include "stablehlo/interruptible_loops.h"
 #include "stablehlo/legalise.h"
 #include "stablehlo/primitives.h"
 #include "stablehlo/syntax.h"
 #include "stablehlo/thread_status.h"
+#include "support/error.h"
+#include "transforms/passes.h"
 
 namespace tx::stablehlo {
 namespace {

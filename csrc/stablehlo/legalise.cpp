@@ -2,12 +2,12 @@
 
 #include <cmath>
 
-#include "ir/error.h"
 #include "ir/polynomials.h"
 #include "ir/rewriter.h"
 #include "layout/erase_layouts.h"
 #include "layout/ops.h"
 #include "stablehlo/windows.h"
+#include "support/error.h"
 
 namespace tx::stablehlo {
 namespace {

@@ -1,7 +1,7 @@
 #include "stablehlo/op_writer.h"
 
-#include "ir/error.h"
 #include "stablehlo/syntax.h"
+#include "support/error.h"
 
 namespace tx::stablehlo {
 

@@ -3,10 +3,10 @@
 #include <map>
 #include <span>
 
-#include "ir/error.h"
 #include "ir/type_rules.h"
 #include "stablehlo/aten_ops.h"
 #include "stablehlo/syntax.h"
+#include "support/error.h"
 
 namespace tx::stablehlo {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ir/error.h"
+#include "support/error.h"
 
 namespace tx::stablehlo {
 namespace {

@@ -1,0 +1,431 @@
+#include "lower/write_nest.h"
+
+#include <algorithm>
+
+#include "ir/type_rules.h"
+#include "kernel/share_alike.h"
+#include "lower/evaluator.h"
+
+namespace tx::kernel {
+namespace {
+
+// A float sum is added to a float64 total after this many terms, so its error does not grow with its length.
+constexpr int64_t kTermsPerBlock = 512;
+// Keeps the product of a shard's number and a count of tiles far from overflow.
+constexpr int64_t kMostLimitedShards = 1024;
+
+// One vector of the iteration space.
+struct Point {
+  Indices indices;
+  int active = 1;
+  Reg mask = kNone;
+};
+using Tile = std::vector<Point>;
+using TileVisitor = std::function<void(const Tile&)>;
+
+// Each point of `tile`, moved to each vector of [start, start + count) along the axis.
+Tile spread(const Tile& tile, const Axis& axis, const Index& start, int64_t count) {
+  Tile points;
+  for (const Point& point : tile) {
+    for (int64_t offset = 0; offset < count; offset += axis.lanes) {
+      Point& moved = points.emplace_back(point);
+      moved.indices[axis.dim] = start + offset;
+      if (axis.lanes == 1) continue;
+      moved.indices[axis.dim].per_lane = 1;
+      moved.active = static_cast<int>(std::min<int64_t>(axis.lanes, count - offset));
+    }
+  }
+  return points;
+}
+
+class NestWriter {
+ public:
+  NestWriter(const Nest& nest, const ValueMap<Place>& places)
+      : nest_(nest),
+        context_{places, {}, {nest.destination.buffer}},
+        builder_(context_.builder),
+        extents_(nest.reduction ? nest.reduction->operands[0].shape() : nest.value.shape()) {}
+
+  // Writes one element under a loop for each dimension, and reads off how the indices depend on them.
+  AccessPattern access_pattern() {
+    std::vector<KernelContext::Access> accesses;
+    context_.accesses = &accesses;
+    std::vector<Reg> counters;
+    AccessPattern pattern{.extents = extents_};
+    const std::function<void(Point)> descend = [&](Point point) {
+      if (point.indices.size() < extents_.size()) {
+        return builder_.loop(builder_.constant(0), builder_.constant(1), extents_[counters.size()], [&](Reg counter) {
+          counters.push_back(counter);
+          point.indices.push_back(Index::of(counter));
+          descend(point);
+        });
+      }
+      const Reg reduced =
+          nest_.reduction ? evaluator_at(point).evaluate(nest_.reduction->operands[0], point.indices) : kNone;
+      if (nest_.reduction) count_arithmetic(pattern);
+      write_result(point, reduced);
+      if (!nest_.reduction) count_arithmetic(pattern);
+    };
+    descend({});
+
+    int float_bytes = 0, other_bytes = 4;
+    for (Reg reg = 0; reg < builder_.size(); ++reg) {
+      const Instruction& instruction = builder_.at(reg);
+      if (builder_.level_of(reg) > 0 && is_float(instruction.dtype))
+        float_bytes = std::max(float_bytes, size_of(instruction.dtype));
+    }
+    pattern.interior_begins.resize(extents_.size());
+    pattern.interior_ends = extents_;
+    for (const auto& [index, use, dtype, unmasked] : accesses) {
+      for (size_t dim = 0; unmasked && dim < counters.size(); ++dim) {
+        if (index.terms != Index::of(counters[dim]).terms) continue;
+        pattern.interior_begins[dim] = std::max(pattern.interior_begins[dim], -index.constant);
+        pattern.interior_ends[dim] = std::min(pattern.interior_ends[dim], unmasked - index.constant);
+      }
+      AccessPattern::Walk& walk = pattern.walks.emplace_back(AccessPattern::Walk{{}, use});
+      for (const Reg counter : counters)
+        walk.strides.push_back(index.terms.contains(counter) ? index.terms.at(counter) : 0);
+      if (use == Purpose::Load || use == Purpose::Store) other_bytes = std::max(other_bytes, size_of(dtype));
+    }
+    pattern.element_bytes = float_bytes && other_bytes <= 8 ? float_bytes : other_bytes;
+    if (nest_.reduction) pattern.reduced = nest_.reduction->attributes.dims;
+    for (const Displacement& displacement : nest_.displacements) {
+      if (displacement.index.type().rank() > 0) pattern.ordered = count_up(displacement.index.type().rank());
+    }
+    for (int64_t dim = 0; dim < std::ssize(nest_.limits); ++dim) {
+      if (nest_.limits[dim].node) pattern.limited.push_back(dim);
+    }
+    if (nest_.running_dim >= 0) pattern.ordered = {nest_.running_dim};
+    return pattern;
+  }
+
+  std::pair<Kernel, std::vector<BufferId>> write(Schedule schedule) {
+    schedule_ = std::move(schedule);
+    std::vector<Axis>& kept = schedule_.kept;
+    const auto running = std::ranges::find(kept, nest_.running_dim, &Axis::dim);
+    if (running != kept.end()) {
+      running_axis_ = *running;
+      kept.erase(running);
+    }
+    const auto shared =
+        std::ranges::find_if(kept, [](const Axis& axis) { return !axis.is_ordered && axis.tiles() > 1; });
+    const bool may_follow = shared == kept.begin() && !nest_.reduction && nest_.value.type().bytes() >= kResidentBytes;
+    if (shared != kept.end() && (schedule_.cycles >= kParallelCycles || may_follow) && !schedule_.is_fully_unrolled) {
+      std::rotate(kept.begin(), shared, shared + 1);
+      shards_ = kept[0].is_limited ? std::min(kept[0].tiles(), kMostLimitedShards) : kept[0].tiles();
+    }
+    write_kept_loops(0, {Point{Indices(extents_.size())}});
+    Kernel kernel = builder_.finish();
+    kernel.shards = shards_;
+    kernel.cycles = schedule_.cycles;
+    kernel.is_fully_unrolled = schedule_.is_fully_unrolled;
+    return {std::move(kernel), std::move(context_.buffers)};
+  }
+
+ private:
+  void count_arithmetic(AccessPattern& pattern) const {
+    for (Reg reg = 0; reg < builder_.size(); ++reg) {
+      const Instruction& instruction = builder_.at(reg);
+      if (instruction.code != Code::Apply || builder_.level_of(reg) == 0 || is_address_arithmetic(instruction))
+        continue;
+      const Op op = instruction.op;
+      if (kind_of(op) == OpKind::Cheap) {
+        pattern.vector_ops += 1;
+      } else if (op == Op::Rem || op == Op::Pow || op == Op::Atan2 || !is_float(instruction.dtype)) {
+        pattern.per_lane_ops += 20;
+      } else {
+        pattern.vector_ops += op == Op::Div || op == Op::Sqrt ? 8 : 20;
+      }
+    }
+    if (nest_.reduction && !fused_product()) ++pattern.vector_ops;
+  }
+
+  bool is_address_arithmetic(const Instruction& instruction) const {
+    return instruction.code == Code::For || instruction.code == Code::Constant ||
+           (instruction.code == Code::Apply && instruction.dtype == DType::Int64 &&
+            (instruction.op == Op::Add || instruction.op == Op::Mul) &&
+            builder_.at(instruction.operands[1]).code != Code::Load &&
+            is_address_arithmetic(builder_.at(instruction.operands[0])));
+  }
+
+  Lanes lanes_at(const Point& point) const { return {schedule_.lanes, point.active, point.mask}; }
+
+  Evaluator evaluator_at(const Point& point) {
+    Evaluator evaluator(context_, lanes_at(point));
+    for (size_t dim = 0; dim < nest_.limits.size(); ++dim) {
+      if (nest_.limits[dim].node) evaluator.assume_below(point.indices[dim], nest_.limits[dim]);
+    }
+    return evaluator;
+  }
+
+  // It is above the extent only where two sizes differ that a check is about to refuse.
+  Reg limit_of(const Axis& axis) {
+    const Reg limit = Evaluator(context_, {}).evaluate(nest_.limits[axis.dim], {});
+    return builder_.apply(Op::Min, limit, builder_.constant(axis.extent));
+  }
+
+  Reg divided(Reg count, int64_t divisor) { return builder_.apply(Op::Div, count, builder_.constant(divisor)); }
+
+  Reg divided_up(Reg count, int64_t divisor) {
+    return divided(builder_.apply(Op::Add, count, builder_.constant(divisor - 1)), divisor);
+  }
+
+  Reg whole_tiles(const Axis& axis) {
+    return axis.is_limited ? divided(limit_of(axis), axis.step()) : builder_.constant(axis.extent / axis.step());
+  }
+
+  // Whole tiles [begin, end) of an axis.
+  void sweep_tiles(const Axis& axis, const Tile& tile, Reg begin, Reg end, const TileVisitor& visit) {
+    const auto body = [&](Reg counter) { visit(spread(tile, axis, Index::of(counter) * axis.step(), axis.step())); };
+    const int64_t edges[] = {0, axis.interior_begin, axis.interior_end, axis.extent / axis.step()};
+    if (edges[1] == edges[2]) return builder_.loop(begin, end, edges[3], body);
+    for (int part = 0; part < 3; ++part) {
+      const int64_t first = edges[part], last = edges[part + 1];
+      if (first == last) continue;
+      if (first + 1 == last && builder_.at(end).code == Code::Constant) {
+        visit(spread(tile, axis, {first * axis.step()}, axis.step()));
+      } else {
+        builder_.loop(builder_.apply(Op::Max, begin, builder_.constant(first)),
+                      builder_.apply(Op::Min, end, builder_.constant(last)), Range{first, last - 1}, body);
+      }
+    }
+  }
+
+  void sweep_remainder(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
+    if (axis.is_limited) return sweep_up_to_limit(axis, tile, visit);
+    const int64_t remainder = axis.extent % axis.step();
+    if (remainder) visit(spread(tile, axis, {axis.extent - remainder}, remainder));
+  }
+
+  // What follows the whole tiles, a vector at a time.
+  void sweep_up_to_limit(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
+    if (axis.step() == 1) return;
+    const Reg begin = builder_.apply(Op::Mul, whole_tiles(axis), builder_.constant(axis.unroll));
+    builder_.loop(begin, divided_up(limit_of(axis), axis.lanes), axis.vectors(), [&](Reg counter) {
+      Tile points = spread(tile, axis, Index::of(counter) * axis.lanes, axis.lanes);
+      if (axis.lanes > 1) {
+        const Reg positions = builder_.value_of(points[0].indices[axis.dim], axis.lanes);
+        for (Point& point : points) point.mask = builder_.apply(Op::Lt, {positions, limit_of(axis)}, DType::Bool);
+      }
+      visit(points);
+    });
+  }
+
+  void sweep(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
+    const int64_t whole = axis.extent / axis.step();
+    if (whole == 1 && !axis.is_limited) {
+      visit(spread(tile, axis, {}, axis.step()));
+    } else if (whole > 0) {
+      sweep_tiles(axis, tile, builder_.constant(0), whole_tiles(axis), visit);
+    }
+    sweep_remainder(axis, tile, visit);
+  }
+
+  void sweep_shard(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
+    const Reg whole = whole_tiles(axis);
+    Reg begin = builder_.shard_begin(), end = builder_.shard_end();
+    if (axis.is_limited) {
+      // The shards divide the tiles that there are, not those of the bound.
+      for (Reg* edge : {&begin, &end}) {
+        *edge = divided(builder_.apply(Op::Mul, *edge, divided_up(limit_of(axis), axis.step())), shards_);
+      }
+    } else if (axis.extent % axis.step() == 0) {
+      return sweep_tiles(axis, tile, begin, end, visit);
+    }
+    sweep_tiles(axis, tile, begin, builder_.apply(Op::Min, end, whole), visit);
+    // This runs once in the shard that holds the remainder, and in no other.
+    builder_.loop(builder_.apply(Op::Max, begin, whole), end, axis.tiles(),
+                  [&](Reg) { sweep_remainder(axis, tile, visit); });
+  }
+
+  void write_kept_loops(size_t level, const Tile& tile) {
+    if (level < schedule_.kept.size()) {
+      const TileVisitor inner = [&](const Tile& points) { write_kept_loops(level + 1, points); };
+      return level == 0 && shards_ > 1 ? sweep_shard(schedule_.kept[0], tile, inner)
+                                       : sweep(schedule_.kept[level], tile, inner);
+    }
+    if (nest_.reduction) return write_reduction(tile);
+    for (const Point& point : tile) running_axis_ ? write_running_results(point) : write_result(point, kNone);
+  }
+
+  // `reduced` is the reduction's result at this point, if there is one.
+  void write_result(const Point& point, Reg reduced) {
+    Indices indices = point.indices;
+    const Lanes lanes = lanes_at(point);
+    if (nest_.reduction) {
+      indices.clear();
+      for (int64_t dim = 0; dim < std::ssize(extents_); ++dim) {
+        if (!contains(nest_.reduction->attributes.dims, dim)) indices.push_back(point.indices[dim]);
+      }
+      indices = before_split(nest_.value.shape(), nest_.reduction->type().shape, indices);
+    }
+    Evaluator evaluator = evaluator_at(point);
+    evaluator.assume(nest_.reduction, reduced);
+    Reg value = evaluator.evaluate(nest_.value, indices);
+    Index address = address_in(nest_.destination, indices);
+    for (const auto& [index, highest, stride] : nest_.displacements) {
+      address = address + evaluator.evaluate_index(index, indices, highest) * stride;
+    }
+    context_.record_access({address, Purpose::Store, nest_.value.dtype()});
+    if (nest_.combiner != Op::Copy && nest_.running_dim < 0) {
+      value = builder_.apply(nest_.combiner, builder_.load(0, nest_.value.dtype(), address, lanes, lanes.mask, true),
+                             value);
+    }
+    builder_.store(0, address, lanes, value);
+  }
+
+  Reg converted(Reg value, DType dtype) {
+    return builder_.at(value).dtype == dtype ? value : builder_.apply(Op::Convert, {value}, dtype);
+  }
+
+  Reg identity(Op combiner, DType dtype) {
+    return builder_.splat(builder_.constant(identity_of(combiner, dtype), dtype), schedule_.lanes);
+  }
+
+  // torch keeps a running float32 result in float64.
+  void write_running_results(const Point& start) {
+    const DType dtype = nest_.value.dtype(), wide = is_float(dtype) ? DType::Float64 : dtype;
+    const Reg running = builder_.variable(identity(nest_.combiner, wide));
+    sweep(*running_axis_, {start}, [&](const Tile& points) {
+      for (const Point& point : points) {
+        const Reg element = converted(evaluator_at(point).evaluate(nest_.value, point.indices), wide);
+        const Reg result = builder_.apply(nest_.combiner, builder_.read(running), element);
+        builder_.write(running, result);
+        builder_.store(0, address_in(nest_.destination, point.indices), lanes_at(point), converted(result, dtype));
+      }
+    });
+  }
+
+  struct Accumulator {
+    std::vector<Reg> partial;  // variables
+    Reg total = kNone;         // a float64 variable, in a long sum
+  };
+
+  void write_reduction(const Tile& tile) {
+    const Op combiner = nest_.reduction->attributes.combiner;
+    const DType dtype = nest_.reduction->type().dtype;
+    const int blocked_level = combiner == Op::Add && dtype == DType::Float32 ? level_to_block() : -1;
+    std::vector<Accumulator> accumulators(tile.size());
+    for (Accumulator& accumulator : accumulators) {
+      for (int k = 0; k < schedule_.partial_results; ++k)
+        accumulator.partial.push_back(builder_.variable(identity(combiner, dtype)));
+      if (blocked_level >= 0) accumulator.total = builder_.variable(identity(combiner, DType::Float64));
+    }
+    write_reduced_loops(0, blocked_level, tile, accumulators);
+
+    for (size_t k = 0; k < tile.size(); ++k) {
+      Reg result = blocked_level >= 0 ? total_of(accumulators[k]) : join_partial_results(accumulators[k]);
+      if (schedule_.reduces_lanes()) result = builder_.across(combiner, result);
+      write_result(tile[k], converted(result, dtype));
+    }
+  }
+
+  Reg join_partial_results(const Accumulator& accumulator) {
+    std::vector<Reg> results;
+    for (const Reg variable : accumulator.partial) results.push_back(builder_.read(variable));
+    for (size_t next = 0; next + 1 < results.size(); next += 2) {
+      results.push_back(builder_.apply(nest_.reduction->attributes.combiner, results[next], results[next + 1]));
+    }
+    return results.back();
+  }
+
+  Reg total_of(const Accumulator& accumulator) {
+    return builder_.apply(Op::Add, builder_.read(accumulator.total),
+                          converted(join_partial_results(accumulator), DType::Float64));
+  }
+
+  int64_t terms_inside(int level) const {
+    int64_t terms = 1;
+    for (size_t inner = level + 1; inner < schedule_.reduced.size(); ++inner) terms *= schedule_.reduced[inner].tiles();
+    return terms;
+  }
+
+  // The innermost reduced loop that gives an accumulator too many terms, or -1.
+  int level_to_block() const {
+    int level = static_cast<int>(schedule_.reduced.size()) - 1;
+    while (level >= 0 && terms_inside(level - 1) <= 2 * kTermsPerBlock) --level;
+    return level;
+  }
+
+  void write_reduced_loops(int level, int blocked_level, const Tile& tile,
+                           const std::vector<Accumulator>& accumulators) {
+    if (level == std::ssize(schedule_.reduced)) return accumulate(tile, accumulators);
+    const Axis& axis = schedule_.reduced[level];
+    const TileVisitor inner = [&](const Tile& points) {
+      write_reduced_loops(level + 1, blocked_level, points, accumulators);
+    };
+    if (level != blocked_level) return sweep(axis, tile, inner);
+
+    const int64_t block = std::max<int64_t>(1, kTermsPerBlock / terms_inside(level));
+    const int64_t blocks = ceil_div(axis.extent / axis.step(), block);
+    const Reg whole = whole_tiles(axis);
+    builder_.loop(builder_.constant(0), axis.is_limited ? divided_up(whole, block) : builder_.constant(blocks), blocks,
+                  [&](Reg counter) {
+                    const Index begin = Index::of(counter) * block;
+                    const Reg end = builder_.apply(Op::Min, builder_.value_of(begin + block, 1), whole);
+                    sweep_tiles(axis, tile, builder_.value_of(begin, 1), end, inner);
+                    for (const Accumulator& accumulator : accumulators) {
+                      builder_.write(accumulator.total, total_of(accumulator));
+                      for (const Reg variable : accumulator.partial)
+                        builder_.write(variable, identity(Op::Add, DType::Float32));
+                    }
+                  });
+    sweep_remainder(axis, tile, inner);
+  }
+
+  // The factors of a float sum's terms, if they are a product that is computed here.
+  const Node* fused_product() const {
+    const Value& terms = nest_.reduction->operands[0];
+    const bool fuses = nest_.reduction->attributes.combiner == Op::Add && terms.op() == Op::Mul &&
+                       is_float(terms.dtype()) && !context_.places.contains(terms);
+    return fuses ? terms.node.get() : nullptr;
+  }
+
+  // The points of each accumulator are next to each other in `tile`.
+  void accumulate(const Tile& tile, const std::vector<Accumulator>& accumulators) {
+    const size_t terms_each = tile.size() / accumulators.size();
+    const DType dtype = nest_.reduction->type().dtype;
+    for (size_t k = 0; k < tile.size(); ++k) {
+      const Point& point = tile[k];
+      Evaluator evaluator = evaluator_at(point);
+      const std::vector<Reg>& partial = accumulators[k / terms_each].partial;
+      const Reg variable = partial[k % terms_each % partial.size()];
+      const Reg before = builder_.read(variable);
+      Reg after;
+      if (const Node* product = fused_product()) {
+        const Reg left = evaluator.evaluate(product->operands[0], point.indices);
+        after =
+            builder_.apply(Op::MulAdd, {left, evaluator.evaluate(product->operands[1], point.indices), before}, dtype);
+      } else {
+        const Reg term = evaluator.evaluate(nest_.reduction->operands[0], point.indices);
+        after = builder_.apply(nest_.reduction->attributes.combiner, before, term);
+      }
+      if (schedule_.reduces_lanes() && point.active < schedule_.lanes) {
+        const Reg lane = builder_.value_of({.per_lane = 1}, schedule_.lanes);
+        const Reg counts = builder_.apply(Op::Lt, {lane, builder_.constant(point.active)}, DType::Bool);
+        after = builder_.apply(Op::Select, {counts, after, before}, dtype);
+      }
+      if (schedule_.reduces_lanes() && point.mask != kNone) {
+        after = builder_.apply(Op::Select, {point.mask, after, before}, dtype);
+      }
+      builder_.write(variable, after);
+    }
+  }
+
+  const Nest& nest_;
+  KernelContext context_;
+  KernelBuilder& builder_;
+  const Shape extents_;
+  Schedule schedule_;
+  std::optional<Axis> running_axis_;
+  int64_t shards_ = 1;
+};
+
+}  // namespace
+
+std::pair<Kernel, std::vector<BufferId>> build_kernel(const Nest& nest, const ValueMap<Place>& places,
+                                                      const Target& target) {
+  return NestWriter(nest, places).write(choose_schedule(NestWriter(nest, places).access_pattern(), target));
+}
+
+}  // namespace tx::kernel

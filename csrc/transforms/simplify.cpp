@@ -1,0 +1,284 @@
+#include <algorithm>
+
+#include "ir/rewriter.h"
+#include "ir/structure.h"
+#include "ir/type_rules.h"
+#include "transforms/passes.h"
+
+namespace tx {
+namespace {
+
+bool equals(const Value& value, double number) {
+  return !is_opaque(value.dtype()) && uniform_constant(value) == bits_of(number, value.dtype());
+}
+
+bool is_splat(const Value& value) { return value.op() == Op::Broadcast && value.operand(0).shape().empty(); }
+
+Ints pick(const Ints& values, const Ints& positions) {
+  Ints picked;
+  for (const int64_t position : positions) picked.push_back(values[position]);
+  return picked;
+}
+
+class Simplifier : public Rewriter {
+ public:
+  explicit Simplifier(const Computation& computation) : uses_(count_uses(computation.body)) {}
+
+ private:
+  Value rewrite(const Node& node, Values operands) override {
+    return make(node.op, std::move(operands), node.attributes);
+  }
+
+  Values rewrite_effect(const Node& node, Values operands) override {
+    // A check that has passed once in this scope passes again.
+    if (node.op == Op::Check && (equals(operands[0], 1) || !known_[key_of(Op::Check, {operands[0]}, {})].empty())) {
+      return {};
+    }
+    if (node.op == Op::Check) remember(key_of(Op::Check, {operands[0]}, {}), operands[0]);
+    return Rewriter::rewrite_effect(node, std::move(operands));
+  }
+
+  Values rewrite_loop(const Node& node) override {
+    const Values& next = node.regions[1].results;
+    Values initial, arguments, kept_next, results;
+    std::vector<size_t> kept;
+    for (size_t k = 0; k < next.size(); ++k) {
+      results.push_back(replacement(node.operands[k]));
+      if (next[k] == node.arguments[k] || is_unused(node, k)) {
+        replacements_[node.arguments[k]] = results.back();
+        continue;
+      }
+      kept.push_back(k);
+      initial.push_back(results.back());
+      arguments.push_back(replacements_[node.arguments[k]] = builder_.argument(node.types[k], builder_.depth()));
+      kept_next.push_back(next[k]);
+    }
+    Region cond = rewrite_scope(node, node.regions[0], node.regions[0].results);
+    Region body = rewrite_scope(node, node.regions[1], kept_next);
+    const NodePtr loop = builder_.loop(initial, arguments, std::move(cond), std::move(body));
+    for (int k = 0; k < std::ssize(kept); ++k) results[kept[k]] = {loop, k};
+    return results;
+  }
+
+  Values rewrite_cond(const Node& node) override {
+    const Value predicate = replacement(node.operands[0]);
+    if (const auto known = uniform_constant(predicate)) {
+      const Region& taken = node.regions[*known ? 0 : 1];
+      rewrite_nodes(taken);
+      return replacements(taken.results);
+    }
+    Region on_true = rewrite_scope(node, node.regions[0], node.regions[0].results);
+    Region on_false = rewrite_scope(node, node.regions[1], node.regions[1].results);
+    return results_of(builder_.cond(predicate, std::move(on_true), std::move(on_false)));
+  }
+
+  bool is_unused(const Node& loop, size_t carry) const {
+    // A pointer that owns nothing is enough to look the result up.
+    const Value result{NodePtr(NodePtr(), &loop), static_cast<int>(carry)};
+    return !uses_.contains(result) && !uses_.contains(loop.arguments[carry]);
+  }
+
+  // What a region defines is forgotten when it ends.
+  Region rewrite_scope(const Node& owner, const Region& region, const Values& results) {
+    const size_t before = learned_.size();
+    Region rewritten = rewrite_region(owner, region, results);
+    for (; learned_.size() > before; learned_.pop_back()) known_.erase(learned_.back());
+    return rewritten;
+  }
+
+  static std::string key_of(Op op, const Values& operands, const Attributes& attributes) {
+    std::string key;
+    append_number(key, static_cast<int>(op));
+    append_attributes(key, attributes);
+    for (const Value& operand : operands) {
+      append_number(key, static_cast<int64_t>(operand.node->stamp));
+      append_number(key, operand.index);
+    }
+    return key;
+  }
+
+  void remember(const std::string& key, const Value& value) {
+    known_[key] = {value};
+    learned_.push_back(key);
+  }
+
+  Value make(Op op, Values operands, Attributes attributes = {}) {
+    const std::string key = key_of(op, operands, attributes);
+    if (const Values& known = known_[key]; !known.empty()) return known[0];
+    Value value = builder_.emit(op, std::move(operands), std::move(attributes));
+    if (std::optional<Value> simpler = fold(*value.node)) value = *simpler;
+    remember(key, value);
+    return value;
+  }
+
+  Value splat(const Value& scalar, const Shape& shape) { return make(Op::Broadcast, {scalar}, {.shape = shape}); }
+
+  Value filled(Bits bits, const Type& type) {
+    return splat(make(Op::Constant, {}, {.dtype = type.dtype, .number = bits}), type.shape);
+  }
+
+  std::optional<Value> fold(const Node& node) {
+    if (node.operands.empty()) return std::nullopt;
+    const Value& source = node.operands[0];
+    if (node.type().elements() == 0) {
+      return node.op == Op::Broadcast && source.op() == Op::Constant ? std::nullopt
+                                                                     : std::optional(filled(0, node.type()));
+    }
+    // A product can take a transposed operand as it lies, so widening one need not move its elements.
+    if (node.op == Op::Convert && is_opaque(source.dtype()) && source.op() == Op::Transpose) {
+      return make(Op::Transpose, {make(Op::Convert, {source.operand(0)}, node.attributes)}, source.node->attributes);
+    }
+    if (is_elementwise(node.op)) {
+      if (std::optional<Value> same = fold_identity(node)) return same;
+      return compute_before_broadcast(node);
+    }
+    if (node.op == Op::Window) return merge_windows(node);
+    if (kind_of(node.op) == OpKind::View && is_splat(source)) return splat(source.operand(0), node.type().shape);
+    return fold_movement(node, source);
+  }
+
+  // Neither x + 0 nor x * 0 is here for floats: they matter to -0, NaN and infinities.
+  static std::optional<Value> fold_identity(const Node& node) {
+    const Values& operands = node.operands;
+    const bool exact = is_integer(node.type().dtype);
+    switch (node.op) {
+      case Op::Add:
+        if (exact && equals(operands[0], 0)) return operands[1];
+        if (exact && equals(operands[1], 0)) return operands[0];
+        break;
+      case Op::Sub:
+        if (equals(operands[1], 0)) return operands[0];
+        break;
+      case Op::Mul:
+        if (equals(operands[0], 1)) return operands[1];
+        [[fallthrough]];
+      case Op::Div:
+        if (equals(operands[1], 1)) return operands[0];
+        break;
+      case Op::Select:
+        if (const auto mask = uniform_constant(operands[0])) return operands[*mask ? 1 : 2];
+        break;
+      case Op::Convert:
+      case Op::Bitcast:
+        if (operands[0].type() == node.type()) return operands[0];
+        break;
+      default: break;
+    }
+    return std::nullopt;
+  }
+
+  // Where every operand repeats along a dimension, the op need not run along it.
+  std::optional<Value> compute_before_broadcast(const Node& node) {
+    Ints varying;
+    for (const Value& operand : node.operands) {
+      if (operand.op() != Op::Broadcast) return std::nullopt;
+      for (const int64_t dim : operand.node->attributes.dims) {
+        if (!contains(varying, dim)) varying.push_back(dim);
+      }
+    }
+    if (std::ssize(varying) == node.type().rank()) return std::nullopt;
+    std::ranges::sort(varying);
+    Values smaller;
+    for (const Value& operand : node.operands) {
+      Ints dims;
+      for (const int64_t dim : operand.node->attributes.dims) {
+        dims.push_back(std::ranges::find(varying, dim) - varying.begin());
+      }
+      smaller.push_back(
+          make(Op::Broadcast, {operand.operand(0)}, {.shape = pick(node.type().shape, varying), .dims = dims}));
+    }
+    return make(Op::Broadcast, {make(node.op, smaller, node.attributes)},
+                {.shape = node.type().shape, .dims = varying});
+  }
+
+  std::optional<Value> fold_movement(const Node& node, const Value& source) {
+    const Attributes& attributes = node.attributes;
+    const Attributes& inner = source.node->attributes;
+    const Shape& shape = node.type().shape;
+    const bool same_shape = source.shape() == shape;
+    switch (node.op) {
+      case Op::Broadcast:
+        if (same_shape) return source;
+        if (source.op() != Op::Broadcast) break;
+        return make(Op::Broadcast, {source.operand(0)}, {.shape = shape, .dims = pick(attributes.dims, inner.dims)});
+      case Op::Reshape:
+        if (same_shape) return source;
+        if (source.op() != Op::Reshape) break;
+        return make(Op::Reshape, {source.operand(0)}, attributes);
+      case Op::Transpose:
+        if (std::ranges::is_sorted(attributes.dims)) return source;
+        if (source.op() != Op::Transpose) break;
+        return make(Op::Transpose, {source.operand(0)}, {.dims = pick(inner.dims, attributes.dims)});
+      case Op::Slice:
+        if (same_shape) return source;
+        if (source.op() != Op::Concat) break;
+        return slice_of_one_part(node, *source.node);
+      case Op::DynamicSlice:
+        if (same_shape) return source;
+        break;
+      case Op::Pad:
+        if (same_shape) return source;
+        if (source.type().elements() != 0) break;
+        return splat(node.operands[1], shape);
+      case Op::Concat:
+        for (const Value& part : node.operands) {
+          if (part.shape() == shape) return part;
+        }
+        break;
+      case Op::Reduce:
+        if (source.type().elements() == 0) return filled(identity_of(attributes.combiner, source.dtype()), node.type());
+        if (source.type().elements() != node.type().elements()) break;
+        return make(Op::Reshape, {source}, {.shape = shape});
+      case Op::Dot:
+        if (source.type().elements() != 0) break;
+        return filled(0, node.type());
+      case Op::UpdateSlice:
+        if (node.operands[1].shape() == shape) return node.operands[1];
+        [[fallthrough]];
+      case Op::UpdateWindow:
+      case Op::Scatter:
+        if (node.operands[1].type().elements() == 0) return source;
+        break;
+      default: break;
+    }
+    return std::nullopt;
+  }
+
+  // A window that only gives another fill to the one beneath it.
+  std::optional<Value> merge_windows(const Node& outer) {
+    const Node& inner = *outer.operands[0].node;
+    const size_t count = outer.attributes.dims.size();
+    if (inner.op != Op::Window || inner.attributes.dims != outer.attributes.dims || inner.type() != outer.type()) {
+      return std::nullopt;
+    }
+    for (size_t k = 2; k < 2 + count; ++k) {
+      if (!equals(outer.operands[k], 0) || outer.operands[k + count] != inner.operands[k + count]) return std::nullopt;
+    }
+    Values operands = inner.operands;
+    operands[1] = outer.operands[1];
+    return make(Op::Window, std::move(operands), inner.attributes);
+  }
+
+  std::optional<Value> slice_of_one_part(const Node& slice, const Node& concat) {
+    const int64_t dim = concat.attributes.dims[0];
+    Attributes within = slice.attributes;
+    const int64_t span = (within.shape[dim] - 1) * within.steps[dim] + 1;
+    for (const Value& part : concat.operands) {
+      if (within.starts[dim] >= 0 && within.starts[dim] + span <= part.shape()[dim]) {
+        return make(Op::Slice, {part}, within);
+      }
+      within.starts[dim] -= part.shape()[dim];
+    }
+    return std::nullopt;
+  }
+
+  const ValueMap<int> uses_;
+  std::unordered_map<std::string, Values> known_;  // empty where nothing is known
+  std::vector<std::string> learned_;
+};
+
+}  // namespace
+
+Computation simplify(const Computation& computation) { return Simplifier(computation).run(computation); }
+
+}  // namespace tx
