@@ -1,19 +1,44 @@
 """Compile PyTorch loops to one native program."""
 
-from torch_ext import _supported  # noqa: F401 (first, as the others would fail on an old torch)
+import typing as _typing
 
-# isort: split
-from torch_ext import debug, kernel, layout, metrics, planner, sharding
-from torch_ext._compile import compile
-from torch_ext._composites import linear_algebra as _linear_algebra  # noqa: F401 (it registers lowerings)
-from torch_ext._composites.api import composite
-from torch_ext._composites.registry import register_lowering
-from torch_ext._control.api import cond, fori_loop, scan, while_loop
-from torch_ext._device.api import device, scalar, sync
-from torch_ext._errors import Error
-from torch_ext._lowering_context import LoweringContext, lower
-from torch_ext._options import options
-from torch_ext._record import foreach as _foreach  # noqa: F401 (it registers its handlers)
+# Each name is imported at its first use, so that what needs no torch, such as the planner, starts at once.
+if _typing.TYPE_CHECKING:
+    from torch_ext import debug, kernel, layout, metrics, planner, sharding
+    from torch_ext._base.errors import Error
+    from torch_ext._base.options import options
+    from torch_ext._frontend.api import (
+        LoweringContext,
+        compile,
+        composite,
+        cond,
+        device,
+        fori_loop,
+        lower,
+        register_lowering,
+        scalar,
+        scan,
+        sync,
+        while_loop,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import importlib
+
+        if name in _MODULES:
+            return importlib.import_module(f"torch_ext.{name}")
+        home = importlib.import_module(f"torch_ext.{_WITHOUT_TORCH.get(name, '_frontend.api')}")
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+_MODULES = ("debug", "kernel", "layout", "metrics", "planner", "sharding")
+_WITHOUT_TORCH = {"Error": "_base.errors", "options": "_base.options"}
 
 __all__ = [
     "Error",

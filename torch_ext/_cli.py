@@ -1,43 +1,17 @@
 """The `torch-ext` command."""
 
 import argparse
-import importlib
-import inspect
-import itertools
 import os
 import sys
-import textwrap
 from collections.abc import Sequence
 
-from torch_ext._composites.registry import Definition, registry
 from torch_ext._planner import command as plan_command
 
 
-def _describe(definition: Definition) -> str:
-    parameters = inspect.signature(definition.body).parameters.values()
-    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
-    heading = (
-        f"  {definition.name}{bare}  version {definition.version}" + ", has a side effect" * definition.side_effect
-    )
-    return f"{heading}\n{textwrap.indent(definition.meaning or '(no meaning is stated)', ' ' * 6)}"
-
-
 def _list_ops(arguments: argparse.Namespace) -> int:
-    sys.path.insert(0, os.getcwd())
-    for module in arguments.imports:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            print(f"torch-ext: cannot import {module}: {error}", file=sys.stderr)
-            return 2
-    definitions = [definition for _, definition in sorted(registry.definitions.items())]
-    shown = [definition for definition in definitions if arguments.namespace in (None, definition.namespace)]
-    if not shown:
-        print(f"torch-ext: no op is in the namespace {arguments.namespace}. Is an --import missing?", file=sys.stderr)
-        return 1
-    for namespace, members in itertools.groupby(shown, key=lambda definition: definition.namespace):
-        print("\n".join([namespace, *map(_describe, members)]))
-    return 0
+    from torch_ext._frontend.list_ops import list_ops  # it loads torch, which `plan` does without
+
+    return list_ops(arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from torch_ext._base.errors import ArgumentError
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import OpRecording
-from torch_ext._errors import ArgumentError
-from torch_ext._graph.sources import geometry_of, shardings
-from torch_ext._record.memory import Sharding
-from torch_ext._record.recording import Recording, active
-from torch_ext._record.tensor import RecordedTensor
+from torch_ext._ir.sources import geometry_of, shardings
+from torch_ext._storage.cells import Sharding
+from torch_ext._storage.tensor import RecordedTensor
+from torch_ext._tracing.recording import Recording, active
 
 
 @dataclasses.dataclass(frozen=True)

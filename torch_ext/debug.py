@@ -1,5 +1,5 @@
 """Looking inside compiled code."""
 
-from torch_ext._composites.printing import print
+from torch_ext._frontend.api import print
 
 __all__ = ["print"]

@@ -1,5 +1,5 @@
 """Says how tensors are divided over devices. XLA's partitioner does the rest."""
 
-from torch_ext._sharding import Mesh, mark_sharding
+from torch_ext._frontend.api import Mesh, mark_sharding
 
 __all__ = ["Mesh", "mark_sharding"]

@@ -11,8 +11,8 @@ from oracle import Python, assert_agrees, assert_same
 import torch_ext as tx
 from fuzzing.exact_programs import NAMES, NoLayouts, exact_program
 from fuzzing.smooth_programs import random_program
-from torch_ext._errors import AliasError
-from torch_ext._options import overridden
+from torch_ext._base.errors import AliasError
+from torch_ext._base.options import overridden
 
 
 def _settings(seed, with_xla):

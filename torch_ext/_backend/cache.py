@@ -4,13 +4,14 @@ import collections
 import threading
 import time
 
-from torch_ext import _C, _events
+from torch_ext import _C
 from torch_ext._backend import reasons
 from torch_ext._backend.native import NativeProgram, native_program
 from torch_ext._backend.xla_backend import XlaProgram
-from torch_ext._errors import line_text, user_line
-from torch_ext._locks import fork_safe
-from torch_ext._options import current_options, local_capacity
+from torch_ext._base import counters
+from torch_ext._base.errors import line_text, user_line
+from torch_ext._base.locks import fork_safe
+from torch_ext._base.options import current_options, local_capacity
 
 MAX_PROGRAMS = 512
 
@@ -44,8 +45,8 @@ def program_for(context: _C.LoweringContext, what: str) -> Program:
     program = native_program(computation, repr(key[1:]).encode() + structure) if is_native else XlaProgram(computation)
     site = f"{what} at {line_text(user_line())}"
     reason = f"{site}: {reasons.explain(site, computation)}"
-    _events.count("compiles", reason)
-    _events.debug(f"compiled {reason}, in {1e3 * (time.perf_counter() - start):.0f} ms")
+    counters.count("compiles", reason)
+    counters.debug(f"compiled {reason}, in {1e3 * (time.perf_counter() - start):.0f} ms")
     with _lock:
         _programs[key] = program
         if adapts:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from torch_ext import _C
-from torch_ext._errors import ArgumentError
-from torch_ext._locks import lock_that_delays_fork
-from torch_ext._supported import require_version
+from torch_ext._base.errors import ArgumentError
+from torch_ext._base.locks import lock_that_delays_fork
+from torch_ext._base.versions import require_version
 
 _LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3")
 # A linker keeps some 9 KB for each library that it ever made, until it is freed itself.
@@ -21,7 +21,10 @@ _lock = lock_that_delays_fork()
 
 class Jit:
     def __init__(self, cpu: str | None = None) -> None:
-        """`cpu` holds the code to one of the x86-64 levels, such as "x86-64-v3", instead of this machine's."""
+        """Sets LLVM up for a CPU.
+
+        `cpu` holds the code to one of the x86-64 levels, such as "x86-64-v3", instead of this machine's.
+        """
         # Loading LLVM takes a while, and only compiling needs it.
         import llvmlite
 
@@ -66,14 +69,14 @@ class Jit:
 
     @functools.cached_property
     def identity(self) -> bytes:
-        """A digest of all that turns a graph into machine code: this build of torch_ext, LLVM and the CPU."""
+        """Returns a digest of all that turns a graph into machine code: this build of torch_ext, LLVM and the CPU."""
         digest = hashlib.sha256(repr((self._description, torch.__version__)).encode())
         for path in (_C.__file__, __file__):
             digest.update(Path(path).read_bytes())
         return digest.digest()
 
     def compile(self, llvm_ir: str) -> bytes:
-        """An object file."""
+        """Compiles the module to an object file."""
         llvm = self._llvm
         # A context keeps every constant and type that it has seen.
         with _lock, llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
@@ -85,7 +88,7 @@ class Jit:
             return bytes(self._machine.emit_object(module))
 
     def link(self, object_file: bytes) -> Any:
-        """A library whose `["run"]` is the entry's address. Its code is freed with it."""
+        """Returns a library whose `["run"]` is the entry's address. Its code is freed with it."""
         with _lock:
             if self._links % _LINKS_PER_LINKER == 0:
                 self._linker = self._llvm.create_lljit_compiler(self._new_machine(), use_jit_link=True)

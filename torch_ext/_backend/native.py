@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_ext import _C, _events
+from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._backend import disk_cache, jit
 from torch_ext._backend.guards import run_guarded
-from torch_ext._errors import AllocationError, LoopAllocationWarning, line_text
-from torch_ext._graph.array import Array
-from torch_ext._graph.sources import strided_copy
-from torch_ext._layout.errors import CapacityError
-from torch_ext._options import current_options, local_capacity
+from torch_ext._base import counters
+from torch_ext._base.errors import AllocationError, CapacityError, LoopAllocationWarning, line_text
+from torch_ext._base.options import current_options, local_capacity
+from torch_ext._ir.array import Array
+from torch_ext._ir.sources import strided_copy
 
 _SIZE_BYTES = 8
 _MAX_MODEL_BYTES = 4096
@@ -48,9 +48,9 @@ def _place(buffer: _C.VaryingBuffer) -> _C.nest.LoopAllocations:
 
 def to_kernels(computation: _C.Computation) -> _C.Program:
     def log(stage: str, text: str) -> None:
-        _events.debug(f"after {stage}:\n{text}")
+        counters.debug(f"after {stage}:\n{text}")
 
-    is_verbose = _events.debug_level() >= 2
+    is_verbose = counters.debug_level() >= 2
     if is_verbose:
         log("lowering", computation.text())
     target = jit.host_jit().target.with_options(local_capacity(), current_options().checks_memory)
@@ -64,20 +64,20 @@ def to_kernels(computation: _C.Computation) -> _C.Program:
 
 
 def _compile(computation: _C.Computation) -> bytes:
-    """The arena's size, then the object file."""
+    """Returns the arena's size, then the object file."""
     program = to_kernels(computation)
     return program.arena_bytes.to_bytes(_SIZE_BYTES) + jit.host_jit().compile(program.llvm_ir(jit.host_jit().target))
 
 
 def native_program(computation: _C.Computation, key: bytes) -> NativeProgram:
-    """`key` tells it from all other programs, on disk too."""
+    """Compiles the computation, or loads it from disk. `key` tells it from all other programs."""
     # Compiling itself warns of a kept buffer, and prints the passes.
-    if disk_cache.is_enabled() and current_options().loop_allocations == "relax" and _events.debug_level() < 2:
+    if disk_cache.is_enabled() and current_options().loop_allocations == "relax" and counters.debug_level() < 2:
         digest = hashlib.sha256(jit.host_jit().identity + key).digest()
         if (compiled := disk_cache.read(digest)) is None:
             disk_cache.write(digest, compiled := _compile(computation))
         else:
-            _events.debug("found the next program on disk")
+            counters.debug("found the next program on disk")
     else:
         compiled = _compile(computation)
     library = jit.host_jit().link(compiled[_SIZE_BYTES:])
@@ -102,7 +102,7 @@ class NativeLaunch:
         self._allocators = list(map(_allocator_for, outputs))
 
     def run(self, inputs: list[torch.Tensor], addresses: list[int], handlers: list[Any]) -> list[torch.Tensor]:
-        """The outputs. Written inputs change in place."""
+        """Returns the outputs. Written inputs change in place."""
         for k, tensor in enumerate(inputs):
             if tensor.is_conj() or tensor.is_neg():
                 inputs[k] = strided_copy(tensor)

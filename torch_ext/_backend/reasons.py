@@ -6,7 +6,7 @@ import re
 import threading
 
 from torch_ext import _C
-from torch_ext._locks import fork_safe
+from torch_ext._base.locks import fork_safe
 
 _MAX_SITES = 64
 _lock = fork_safe(threading.Lock())

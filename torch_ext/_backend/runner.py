@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from torch_ext import _C, _events
+from torch_ext import _C
 from torch_ext._backend import xla
 from torch_ext._backend.cache import program_for
 from torch_ext._backend.native import NativeLaunch, NativeProgram
 from torch_ext._backend.xla_backend import XlaLaunch
-from torch_ext._errors import ArgumentError
-from torch_ext._graph.array import Array
-from torch_ext._graph.overlaps import refuse_clashes
-from torch_ext._graph.sources import Lifted, Source
+from torch_ext._base import counters
+from torch_ext._base.errors import ArgumentError
+from torch_ext._ir.array import Array
+from torch_ext._ir.overlaps import refuse_clashes
+from torch_ext._ir.sources import Lifted, Source
 
 
 class Runner:
@@ -50,7 +51,7 @@ class Runner:
         addresses = list(map(torch.Tensor.data_ptr, inputs))
         if 0 in addresses and any(tensor.numel() and not tensor.data_ptr() for tensor in inputs):
             raise ArgumentError.at("A tensor's storage has been freed")
-        _events.count("executions", self.reason)
+        counters.count("executions", self.reason)
         try:
             if isinstance(self._launch, NativeLaunch):
                 return self._launch.run(inputs, addresses, self.handlers)
@@ -60,7 +61,7 @@ class Runner:
                 torch.autograd.graph.increment_version(inputs[k])
 
     def without_prints(self) -> "Runner":
-        """For a run that only repeats an earlier one."""
+        """Returns a copy that skips side effects, for a run that only repeats an earlier one."""
         quiet = copy.copy(self)
         quiet.handlers = [x if getattr(x, "is_fallback", True) else lambda _: None for x in self.handlers]
         return quiet
@@ -72,8 +73,8 @@ class Runner:
         return [xla.to_tensor(result, dtype) for result, dtype in zip(results, self._dtypes, strict=False)]
 
     def run_leaving_results_on_xla(self) -> list[xla.Array]:
-        """For a graph of the device, which has no arguments and writes nothing."""
+        """Runs a graph of the device, which has no arguments and writes nothing, and returns XLA's arrays."""
         assert isinstance(self._launch, XlaLaunch)
-        _events.count("executions", self.reason)
+        counters.count("executions", self.reason)
         inputs = [None if isinstance(source, Lifted) else source.fetch(()) for source in self.sources]
         return self._launch.run(self.sources, inputs, self.handlers)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from torch_ext import _C
-from torch_ext._errors import ArgumentError, MissingExtraError
+from torch_ext._base.errors import ArgumentError, MissingExtraError
 
 Array = Any  # jax's
 
@@ -85,13 +85,16 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """Row-major, and sharing memory with the tensor if that is too. Through bytes, as NumPy lacks some dtypes."""
+    """Returns a row-major array, which shares memory with a row-major tensor.
+
+    It goes through bytes, as NumPy lacks some dtypes.
+    """
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
 
 
 def to_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    """In memory of its own."""
+    """Copies the array into a new tensor."""
     tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
     to_numpy(tensor)[...] = np.asarray(array)
     return tensor
@@ -142,11 +145,11 @@ class Executable:
         return bool(array.sharding == self._placements.get(position, self._placement))
 
     def can_place(self, position: int, array: Array) -> bool:
-        """Whether `place` can do without the host: the array is there already, or is whole on one device."""
+        """Returns whether `place` can do without the host: the array is there already, or is whole on one device."""
         return self.is_in_place(position, array) or len(array.sharding.device_set) == 1
 
     def place(self, position: int, value: np.ndarray | Array) -> Array:
-        """The value where parameter `position` wants it. Every process holds all of it."""
+        """Puts the value on the devices of parameter `position`. Every process holds all of it."""
         jax, placement = _jax(), self._placements.get(position, self._placement)
         is_on_host = isinstance(value, np.ndarray)
         if is_on_host and not self._is_sharded:

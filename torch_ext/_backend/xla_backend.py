@@ -13,9 +13,9 @@ import torch
 
 from torch_ext import _C
 from torch_ext._backend import xla
-from torch_ext._errors import UnsupportedError
-from torch_ext._graph.dtypes import DTYPES
-from torch_ext._graph.sources import Lifted, Source, as_parameter
+from torch_ext._base.errors import UnsupportedError
+from torch_ext._ir.dtypes import DTYPES
+from torch_ext._ir.sources import Lifted, Source, as_parameter
 
 _CALL_FAILED = -1
 # Counted loops with more work than this, which is some seconds, are worth a second compile that hears Ctrl-C.
@@ -73,7 +73,7 @@ def _helper() -> concurrent.futures.Executor:
 
 
 def _interruptibly(execute: Callable[[], list[xla.Array]], run: _Run) -> list[xla.Array]:
-    """Only the main thread hears of Ctrl-C, and only while it is not inside XLA."""
+    """Runs XLA so that Ctrl-C is heard. Only the main thread hears of Ctrl-C, and only while it is not inside XLA."""
     if threading.current_thread() is not threading.main_thread():
         return execute()
     future = _helper().submit(execute)
@@ -111,7 +111,7 @@ class XlaProgram:
         return _Compiled(self._modules.for_long_runs)
 
     def form_for(self, bounds: Mapping[int, float]) -> _Compiled:
-        """`bounds` has the value of each of `bound_ids`."""
+        """Chooses the module to run, given the value of each of `bound_ids`."""
         for work, factors in self._counted:
             if math.prod((max(abs(float(bounds[k])) for k in ids) for ids in factors), start=work) > _LONG_WORK:
                 return self._for_long_runs
@@ -152,7 +152,7 @@ class XlaLaunch:
     def run(
         self, sources: Sequence[Source], tensors: Sequence[torch.Tensor | None], handlers: Sequence[Any]
     ) -> list[xla.Array]:
-        """The outputs, then the final values of the written parameters."""
+        """Returns the outputs, then the final values of the written parameters."""
         arguments = list(self._arguments)
         for position, source, tensor in zip(self._open, sources, tensors, strict=True):
             arguments[position] = self._place(position, source, tensor)

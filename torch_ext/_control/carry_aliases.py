@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_ext._errors import AliasError
-from torch_ext._record.memory import Cell, Scope, View
+from torch_ext._base.errors import AliasError
+from torch_ext._storage.cells import Cell, Scope, View
 
 
 class CarriedTensor(NamedTuple):
@@ -27,7 +27,7 @@ def _refuse(written: str, other: str) -> Exception:
 
 
 def _aliased_pairs(carries: Sequence[CarriedTensor]) -> set[frozenset[Cell]]:
-    """The pairs of cells, each a carry's or an outer one, that are the same memory in some step."""
+    """Returns the pairs of cells, each a carry's or an outer one, that are the same memory in some step."""
     own = {carry.cell for carry in carries}
     starts = {carry.cell: carry.initial.cell for carry in carries if carry.initial}
     sources = {carry.cell: carry.returned.cell for carry in carries if carry.returned}
@@ -38,13 +38,13 @@ def _aliased_pairs(carries: Sequence[CarriedTensor]) -> set[frozenset[Cell]]:
         }
         pairs |= {frozenset((a, b)) for a, b in itertools.combinations(origins, 2) if origins[a] is origins[b]}
 
-    def heirs(cell: Cell) -> list[Cell]:
-        return [heir for heir, source in sources.items() if source is cell] + ([] if cell in own else [cell])
+    def successors(cell: Cell) -> list[Cell]:
+        return [successor for successor, source in sources.items() if source is cell] + ([] if cell in own else [cell])
 
     pending = list(pairs)
     while pending:
         first, second = pending.pop()
-        for pair in map(frozenset, itertools.product(heirs(first), heirs(second))):
+        for pair in map(frozenset, itertools.product(successors(first), successors(second))):
             if len(pair) == 2 and pair not in pairs:
                 pairs.add(pair)
                 pending.append(pair)
@@ -52,7 +52,7 @@ def _aliased_pairs(carries: Sequence[CarriedTensor]) -> set[frozenset[Cell]]:
 
 
 def refuse_visible_aliases(carries: Sequence[CarriedTensor], body: Scope, cond: Scope) -> None:
-    """Call it after both scopes have closed."""
+    """Raises if the body could see a write through another name. Call it after both scopes have closed."""
     if not body.first_writes:
         return
     names = {carry.cell: carry.path for carry in carries}
@@ -71,28 +71,31 @@ def refuse_visible_aliases(carries: Sequence[CarriedTensor], body: Scope, cond: 
                 raise _refuse(names.get(written, outer), names.get(other, outer))
 
 
-def written_lineages(carries: Sequence[CarriedTensor], body: Scope) -> list[tuple[list[int], bool]]:
-    """For each initial tensor that some step writes: the carries that hold it in steps 0, 1, ..., and whether
-    it then comes round to the first again instead of being dropped."""
+def written_alias_chains(carries: Sequence[CarriedTensor], body: Scope) -> list[tuple[list[int], bool]]:
+    """Traces each initial tensor that some step writes through the carries.
+
+    Each result has the carries that hold it in steps 0, 1, ..., and whether it then returns to the first.
+    """
     if not any(carry.cell in body.first_writes for carry in carries):
         return []
-    heirs = [
-        [k for k, heir in enumerate(carries) if heir.returned and heir.returned.cell is carry.cell] for carry in carries
+    successors = [
+        [k for k, successor in enumerate(carries) if successor.returned and successor.returned.cell is carry.cell]
+        for carry in carries
     ]
-    lineages = []
+    alias_chains = []
     for first, carry in enumerate(carries):
         family = [first]
         for member in family:
-            family += [heir for heir in heirs[member] if heir != first]
+            family += [successor for successor in successors[member] if successor != first]
         written = [k for k in family if carries[k].cell in body.first_writes]
         if not written or carry.initial is None:
             continue
-        is_cycle = first in heirs[family[-1]]
+        is_cycle = first in successors[family[-1]]
         if not is_cycle:
             del family[family.index(written[-1]) + 1 :]
         for member in family if is_cycle else family[:-1]:
-            returned = carries[heirs[member][0]].returned if heirs[member] else None
-            if len(heirs[member]) != 1 or returned is None or not returned.is_whole:
+            returned = carries[successors[member][0]].returned if successors[member] else None
+            if len(successors[member]) != 1 or returned is None or not returned.is_whole:
                 raise _refuse(carries[written[0]].path, f"another view of {carry.path}")
-        lineages.append((family, is_cycle))
-    return lineages
+        alias_chains.append((family, is_cycle))
+    return alias_chains

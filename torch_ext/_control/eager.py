@@ -7,8 +7,8 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._control.loop_forms import scan_length, scan_pair
-from torch_ext._graph.dtypes import NUMBER_DTYPES
-from torch_ext._record.number import as_python_number
+from torch_ext._ir.dtypes import NUMBER_DTYPES
+from torch_ext._tracing.number import as_python_number
 
 Function = Callable[..., Any]
 
@@ -40,7 +40,10 @@ def cond(predicate: Any, on_true: Function, on_false: Function, operands: tuple[
 
 
 def scan(step: Function, carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
-    """There must be a row: without one, only recording the step can tell the types of its outputs."""
+    """Runs a scan as a Python loop.
+
+    There must be a row: without one, only recording the step can tell the types of its outputs.
+    """
     rows = range(scan_length(xs))
     ys = []
     for row in reversed(rows) if reverse else rows:

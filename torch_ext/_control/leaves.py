@@ -7,24 +7,25 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
-from torch_ext._errors import ArgumentError, CarryMismatchError
-from torch_ext._graph.array import Array, Shape, literal
-from torch_ext._graph.dtypes import COMPUTED, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
-from torch_ext._graph.fallback import call_aten
-from torch_ext._layout.aliases import layout_in
-from torch_ext._layout.description import Layout
-from torch_ext._layout.stored import stored_as
-from torch_ext._record.gradients import Edge, with_history
-from torch_ext._record.number import Number, as_python_number
-from torch_ext._record.recording import Recording
-from torch_ext._record.tensor import RecordedTensor
+from torch_ext._base.errors import ArgumentError, CarryMismatchError
+from torch_ext._ir.array import Array, Shape, literal
+from torch_ext._ir.dtypes import COMPUTED, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
+from torch_ext._ir.fallback import call_aten
+from torch_ext._ir.layout import Layout
+from torch_ext._ir.tiled import stored_as
+from torch_ext._storage.cells import CPU
+from torch_ext._storage.history import Edge, with_history
+from torch_ext._storage.layout_views import layout_in
+from torch_ext._storage.tensor import RecordedTensor
+from torch_ext._tracing.number import Number, as_python_number
+from torch_ext._tracing.recording import Recording
 
 
 class LeafType(NamedTuple):
     dtype: torch.dtype
     shape: Shape = ()
     is_number: bool = False
-    on_device: bool = False
+    device: torch.device = CPU
     layout: Layout | None = None
 
     @property
@@ -36,18 +37,16 @@ class LeafType(NamedTuple):
             f"a Python {python_type(self.dtype).__name__}"
             if self.is_number
             else type_text(self.dtype, self.shape)
-            + " on ext" * self.on_device
+            + f" on {self.device.type}" * (self.device != CPU)
             + f" in {self.layout}" * bool(self.layout)
         )
 
 
 def type_of(recording: Recording, leaf: Any, path: str) -> LeafType | None:
-    """None for a leaf that holds no data, and must stay as it is."""
+    """Returns the leaf's type, or None for a leaf that holds no data and must stay as it is."""
     if isinstance(leaf, torch.Tensor):
         view = recording.view_of(leaf)
-        return LeafType(
-            view.dtype, view.geometry.sizes, isinstance(leaf, Number), view.cell.is_on_device, layout_in(view)
-        )
+        return LeafType(view.dtype, view.geometry.sizes, isinstance(leaf, Number), view.cell.device, layout_in(view))
     number = as_python_number(leaf)
     if number is not None:
         return LeafType(NUMBER_DTYPES[type(number)], is_number=True)
@@ -60,7 +59,7 @@ def type_of(recording: Recording, leaf: Any, path: str) -> LeafType | None:
 
 
 def _fits(number: Any, dtype: torch.dtype) -> bool:
-    """Whether a tensor of this dtype keeps the meaning of a Python or recorded number."""
+    """Returns whether a tensor of this dtype keeps the meaning of a Python or recorded number."""
     if dtype.is_floating_point or dtype.is_complex:
         return type(number) is not int or float(number) == number
     if isinstance(number, Number):
@@ -70,7 +69,7 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
 
 
 def joined(first: LeafType, first_leaf: Any, second: LeafType, second_leaf: Any) -> LeafType | None:
-    """The type that holds both, or None. A number takes the type of a tensor."""
+    """Returns the type that holds both, or None. A number takes the type of a tensor."""
     if first.is_number and second.is_number:
         wider = max(first, second, key=lambda kind: kind_rank(kind.dtype))
         return wider if _fits(first_leaf, wider.dtype) and _fits(second_leaf, wider.dtype) else None
@@ -84,7 +83,7 @@ def joined(first: LeafType, first_leaf: Any, second: LeafType, second_leaf: Any)
     first, second = (kind._replace(layout=first.layout or second.layout) for kind in (first, second))
     # A 0-dim tensor on the CPU mixes with tensors on the device, and so may move there.
     return (
-        max(first, second, key=lambda kind: kind.on_device)
+        max(first, second, key=lambda kind: kind.device != CPU)
         if first == second or first[:2] == second[:2] == (first.dtype, ())
         else None
     )
@@ -108,13 +107,13 @@ def leaf_holding(
 ) -> torch.Tensor:
     if kind.is_number:
         return Number.holding(value)
-    view = recording.new_view(value, strides, on_device=kind.on_device)
+    view = recording.new_view(value, strides, device=kind.device)
     view.cell.layout = kind.layout
     return with_history(RecordedTensor.over(view), edge)
 
 
 def as_recorded_number(leaf: Any) -> Any:
-    """A Python number as a recorded one, and anything else as it is."""
+    """Returns a Python number as a recorded one, and anything else as it is."""
     number = as_python_number(leaf)
     return (
         leaf if number is None else Number.holding(literal(number, NUMBER_DTYPES[type(number)], _C.Origin.DEVICE_DATA))
@@ -137,7 +136,7 @@ def describe(tree: Any) -> str:
 
 
 def leaves_like(structure: private.TreeSpec, tree: Any) -> Sequence[Any] | None:
-    """The leaves of `tree` in the order of `structure`, whatever the order of its dicts. None if it differs."""
+    """Returns the leaves of `tree` in the order of `structure`, whatever the order of its dicts. None if it differs."""
     try:
         leaves: list[Any] = structure.flatten_up_to(tree)
     except ValueError:

@@ -7,27 +7,27 @@ another tensor is written, the declaration is corrected and the body is recorded
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._autograd.loop import CarriedGradient, LoopBackward, Stacked
+from torch_ext._autograd.tape import ForwardLoop
+from torch_ext._base.errors import StateError, user_line
 from torch_ext._control import leaves
-from torch_ext._control.carry_aliases import CarriedTensor, refuse_visible_aliases, written_lineages
-from torch_ext._control.foresight import Foresight
+from torch_ext._control.carry_aliases import CarriedTensor, refuse_visible_aliases, written_alias_chains
+from torch_ext._control.hints import LoopHints
 from torch_ext._control.leaves import LeafType
 from torch_ext._control.python_state import StateWatch
-from torch_ext._errors import StateError, user_line
-from torch_ext._gradient.functions import CarryReached
-from torch_ext._gradient.loop import Flow, LoopJunction, Stacked
-from torch_ext._gradient.tape import ForwardLoop
-from torch_ext._graph.array import Array, constant, literal, where, zeros
-from torch_ext._graph.strides import strides_after
-from torch_ext._record.gradients import Edge, Entry, Junction, Refusal, gradient_error
-from torch_ext._record.memory import Scope, View
-from torch_ext._record.number import Number
-from torch_ext._record.recording import Recording
+from torch_ext._ir.array import Array, constant, literal, where, zeros
+from torch_ext._ir.strides import strides_after
+from torch_ext._storage.cells import Scope, View
+from torch_ext._storage.history import AutogradNode, Edge, ErrorNode, InputNode, gradient_error
+from torch_ext._tracing.number import Number
+from torch_ext._tracing.recording import Recording
+from torch_ext._tracing.retrace import Retrace, record_until_stable
 
 # Each correction is one step along a chain of carries. Only a body that meets new tensors every time needs more.
 _SPARE_ATTEMPTS = 8
@@ -61,14 +61,11 @@ class LoopSpec(NamedTuple):
     body: Callable[[list[Array], Any, Appender], tuple[list[Array], Any]]
     steps: int | None = None  # if the program's structure fixes it
     index_name: str = "i"
+    on_cond_write: Callable[[], NoReturn] | None = None  # a cond region can only read
 
     @property
     def counter_names(self) -> list[str]:
         return [self.index_name] * len(self.counters)
-
-
-class CondWritesError(Exception):
-    """A cond region can only read."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -89,9 +86,9 @@ class _Step:
     given: list[Any]
     returned: Sequence[Any]
     appender: Appender
-    lineages: list[tuple[list[int], bool]]
+    alias_chains: list[tuple[list[int], bool]]
     exits: list[Edge | None]  # of `returned`
-    entries: dict[object, Entry]  # by slot, and by the id of an outer tensor whose history changes
+    entries: dict[object, InputNode]  # by slot, and by the id of an outer tensor whose history changes
     is_final: bool
 
 
@@ -107,44 +104,52 @@ class _LoopRecorder:
             _Slot(path, leaf, leaves.type_of(recording, leaf, path), recording.edge_of(leaf) is not None)
             for path, leaf in zip(paths, initial, strict=True)
         ]
-        self.foresight = Foresight.for_next_loop(recording)
-        self.written = [cell for cell in self.foresight.written if cell.scope.is_open]
-        self.foreseen = set(self.written)  # until a recording of the body shows whether they are written
+        self.hints = LoopHints.for_next_loop(recording)
+        self.written = [cell for cell in self.hints.written if cell.scope.is_open]
+        self.hinted = set(self.written)  # until a recording of the body shows whether they are written
         self.rewritten: dict[int, torch.Tensor] = {}  # the outer tensors whose history the body changes, by id
-        self.entries: dict[object, Entry] = {}
+        self.entries: dict[object, InputNode] = {}
         self.watch = StateWatch(f"{spec.name}'s body", spec.watched)
 
     def record(self) -> tuple[Appended, Any]:
-        for _ in range(2 * len(self.slots) + _SPARE_ATTEMPTS):
-            self._declare()
-            try:
-                step = self.watch.record(self._record_body, self._fingerprint_of)
-            except CarryReached as reached:
-                self._stop_carrying(reached)
-                continue
-            unwritten, self.foreseen = self.foreseen.difference(step.scope.first_writes), set()
-            self.written = [cell for cell in self.written if cell not in unwritten]
-            if unwritten or not step.is_final or not step.scope.histories.keys() <= self.rewritten.keys():
-                self._correct(step)
-                continue
-            self.foresight.written = self.written
-            cond, cond_scope = self.watch.record(
-                self._record_cond, lambda made: made[0].fingerprint(self._values(self.arguments))
+        def never_settles() -> Exception:
+            return StateError.at(
+                f"{self.spec.name}'s body writes to other tensors each time that it runs",
+                "Make those tensors before the loop, or inside the body with torch's own functions.",
             )
-            refuse_visible_aliases(self._carried_tensors(step.given, step.returned), step.scope, cond_scope)
-            return self._finish(step, cond, cond_scope)
-        raise StateError.at(
-            f"{self.spec.name}'s body writes to other tensors each time that it runs",
-            "Make those tensors before the loop, or inside the body with torch's own functions.",
-        )
 
-    def _stop_carrying(self, reached: CarryReached) -> None:
-        owner = next((key for key, entry in self.entries.items() if entry is reached.entry), None)
-        if owner is None:
-            raise reached
-        if not (isinstance(owner, _Slot) and _is_tensor(owner.initial)):
-            raise _earlier_steps_error(owner.path if isinstance(owner, _Slot) else "a tensor that the body writes")
-        owner.kind, owner.is_parameter = None, True
+        attempts = 2 * len(self.slots) + _SPARE_ATTEMPTS
+        return record_until_stable(self, self._attempt, attempts=attempts, failure=never_settles)
+
+    def _attempt(self) -> tuple[Appended, Any]:
+        self._declare()
+        step = self.watch.record(self._record_body, self._fingerprint_of)
+        unwritten, self.hinted = self.hinted.difference(step.scope.first_writes), set()
+        self.written = [cell for cell in self.written if cell not in unwritten]
+        if unwritten or not step.is_final or not step.scope.histories.keys() <= self.rewritten.keys():
+            self._correct(step)
+            raise Retrace(self)
+        self.hints.written = self.written
+        cond, cond_scope = self.watch.record(
+            self._record_cond, lambda made: made[0].fingerprint(self._values(self.arguments))
+        )
+        refuse_visible_aliases(self._carried_tensors(step.given, step.returned), step.scope, cond_scope)
+        for node in (*step.entries.values(), *self.entries.values()):
+            node.on_reached = None  # the autograd graph would keep this recorder, and its tensors, alive
+        return self._finish(step, cond, cond_scope)
+
+    def _input_node(self, slot: _Slot | None) -> InputNode:
+        """Returns the start of a step's history for a carry, or with None for an outer tensor that is written."""
+
+        def stop_carrying() -> NoReturn:
+            if slot is None or not _is_tensor(slot.initial):
+                raise _earlier_steps_error(slot.path if slot else "a tensor that the body writes")
+            slot.kind, slot.is_parameter = None, True
+            raise Retrace(self)
+
+        node = InputNode()
+        node.on_reached = stop_carrying
+        return node
 
     @staticmethod
     def _values(arrays: Sequence[Array]) -> list[_C.Value]:
@@ -164,7 +169,9 @@ class _LoopRecorder:
         """Binds the arguments in a new region. Returns the counters and the carry's leaves."""
         arguments = iter(self.arguments)
         counters = [next(arguments) for _ in self.spec.counters]
-        self.entries = {slot: Entry() for slot in self.slots if slot.kind is not None and slot.needs_grad}
+        self.entries = {
+            slot: self._input_node(slot) for slot in self.slots if slot.kind is not None and slot.needs_grad
+        }
         given = [
             slot.initial if slot.kind is None else self._leaf(slot, next(arguments), self.entries.get(slot), 0)
             for slot in self.slots
@@ -175,7 +182,7 @@ class _LoopRecorder:
             scope.bind(cell, next(arguments))
         return counters, given
 
-    def _leaf(self, slot: _Slot, value: Array, vertex: Junction | None, position: int) -> torch.Tensor:
+    def _leaf(self, slot: _Slot, value: Array, vertex: AutogradNode | None, position: int) -> torch.Tensor:
         assert slot.kind is not None
         like = [self.recording.view_of(slot.initial).geometry] if _is_tensor(slot.initial) else []
         edge = Edge(vertex, position) if vertex else None
@@ -190,7 +197,8 @@ class _LoopRecorder:
             predicate = self.spec.cond(counters, private.tree_unflatten(given, self.structure))
             cells = {self.recording.view_of(leaf).cell for leaf in given if _is_tensor(leaf)}
             if scope.outer_writes() or not cells.isdisjoint(scope.first_writes):
-                raise CondWritesError
+                assert self.spec.on_cond_write is not None
+                self.spec.on_cond_write()
             return [predicate]
 
         return self.recording.record_region(fill), scopes[0]
@@ -202,7 +210,7 @@ class _LoopRecorder:
         def fill(scope: Scope) -> list[Array]:
             counters, given = self._enter(scope)
             for key, base in self.rewritten.items():
-                self.entries[key] = Entry()
+                self.entries[key] = self._input_node(None)
                 self.recording.set_history(base, Edge(self.entries[key], 0))
             counters, carry = self.spec.body(counters, private.tree_unflatten(given, self.structure), appender)
             self.recording.builder.set_line(self.line)
@@ -216,11 +224,11 @@ class _LoopRecorder:
                 for leaf, kind in zip(returned, kinds, strict=True)
                 if kind is not None
             ]
-            lineages = self._follow_initial_tensors(scope, given, returned, appender) if is_final else []
-            parts.extend((scope, given, returned, appender, lineages, exits, self.entries, is_final))
+            alias_chains = self._follow_initial_tensors(scope, given, returned, appender) if is_final else []
+            parts.extend((scope, given, returned, appender, alias_chains, exits, self.entries, is_final))
             return [*counters, *results, *(cell.value for cell in self.written), *appender.next]
 
-        with self.foresight.in_body():
+        with self.hints.in_body():
             return _Step(self.recording.record_region(fill), *parts)
 
     def _flatten(self, carry: Any) -> Sequence[Any]:
@@ -266,13 +274,13 @@ class _LoopRecorder:
         return self.recording.view_of(first).is_same(self.recording.view_of(second))
 
     def _gains_grad(self, exits: Sequence[Edge | None]) -> list[_Slot]:
-        """The carries that need a gradient from step 1 on."""
+        """Returns the carries that need a gradient from step 1 on."""
         return [
             slot for slot, edge in zip(self.slots, exits, strict=True) if slot.kind and edge and not slot.needs_grad
         ]
 
     def _unchanged(self, scope: Scope, given: list[Any], returned: Sequence[Any]) -> list[_Slot]:
-        """In a body that writes, a tensor that is handed on as it is stays the caller's own tensor."""
+        """Returns the tensors that a writing body hands on unchanged. They stay the caller's own tensors."""
         if not scope.first_writes:
             return []
         return [
@@ -318,15 +326,15 @@ class _LoopRecorder:
     ) -> list[tuple[list[int], bool]]:
         """Adds a count of the steps, and a carry for each written initial tensor that the body drops."""
         carries = self._carried_tensors(given, returned)
-        lineages = written_lineages(carries, scope)
-        if not lineages:
+        alias_chains = written_alias_chains(carries, scope)
+        if not alias_chains:
             return []
         appender.add(constant(0, torch.int64).type, lambda: literal(0, torch.int64), lambda steps: steps + 1)
         steps = appender.arguments[-1]
-        for family, is_cycle in lineages:
+        for family, is_cycle in alias_chains:
             if not is_cycle:
                 self._keep_after_step(carries[family[-1]].cell.value, steps.eq(len(family) - 1), appender)
-        return lineages
+        return alias_chains
 
     def _keep_after_step(self, value: Array, is_the_step: Array, appender: Appender) -> None:
         # A cond rather than a select, so that the other steps copy nothing.
@@ -347,7 +355,7 @@ class _LoopRecorder:
         ]
         arguments = self.arguments + appender.arguments
         made = recording.builder.loop(self._values(initial), self._values(arguments), cond, step.region)
-        junction, positions = self._junction(
+        node, positions = self._autograd_node(
             step, ForwardLoop(initial, arguments, cond, step.region, made, self.spec.steps)
         )
         results = iter(map(Array.of, made[len(self.spec.counters) :]))
@@ -355,9 +363,9 @@ class _LoopRecorder:
         for cell in self.written:
             scope.write(cell, next(results))
         for key, base in self.rewritten.items():
-            recording.set_history(base, Edge(junction, positions[key]))
+            recording.set_history(base, Edge(node, positions[key]))
         appended = list(results)
-        self._write_initial_tensors(step, finals, appended, junction)
+        self._write_initial_tensors(step, finals, appended, node)
         scope.inherit_reads(step.scope)
         scope.inherit_reads(cond_scope)
 
@@ -365,43 +373,45 @@ class _LoopRecorder:
         for slot, final, edge in zip(self.slots, finals, step.exits, strict=True):
             if final is not None:
                 has_history = slot in positions and (edge is not None or torch.is_grad_enabled())
-                leaf = self._leaf(slot, final, junction if has_history else None, positions.get(slot, 0))
+                leaf = self._leaf(slot, final, node if has_history else None, positions.get(slot, 0))
                 carry.append(leaves.own(recording, leaf))
             else:
                 carry.append(recording.call(torch.clone, slot.initial) if _is_tensor(slot.initial) else slot.initial)
         first = len(positions)
-        edges = {k: Edge(junction, position) for position, k in enumerate(appender.stacked, first)}
+        edges = {k: Edge(node, position) for position, k in enumerate(appender.stacked, first)}
         return [(value, edges.get(k)) for k, value in enumerate(appended)], private.tree_unflatten(
             carry, self.structure
         )
 
-    def _junction(self, step: _Step, loop: ForwardLoop) -> tuple[Junction | None, dict[object, int]]:
-        """The loop as a vertex of autograd's graph, and which of its results each key of `step.entries` has."""
-        flows: dict[object, Flow] = {}
+    def _autograd_node(self, step: _Step, loop: ForwardLoop) -> tuple[AutogradNode | None, dict[object, int]]:
+        """Returns the loop as a vertex of autograd's graph, and which of its results each key of `step.entries` has."""
+        flows: dict[object, CarriedGradient] = {}
         for slot, edge in zip(self.slots, step.exits, strict=True):
             if slot.kind is not None and slot in step.entries:
                 before = self.recording.edge_of(slot.initial)
-                flows[slot] = Flow(
-                    slot.kind.dtype, slot.kind.shape, slot.kind.on_device, before, step.entries[slot], edge
+                flows[slot] = CarriedGradient(
+                    slot.kind.dtype, slot.kind.shape, slot.kind.device, before, step.entries[slot], edge
                 )
         for key, base in self.rewritten.items():
             view, (_, before, after) = self.recording.view_of(base), step.scope.histories[key]
-            flows[key] = Flow(view.dtype, view.geometry.sizes, view.cell.is_on_device, before, step.entries[key], after)
+            flows[key] = CarriedGradient(
+                view.dtype, view.geometry.sizes, view.cell.device, before, step.entries[key], after
+            )
         stacked = list(step.appender.stacked.values())
-        junction = LoopJunction(loop, step.scope, list(flows.values()), stacked) if flows or stacked else None
-        return junction, {key: position for position, key in enumerate(flows)}
+        node = LoopBackward(loop, step.scope, list(flows.values()), stacked) if flows or stacked else None
+        return node, {key: position for position, key in enumerate(flows)}
 
     def _write_initial_tensors(
-        self, step: _Step, finals: list[Any], appended: list[Array], junction: Junction | None
+        self, step: _Step, finals: list[Any], appended: list[Array], node: AutogradNode | None
     ) -> None:
         """Takes what `_follow_initial_tensors` added off the end of `appended`."""
-        if not step.lineages:
+        if not step.alias_chains:
             return
         positions = self._tensor_positions()
-        first_added = len(appended) - 1 - sum(not is_cycle for _, is_cycle in step.lineages)
+        first_added = len(appended) - 1 - sum(not is_cycle for _, is_cycle in step.alias_chains)
         steps, *kept = appended[first_added:]
         del appended[first_added:]
-        for family, is_cycle in step.lineages:
+        for family, is_cycle in step.alias_chains:
             holders = [finals[positions[k]] for k in family]
             turn = steps.rem(len(family)) if is_cycle else steps
             value = holders[0] if is_cycle else kept.pop(0)
@@ -409,9 +419,9 @@ class _LoopRecorder:
                 value = where(turn.eq(number), holder, value)
             tensor = self.slots[positions[family[0]]].initial
             self.recording.view_of(tensor).write(self.recording.scope, value)
-            if junction and any(self.recording.edge_of(step.given[positions[k]]) for k in family):
+            if node and any(self.recording.edge_of(step.given[positions[k]]) for k in family):
                 what = "A gradient through a tensor of init that the body overwrites and then replaces"
-                self.recording.set_history(tensor, Edge(Refusal(what, junction.edges()), 0))
+                self.recording.set_history(tensor, Edge(ErrorNode(what, node.edges()), 0))
 
 
 def _earlier_steps_error(what: str) -> Exception:

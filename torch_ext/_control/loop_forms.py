@@ -2,22 +2,23 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._autograd.loop import Stacked
+from torch_ext._base.errors import AliasError, ArgumentError
 from torch_ext._control import leaves
-from torch_ext._control.loop import Appender, CondWritesError, LoopSpec, record_loop
-from torch_ext._errors import AliasError, ArgumentError
-from torch_ext._gradient.loop import Stacked
-from torch_ext._graph.array import Array, constant, emit, literal, zeros
-from torch_ext._record.indexing import is_scalar_index, pick
-from torch_ext._record.memory import Cell
-from torch_ext._record.number import Number, as_python_number
-from torch_ext._record.number_rules import COUNT, Span
-from torch_ext._record.recording import Recording
+from torch_ext._control.loop import Appender, LoopSpec, record_loop
+from torch_ext._dispatch.indexing import is_scalar_index, pick
+from torch_ext._ir.array import Array, constant, emit, literal, zeros
+from torch_ext._storage.cells import Cell
+from torch_ext._tracing.number import Number, as_python_number
+from torch_ext._tracing.number_rules import COUNT, Span
+from torch_ext._tracing.recording import Recording
+from torch_ext._tracing.retrace import Retrace, record_until_stable
 
 Function = Callable[..., Any]
 
@@ -56,29 +57,29 @@ def record_fori_loop(recording: Recording, lower: Any, upper: Any, body: Functio
 
 
 def record_while_loop(recording: Recording, cond: Function, body: Function, init: Any) -> Any:
+    cond_writes = False
+
     def holds(_: list[Array], carry: Any) -> Array:
         return leaves.truth_of(recording, recording.call(cond, carry), "The result of while_loop's cond")
 
-    spec = LoopSpec(
-        "while_loop",
-        [("cond", cond), ("body", body)],
-        [],
-        holds,
-        lambda _, carry, __: ([], recording.call(body, carry)),
-    )
-    try:
-        return record_loop(recording, spec, init)[1]
-    except CondWritesError:
-        pass
+    def note_cond_write() -> NoReturn:
+        nonlocal cond_writes
+        cond_writes = True
+        raise Retrace(holds)
 
-    # A cond that writes or draws random numbers runs at the end of the body, and its verdict is carried.
+    # A cond that writes or draws random numbers runs at the end of the body, and its result is carried.
     def step(_: list[Array], carry: Any, __: Appender) -> tuple[list[Array], Any]:
         carry = recording.call(body, carry)
-        return [holds([], carry)], carry
+        return [holds([], carry)] if cond_writes else [], carry
 
-    first = private.tree_map(leaves.as_recorded_number, init)
-    spec = spec._replace(counters=[holds([], first)], cond=lambda counters, _: counters[0], body=step)
-    return record_loop(recording, spec, init)[1]
+    def attempt() -> Any:
+        spec = LoopSpec("while_loop", [("cond", cond), ("body", body)], [], holds, step, on_cond_write=note_cond_write)
+        if cond_writes:
+            first = holds([], private.tree_map(leaves.as_recorded_number, init))
+            spec = spec._replace(counters=[first], cond=lambda counters, _: counters[0])
+        return record_loop(recording, spec, init)[1]
+
+    return record_until_stable(holds, attempt)
 
 
 def scan_length(xs: Any) -> int:
@@ -106,8 +107,9 @@ def scan_pair(result: Any) -> tuple[Any, Any]:
 
 
 def _written_later(recording: Recording, given: list[Any], structure: private.TreeSpec, carry: Any) -> set[Cell]:
-    """The memory that a step knows and that the steps after it write: outer tensors, and what it hands to a
-    carry that is written or handed on to one."""
+    """Returns the memory that a step knows and that the steps after it write: outer tensors, and what it hands to a
+    carry that is written or handed on to one.
+    """
     scope = recording.scope
     pairs = [
         (recording.view_of(before).cell, recording.view_of(after).cell)
@@ -166,7 +168,7 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         return leaves.own(
             recording,
             leaves.leaf_holding(
-                recording, rows, leaves.LeafType(rows.dtype, rows.shape, on_device=recording.touches_device), edge
+                recording, rows, leaves.LeafType(rows.dtype, rows.shape, device=recording.device.handle), edge
             ),
         )
 

@@ -42,7 +42,7 @@ class Place:
 
     @property
     def _kind(self) -> Any:
-        """A subclass of dict may give its own methods any meaning, so its base's are used."""
+        """Returns the base class whose methods to use, as a subclass of dict may give its own any meaning."""
         return collections.OrderedDict if isinstance(self.holder, collections.OrderedDict) else dict
 
     def get(self, key: Any) -> Any:
@@ -147,7 +147,7 @@ class Reach:
                 self._visit(name, value, library_steps)
 
     def bindings_toward(self, targets: Iterable[object]) -> list[tuple[Callable[[Any], Any], Any, Any]]:
-        """(get, key, value) for each binding on the way to the targets."""
+        """Returns (get, key, value) for each binding on the way to the targets."""
         bindings: list[tuple[Callable[[Any], Any], Any, Any]] = []
         pending = [id(target) for target in targets]
         seen = set(pending)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from torch_ext._base.errors import StateError
 from torch_ext._control.places import MISSING, Place, Reach
-from torch_ext._errors import StateError
-from torch_ext._graph.sources import Source
+from torch_ext._ir.sources import Source
 
 _T = TypeVar("_T")
 Fingerprint = tuple[object, list[Source]]

@@ -5,7 +5,11 @@ from typing import Any
 
 from torch_ext import _torch_private as private
 from torch_ext._control import api
-from torch_ext._record.functions import CONTROL_FLOW
+from torch_ext._dispatch.function_mode import FunctionMode
+from torch_ext._ops.table import Rules
+from torch_ext._tracing.recording import Recording
+
+rules = Rules()
 
 Function = Callable[..., Any]
 
@@ -28,4 +32,9 @@ def _scan(combine: Function, init: Sequence[Any], xs: Sequence[Any], additional_
 
 
 FORMS: dict[str, Function] = {"while_loop": _while_loop, "cond": _cond, "scan": _scan}
-CONTROL_FLOW.update(FORMS.items())
+
+
+@rules.handles(*map(private.higher_order_op, FORMS))
+def _record_form(recording: Recording, func: Any, *args: Any, **kwargs: Any) -> Any:
+    with FunctionMode(recording):
+        return FORMS[func.name()](*args, **kwargs)

@@ -9,17 +9,18 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
-from torch_ext._composites import builtin
+from torch_ext._base.errors import ArgumentError, UnsupportedError
+from torch_ext._base.locks import fork_safe
 from torch_ext._control.torch_forms import FORMS
 from torch_ext._device import autocast, kernels, pending
 from torch_ext._device import storage as storages
-from torch_ext._errors import ArgumentError, UnsupportedError
-from torch_ext._graph.array import building
-from torch_ext._graph.dtypes import NATIVE
-from torch_ext._locks import fork_safe
+from torch_ext._device.lazy import LazyDevice
+from torch_ext._ir.array import building
+from torch_ext._ir.dtypes import NATIVE
 from torch_ext._ops.promotion import cast_exactly, number_dtype
-from torch_ext._record.number import as_python_number
 from torch_ext._torch_private import device as private_device
+from torch_ext._tracing.device import register_device
+from torch_ext._tracing.number import as_python_number
 
 _lock = fork_safe(threading.Lock())
 
@@ -83,10 +84,11 @@ def _register() -> list[torch.library.Library]:
     private_device.intercept_new_storage(storages.NAME, _new_storage)
     private_device.print_from_cpu(storages.is_on_device)
     private_device.register_control_flow(FORMS)
+    register_device(LazyDevice())
     torch.serialization.register_package(5, _saved_location, _restore_storage)
 
     by_name, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    above_autograd = kernels.COMPOSITE_KERNELS | builtin.DEVICE_KERNELS
+    above_autograd = kernels.kernels_from_table("device_composite")
     for op, kernel in (kernels.backend_kernels() | above_autograd).items():
         by_name.impl(op, kernel, "PrivateUse1")
     for op, kernel in above_autograd.items():
@@ -101,13 +103,13 @@ def _register() -> list[torch.library.Library]:
 
 
 def device() -> torch.device:
-    """The lazy device, `torch.device("ext", 0)`. The first call registers it with torch.
+    """Returns the lazy device, `torch.device("ext", 0)`. The first call registers it with torch.
 
     Ops on its tensors are recorded. They run, as one program, when a value is needed or at `sync`.
     """
     with _lock, private.plain_torch():
         _register()
-    return torch.device(storages.NAME, 0)
+    return storages.handle()
 
 
 def sync() -> None:
@@ -116,7 +118,7 @@ def sync() -> None:
 
 
 def scalar(value: bool | int | float, dtype: torch.dtype | None = None, *, device_data: bool = True) -> torch.Tensor:
-    """A 0-dim tensor on the device whose device-data flag is set by hand, whatever the policy and the value.
+    """Returns a 0-dim tensor on the device whose device-data flag is set by hand, whatever the policy and the value.
 
     With `device_data` it is a parameter of the programs that read it. Without, it is a constant in them.
     """

@@ -7,16 +7,16 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._base.errors import ArgumentError, UnsupportedError
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import OpRecording
-from torch_ext._errors import ArgumentError, UnsupportedError
-from torch_ext._graph.array import Array
-from torch_ext._graph.dtypes import code_of
-from torch_ext._graph.sources import Lifted, RandomState, Source
-from torch_ext._graph.strides import share_elements
-from torch_ext._graph.views import write_view
-from torch_ext._record.memory import View
+from torch_ext._ir.array import Array
+from torch_ext._ir.dtypes import code_of
+from torch_ext._ir.sources import Lifted, RandomState, Source
+from torch_ext._ir.strides import share_elements
+from torch_ext._ir.views import write_view
+from torch_ext._storage.cells import View
 
 
 class Pending(Source):
@@ -47,7 +47,7 @@ def _require_tensors(role: str, tensors: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _cut(outputs: list[_C.Value], cuts: list[tuple[View, Array]]) -> list[_C.Value]:
-    """The outputs, computed from each leaf where they were computed from its view."""
+    """Returns the outputs, computed from each leaf where they were computed from its view."""
     # The newest first, while the older values that it may be computed from are still in the graph as they were.
     cuts = sorted(cuts, key=lambda cut: cut[0].cell.value.value.stamp, reverse=True)
     current = [view.cell.value.value for view, _ in cuts]

@@ -8,14 +8,17 @@ from torch_ext import _C
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import refuse_gradient_to_cpu
-from torch_ext._graph import overlaps
-from torch_ext._graph.array import Array, building
-from torch_ext._graph.sources import Captured, RandomState
-from torch_ext._record.recording import Recording
+from torch_ext._device.inputs import inputs_of
+from torch_ext._ir import overlaps
+from torch_ext._ir.array import building
+from torch_ext._ir.sources import Captured, RandomState
+from torch_ext._storage.cells import CPU
+from torch_ext._tracing.device import Output
+from torch_ext._tracing.recording import Recording
 
 
-def defer(recording: Recording, outputs: Sequence[tuple[Array, bool]], effects: list[_C.Effect]) -> list[torch.Tensor]:
-    """The loop's results, given with whether each is on the device.
+def defer(recording: Recording, outputs: Sequence[Output], effects: list[_C.Effect]) -> list[torch.Tensor]:
+    """Adds the program to the pending work, and returns its results.
 
     Those with dimensions that are on the CPU, and its writes there, need it to run now.
     """
@@ -35,11 +38,11 @@ def defer(recording: Recording, outputs: Sequence[tuple[Array, bool]], effects: 
     with building(recording.builder):
         values = [
             storages.as_own_value(value, is_shared=True)
-            for value in [*(value for value, _ in outputs), *(value for _, value in host_writes)]
+            for value in [*(output.value for output in outputs), *(value for _, value in host_writes)]
         ]
-        pending.commit(values, recording.device_writes(), effects, is_loop=True)
+        pending.commit(values, inputs_of(recording).writes(), effects, is_loop=True)
     tensors = [storages.new_tensor(value) for value in values]
-    if any(source.is_large for _, source in recording.borrowed()):
+    if any(source.is_large for _, source in inputs_of(recording).borrowed()):
         pending.sync("a loop over a view or a stream of CPU memory")
     for handle in recording.handles.values():
         if handle.view.cell in written and isinstance(handle.source, Captured):
@@ -47,5 +50,12 @@ def defer(recording: Recording, outputs: Sequence[tuple[Array, bool]], effects: 
 
     for (tensor, _), final in zip(host_writes, tensors[len(outputs) :], strict=True):
         tensor.detach().copy_(final)
-    pairs = zip(tensors, outputs, strict=False)
-    return [tensor if on_device or not value.shape else tensor.cpu() for tensor, (value, on_device) in pairs]
+    return [_placed(tensor, output) for tensor, output in zip(tensors, outputs, strict=False)]
+
+
+def _placed(tensor: torch.Tensor, output: Output) -> torch.Tensor:
+    if output.device == CPU and output.value.shape:
+        return tensor.cpu()
+    if output.layout is not None:
+        storages.storage_of(tensor).layout = output.layout
+    return tensor

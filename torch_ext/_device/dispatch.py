@@ -5,21 +5,23 @@ from typing import Any
 
 import torch
 
-from torch_ext import _C, _events
+from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._base import counters
+from torch_ext._base.errors import line_text
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
-from torch_ext._errors import line_text
-from torch_ext._graph.array import Array, Shape, literal
-from torch_ext._graph.dtypes import MASK_DTYPES, NATIVE, code_of
-from torch_ext._graph.sources import RandomState
-from torch_ext._layout.borrowing import MAX_PROMPT_RESULT_BYTES
-from torch_ext._record.aten_call import needs_values
-from torch_ext._record.dispatch import Args, Dispatcher, Kwargs, Op, decomposing
-from torch_ext._record.gradients import gradient_error
-from torch_ext._record.memory import View
-from torch_ext._record.recording import Recording
+from torch_ext._device.borrowing import MAX_PROMPT_RESULT_BYTES
+from torch_ext._device.inputs import inputs_of
+from torch_ext._dispatch.aten_call import needs_values
+from torch_ext._dispatch.aten_mode import Args, AtenMode, Kwargs, Op, decomposing
+from torch_ext._ir.array import Array, Shape, literal
+from torch_ext._ir.dtypes import MASK_DTYPES, NATIVE, code_of
+from torch_ext._ir.sources import RandomState
+from torch_ext._storage.cells import CPU, View
+from torch_ext._storage.history import gradient_error
 from torch_ext._torch_private import device as private_device
+from torch_ext._tracing.recording import Recording
 
 
 def upload(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,17 +35,18 @@ class OpRecording(Recording):
 
     def __init__(self) -> None:
         super().__init__(is_reused=False)
+        self._inputs = inputs_of(self)
         self._made: list[_C.Value] = []
 
     def view_of(self, tensor: torch.Tensor) -> View:
         if not tensor.is_cpu:
-            return self.view_on_device(tensor)
+            return self._inputs.view_of(tensor)
         if tensor.ndim == 0 and tensor.dtype in NATIVE:
             return self.new_view(literal(tensor.item(), tensor.dtype, _C.Origin.SCALAR_TENSOR))
-        return self.view_on_device(upload(tensor))
+        return self._inputs.view_of(upload(tensor))
 
-    def new_tensor(self, value: Array, strides: Shape | None = None, *, on_device: bool = True) -> torch.Tensor:
-        self._made.append(storages.as_own_value(value, is_shared=self.is_a_storages_value(value)))
+    def new_tensor(self, value: Array, strides: Shape | None = None, *, device: torch.device = CPU) -> torch.Tensor:
+        self._made.append(storages.as_own_value(value, is_shared=self._inputs.is_a_storages_value(value)))
         return storages.new_tensor(self._made[-1], strides)
 
     def rebind(self, tensor: torch.Tensor, view: View, what: str) -> None:
@@ -57,11 +60,11 @@ class OpRecording(Recording):
         return Array.of(self.builder.data((code_of(torch.int64), ()), _C.Origin.TENSOR, 0, (), source))
 
     def commit(self) -> None:
-        borrowed = self.borrowed()
+        borrowed = self._inputs.borrowed()
         written = [(source.tensor, cell.value) for cell, source in borrowed if cell in self.scope.first_writes]
         for _, source in borrowed:
             source.freeze()
-        writes = self.device_writes()
+        writes = self._inputs.writes()
         pending.commit(self._made, writes, self.builder.take_effects())
         self.release()
         if any(source.is_large for _, source in borrowed) and (writes or not self._can_wait()):
@@ -70,14 +73,20 @@ class OpRecording(Recording):
             tensor.copy_(storages.new_tensor(storages.as_own_value(value, is_shared=True)))
 
     def _can_wait(self) -> bool:
-        """Whether it is an op on a stream whose result is best fused into what follows."""
+        """Returns whether it is an op on a stream whose result is best fused into what follows."""
         sizes = [x.size * x.dtype.itemsize for x in map(Array.of, self._made)]
-        return any(x.alias.lens.streams for x in self._aliases) and max(sizes, default=0) > MAX_PROMPT_RESULT_BYTES
+        return (
+            any(x.alias.layout_view.streams for x in self._inputs.aliases)
+            and max(sizes, default=0) > MAX_PROMPT_RESULT_BYTES
+        )
 
 
 def refuse_gradient_to_cpu(recording: Recording, operands: list[Any]) -> None:
-    """Autograd would give the history of such a write to the alias, and not to its source."""
-    is_written = any(cell in recording.scope.first_writes for cell, _ in recording.borrowed())
+    """Refuses a write with a gradient through a view of CPU memory.
+
+    Autograd would give the history of such a write to the alias, and not to its source.
+    """
+    is_written = any(cell in recording.scope.first_writes for cell, _ in inputs_of(recording).borrowed())
     if (
         is_written
         and torch.is_grad_enabled()
@@ -89,8 +98,8 @@ def refuse_gradient_to_cpu(recording: Recording, operands: list[Any]) -> None:
         )
 
 
-class _DeviceDispatcher(Dispatcher):
-    """No mode is needed here: the ops of a decomposition reach the device's kernels by themselves."""
+class _DeviceMode(AtenMode):
+    """Records one op without being entered as a mode: a decomposition's ops reach the device's kernels anyway."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -98,7 +107,7 @@ class _DeviceDispatcher(Dispatcher):
     def recording_inner_ops(self) -> contextlib.AbstractContextManager[Any]:
         return private_device.below_autograd()
 
-    def _call_aten(self, op: Op, args: Args, kwargs: Kwargs, on_device: bool) -> Any:
+    def _call_aten(self, op: Op, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
         named = dict(zip(private.schema_of(op).parameters, args, strict=False)) | kwargs
         tensors = [x for x in private.tree_leaves(named) if isinstance(x, torch.Tensor)]
         has_mask = "indices" in named and any(
@@ -107,13 +116,13 @@ class _DeviceDispatcher(Dispatcher):
         # A draw must see the generator as it is now.
         if has_mask or not tensors or needs_values(op, named) or torch.Tag.nondeterministic_seeded in op.tags:
             return _run_on_host(op, named)
-        return super()._call_aten(op, args, kwargs, on_device)
+        return super()._call_aten(op, args, kwargs, device)
 
 
 def _run_on_host(op: Op, named: Kwargs) -> Any:
     """Runs the op now, on CPU copies."""
     schema = private.schema_of(op)
-    _events.count("fallbacks", f"{op} at {line_text(_C.user_line())}")
+    counters.count("fallbacks", f"{op} at {line_text(_C.user_line())}")
 
     def to_host(value: Any) -> Any:
         is_tensor = isinstance(value, torch.Tensor) and not value.is_cpu
@@ -139,7 +148,7 @@ def record_op(op: Op, args: Args, kwargs: Kwargs) -> Any:
         pending.sync_if_due()
     recording = OpRecording()
     with recording.activated():
-        result = _DeviceDispatcher(recording).record(Dispatcher.compute, op, args, kwargs)
+        result = _DeviceMode(recording).record(AtenMode.compute, op, args, kwargs)
         if recording.inputs:
             refuse_gradient_to_cpu(recording, private.tree_leaves((args, kwargs)))
         recording.commit()

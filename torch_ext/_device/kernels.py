@@ -7,17 +7,20 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_ext import _C, _ops
+from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._base.errors import UnsupportedError
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import record_op, upload
-from torch_ext._errors import UnsupportedError
-from torch_ext._graph.array import Array, building, zeros
-from torch_ext._graph.strides import Geometry
-from torch_ext._layout.stored import Tiled
-from torch_ext._record.dispatch import require_known_device
+from torch_ext._ir.array import Array, building, zeros
+from torch_ext._ir.strides import Geometry
+from torch_ext._ir.tiled import Tiled
+from torch_ext._ops.table import Rules, op_info, ops_with
 from torch_ext._torch_private import device as private_device
+from torch_ext._tracing.device import known_device
+
+rules = Rules()
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
@@ -26,7 +29,7 @@ Kernel = Callable[..., Any]
 def _empty_strided(
     size: Sequence[int], stride: Sequence[int], *, dtype: torch.dtype | None = None, device: Any = None, **_: Any
 ) -> Tensor:
-    require_known_device(device)
+    known_device(device)
     geometry = Geometry(tuple(size), tuple(stride))
     is_gapless = geometry.is_nested and not geometry.repeats and geometry.span == math.prod(size)
     with building(_C.Builder()):
@@ -50,14 +53,14 @@ def _to_copy(
     memory_format: Any = None,
     **_: Any,
 ) -> Tensor:
-    """The flags that ask for pinned memory or for not blocking mean nothing here."""
+    """Copies to, from or within the device. The flags for pinned memory and for not blocking are ignored."""
     device, memory_format = device or source.device, memory_format or torch.preserve_format
     if device.type != storages.NAME:
         values = pending.computed(source, f"a copy to {device.type}")
         # Untiling has already made a copy.
         is_new = isinstance(storages.storage_of(source).value.source, Tiled) and storages.covers_storage(source)
         return values.to(device, dtype or source.dtype, copy=not is_new, memory_format=memory_format)
-    require_known_device(device)
+    known_device(device)
     if source.is_cpu:
         pending.sync_if_due()
         return upload(source.to(dtype or source.dtype, memory_format=memory_format))
@@ -155,12 +158,12 @@ def _gru_cell(
 
 
 def _split_at_tensor(tensor: Tensor, sections: Tensor, dim: int = 0) -> Any:
-    """The sections set shapes, so torch wants them on the CPU."""
+    """Splits a tensor, after copying the section sizes to the CPU, where torch needs them."""
     return aten.tensor_split.tensor_indices_or_sections.decompose(tensor, sections.cpu(), dim)
 
 
 def _can_swap_data(first: Tensor, second: Tensor) -> bool:
-    """If not, `Module.to` makes new parameters, and so unties tied ones."""
+    """Returns whether `.data` may be swapped. If not, `Module.to` makes new parameters, and so unties tied ones."""
     are_dense = all(x.layout is torch.strided and x.device.type in ("cpu", storages.NAME) for x in (first, second))
     return are_dense and private.has_own_dispatch(first) == private.has_own_dispatch(second)
 
@@ -178,37 +181,39 @@ def refuse_sparse(op: private.OpOverload, *args: Any, **kwargs: Any) -> NoReturn
 
 
 def backend_kernels() -> dict[private.OpOverload, Kernel]:
-    """Those to register by name. torch would otherwise split these ops into others before the device saw them."""
+    """Returns the kernels to register by name. torch would otherwise split these ops before the device saw them."""
     whole = [
         op
         for op in private_device.ops_with_default_kernels()
-        if _ops.lowering_for(op) or private_device.is_primitive_on_cpu(op)
+        if op_info(op).lowering or private_device.is_primitive_on_cpu(op)
     ]
-    kernels: dict[private.OpOverload, Kernel] = {op: _general(op) for op in whole}
-    kernels |= {op: _general(op) for op in (aten.convolution.default, aten.convolution_backward.default)}
-    for name in ("add", "sub", "mul", "div"):
-        op = getattr(aten, name).Tensor
-        kernels[op] = _C.quick_kernel(_C.OP_NAMES.index(name), _general(op))
-    # These look only at sizes and strides, so the CPU's code serves.
-    views = [aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default]
-    views += [aten.view_as_real.default, aten.view_as_complex.default, aten.is_set_to.default, aten.set_.source_Tensor]
-    kernels |= {op: private_device.on_cpu_kernel(op) for op in views}
-    return kernels | {
-        aten.empty_strided.default: _empty_strided,
-        aten._to_copy.default: _to_copy,
-        aten.copy_.default: _copy,
-        aten._local_scalar_dense.default: _item,
-        aten.resize_.default: _resize,
-        aten.set_.source_Storage: _set_storage,
-        aten.set_.source_Storage_storage_offset: _set_storage,
-        aten.set_.default: lambda tensor: tensor.set_(tensor.new_empty(0)),
-    }
+    return {op: _general(op) for op in whole} | kernels_from_table("device_kernel")
 
 
-# Made of other ops above autograd, which then differentiates them.
-COMPOSITE_KERNELS: dict[private.OpOverload, Kernel] = {
-    aten._thnn_fused_lstm_cell.default: _lstm_cell,
-    aten._thnn_fused_gru_cell.default: _gru_cell,
-    aten.tensor_split.tensor_indices_or_sections: _split_at_tensor,
-    aten._has_compatible_shallow_copy_type.default: _can_swap_data,
-}
+def kernels_from_table(field: str) -> dict[private.OpOverload, Kernel]:
+    return {op: getattr(op_info(op), field) for op in ops_with(field)}
+
+
+for _op in (aten.convolution.default, aten.convolution_backward.default):
+    rules.add(_op, device_kernel=_general(_op))
+for _name in ("add", "sub", "mul", "div"):
+    _op = getattr(aten, _name).Tensor
+    rules.add(_op, device_kernel=_C.quick_kernel(_C.OP_NAMES.index(_name), _general(_op)))
+# These look only at sizes and strides, so the CPU's code serves.
+for _name in (
+    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"),
+    "set_.source_Tensor",
+):
+    _op = private.aten_op(_name)
+    rules.add(_op, device_kernel=private_device.on_cpu_kernel(_op))
+rules.add("empty_strided.", device_kernel=_empty_strided)
+rules.add("_to_copy.", device_kernel=_to_copy)
+rules.add("copy_.", device_kernel=_copy)
+rules.add("_local_scalar_dense.", device_kernel=_item)
+rules.add("resize_.", device_kernel=_resize)
+rules.add("set_.source_Storage", "set_.source_Storage_storage_offset", device_kernel=_set_storage)
+rules.add("set_.", device_kernel=lambda tensor: tensor.set_(tensor.new_empty(0)))
+rules.add("_thnn_fused_lstm_cell.", device_composite=_lstm_cell)
+rules.add("_thnn_fused_gru_cell.", device_composite=_gru_cell)
+rules.add("tensor_split.tensor_indices_or_sections", device_composite=_split_at_tensor)
+rules.add("_has_compatible_shallow_copy_type.", device_composite=_can_swap_data)

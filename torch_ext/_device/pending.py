@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_ext import _C, _events
+from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._backend.runner import Runner
 from torch_ext._backend.xla_backend import Resident
+from torch_ext._base import counters
+from torch_ext._base.errors import CapacityError, line_text
+from torch_ext._base.limits import physical_bytes
+from torch_ext._base.locks import fork_safe
+from torch_ext._base.options import current_options
 from torch_ext._device import storage as storages
-from torch_ext._errors import line_text
-from torch_ext._graph.array import Array, building
-from torch_ext._layout.borrowing import Borrowed
-from torch_ext._layout.errors import CapacityError
-from torch_ext._layout.stored import raw_of
-from torch_ext._limits import physical_bytes
-from torch_ext._locks import fork_safe
-from torch_ext._options import current_options
+from torch_ext._device.borrowing import Borrowed
+from torch_ext._ir.array import Array, building
+from torch_ext._ir.tiled import raw_of
 
 # Pending work keeps every tensor that it reads alive, so it runs after this much has been copied to the device.
 _MAX_UPLOADED_BYTES = 256 << 20
@@ -64,7 +64,7 @@ def commit(
 
 
 def side_effects() -> list[_C.Effect]:
-    """The pending composites that have one, and the loops and branches around such."""
+    """Returns the pending composites that have one, and the loops and branches around such."""
     return [effect for fallible in _pending.fallible for effect in fallible.effects if effect.has_side_effect()]
 
 
@@ -131,7 +131,7 @@ def _run(
         _lose(_C.larger_than(roots, physical_bytes()), error)
         raise
     runner.reason = f"sync for {why} at {line_text(_C.user_line())}"
-    _events.debug(runner.reason)
+    counters.debug(runner.reason)
     failed: list[object] = []
     runner.handlers = [_Watched(handler, failed) for handler in runner.handlers]
     try:
@@ -203,7 +203,7 @@ def _lose(lost: list[_C.Value], error: BaseException) -> None:
 
 
 def computed(tensor: torch.Tensor, why: str) -> torch.Tensor:
-    """The tensor's values on the CPU, in memory that must only be read."""
+    """Returns the tensor's values on the CPU, in memory that must only be read."""
     if storages.storage_of(tensor).alias is not None:
         with private.plain_torch():
             tensor = tensor.detach().clone()

@@ -4,18 +4,19 @@ Once computed, the value is a leaf over a CPU buffer with the storage's very byt
 gives the storage a new value, so whatever still sees the old one is safe.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
-from torch_ext._errors import LostValueError, UnsupportedError
-from torch_ext._graph.array import Array, Shape, emit
-from torch_ext._graph.dtypes import DTYPES, NATIVE, code_of
-from torch_ext._graph.sources import Lifted, geometry_of
-from torch_ext._graph.strides import Geometry, dense_strides, strides_after
-from torch_ext._layout.stored import Tiled
+from torch_ext._base.errors import LostValueError, UnsupportedError
+from torch_ext._ir.array import Array, Shape, emit
+from torch_ext._ir.dtypes import DTYPES, NATIVE, code_of
+from torch_ext._ir.sources import Lifted, geometry_of
+from torch_ext._ir.strides import Geometry, dense_strides, strides_after
+from torch_ext._ir.tiled import Tiled
 from torch_ext._torch_private import device as private_device
 
 NAME = "ext"
@@ -24,6 +25,12 @@ _leaf_builder = _C.Builder()
 
 def is_on_device(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu and tensor.device.type == NAME
+
+
+@functools.cache
+def handle() -> torch.device:
+    """Returns torch's name for the device, which must have been registered."""
+    return torch.device(NAME, 0)
 
 
 def storage_of(tensor: torch.Tensor, *, needs_value: bool = True) -> _C.Storage:
@@ -43,7 +50,7 @@ def geometry_of_storage(storage: _C.Storage) -> Geometry:
 
 
 def covers_storage(tensor: torch.Tensor) -> bool:
-    """Whether it has each byte of its storage once."""
+    """Returns whether it has each byte of its storage once."""
     geometry = geometry_of(tensor)
     fills = geometry.span == tensor.numel() and tensor.nbytes == tensor.untyped_storage().nbytes()
     return fills and geometry.is_nested and not (geometry.repeats or tensor.is_conj() or tensor.is_neg())
@@ -59,19 +66,19 @@ def scalar_leaf(number: float, dtype: torch.dtype, origin: _C.Origin = _C.Origin
 
 
 def give_buffer(storage: _C.Storage, buffer: torch.Tensor) -> None:
-    """`buffer` covers its own storage, and from now on nobody may write to it."""
+    """Sets the storage's value to a buffer that covers its own storage. From now on nobody may write to that."""
     storage.value = _leaf_over(buffer)
     storage.strides = list(_stored_strides(tuple(buffer.shape), buffer.stride()))
     storage.failure = None
 
 
 def give_source(storage: _C.Storage, source: Lifted) -> None:
-    """The source has the storage's value as it is, row-major."""
+    """Sets the storage's value to a source that holds it row-major."""
     storage.value = _leaf((storage.value.dtype, storage.value.shape), (), source)
 
 
 def give_tiles(storage: _C.Storage, stored: torch.Tensor) -> None:
-    """`stored` has the storage's value in its layout."""
+    """Sets the storage's value to memory that holds it in the storage's layout."""
     storage.value = Tiled(stored, storage.value.shape, storage.layout).leaf()
 
 
@@ -87,7 +94,7 @@ def _leaf_over(buffer: torch.Tensor) -> _C.Value:
 
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    """A CPU tensor's values now, in memory of their own."""
+    """Returns a CPU tensor's values now, in memory of their own."""
     geometry = geometry_of(tensor)
     with private.plain_torch():
         strides = strides_after(geometry.sizes, [geometry])
@@ -110,7 +117,7 @@ def buffer_of(leaf: _C.Value) -> torch.Tensor:
 
 
 def on_host(tensor: torch.Tensor, storage: _C.Storage) -> torch.Tensor:
-    """The same view of a computed storage's buffer. It must only be read."""
+    """Returns the same view of a computed storage's buffer. It must only be read."""
     with private.plain_torch():
         memory = buffer_of(storage.value).untyped_storage()
         view = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
@@ -132,7 +139,7 @@ def adopt_type(storage: _C.Storage, tensor: torch.Tensor) -> None:
 
 
 def as_own_value(value: Array, *, is_shared: bool) -> _C.Value:
-    """A storage's value must be its own node, so that a LoweringContext can tell a tensor from its clone."""
+    """Returns the value as a node of its own, so that a LoweringContext can tell a tensor from its clone."""
     node = value.value
     if not value.shape and value.dtype in NATIVE and (node.is_constant or (node.is_leaf and node.source is None)):
         is_by_hand = node.origin in (_C.Origin.DEVICE_DATA, _C.Origin.INLINED)

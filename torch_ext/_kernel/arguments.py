@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from torch_ext._base.errors import ArgumentError, UnsupportedError
 from torch_ext._C import nest as native
-from torch_ext._errors import ArgumentError, UnsupportedError
-from torch_ext._graph.dtypes import type_text
+from torch_ext._ir.dtypes import type_text
 from torch_ext._kernel.tensor import Tensor
-from torch_ext._record.recording import require_plain
 from torch_ext._torch_private import is_forward_ad_active
+from torch_ext._tracing.recording import require_plain
 
 Bindings = dict[native.Expr, native.Expr]
 
@@ -49,7 +49,7 @@ def dense_input(declared: Tensor, given: object) -> torch.Tensor:
 
 
 def shape_at(tensor: Tensor, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    """Without the dimensions that have no end."""
+    """Returns the tensor's shape at these sizes, without the dimensions that have no end."""
     bindings = bindings_of(sizes)
     shape = tuple(extent.substitute(bindings).value or 0 for extent in tensor._extents if extent is not None)
     if any(extent < 0 for extent in shape):

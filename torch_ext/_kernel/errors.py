@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 from torch_ext import _C
-from torch_ext._errors import ArgumentError, Mistake, NumberRangeError
+from torch_ext._base.errors import ArgumentError, NumberRangeError, UserError
 
 
 @contextlib.contextmanager
-def refusals_as(kind: type[Mistake] = ArgumentError) -> Iterator[None]:
+def refusals_as(kind: type[UserError] = ArgumentError) -> Iterator[None]:
     try:
         yield
     except _C.nest.Overflow as overflow:

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from torch_ext._base.errors import ArgumentError, IndexRangeError, LoopAllocationWarning, UnsupportedError
+from torch_ext._base.options import current_options
 from torch_ext._C import nest as native
-from torch_ext._errors import ArgumentError, IndexRangeError, LoopAllocationWarning, UnsupportedError
 from torch_ext._kernel.arguments import bindings_of, checked_sizes, dense_input
 from torch_ext._kernel.errors import refusals_as
 from torch_ext._kernel.plan import Plan, describe
 from torch_ext._kernel.program import Program, Signature
 from torch_ext._kernel.tensor import Loop, Tensor
-from torch_ext._options import current_options
-from torch_ext._record import recording
+from torch_ext._tracing import recording
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,10 @@ class Nest:
         self._programs: dict[str, Program] = {}  # by policy
 
     def compute_at(self, stage: Tensor, at: Loop | None, *, memory: str = "dram") -> None:
-        """At each step of the loop, computes just the part of `stage` that the step reads. None is before all loops."""
+        """Computes, at each step of the loop, just the part of `stage` that the step reads.
+
+        None is before all loops.
+        """
         self._check_placement(stage, at, memory)
         if stage in self._signature.inputs or stage in self._signature.outputs:
             raise ArgumentError.at(f"{stage.name} is an input or an output, so its memory is the caller's")
@@ -56,7 +59,7 @@ class Nest:
         self._programs.clear()
 
     def cache_read(self, tensor: Tensor, at: Loop | None, *, memory: str = "l1") -> str:
-        """At each step of the loop, copies the part of `tensor` that the step reads. Returns the copy's name."""
+        """Copies, at each step of the loop, the part of `tensor` that the step reads. Returns the copy's name."""
         self._check_placement(tensor, at, memory)
         if any(placement.copy and (placement.tensor, placement.at) == (tensor, at) for placement in self._placements):
             raise ArgumentError.at(f"{tensor.name} is already cached at {at}")
@@ -90,7 +93,7 @@ class Nest:
         self._programs.clear()
 
     def __str__(self) -> str:
-        """The loops as scheduled, with each buffer where it is filled."""
+        """Returns the loops as scheduled, with each buffer where it is filled."""
         return str(self._build().nest).rstrip()
 
     def plan(self, /, **sizes: int) -> Plan:
@@ -102,7 +105,7 @@ class Nest:
             return describe(program.placed, layout, bindings_of(sizes))
 
     def kernel_text(self) -> str:
-        """The kernel IR that becomes machine code."""
+        """Returns the kernel IR that becomes machine code."""
         return self._program().lower().program.text()
 
     def __call__(self, /, *tensors: torch.Tensor, **sizes: int) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from torch_ext._C import nest as native
-from torch_ext._graph.dtypes import DTYPES
+from torch_ext._ir.dtypes import DTYPES
 
 
 @dataclasses.dataclass(frozen=True)

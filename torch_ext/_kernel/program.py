@@ -6,16 +6,17 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from torch_ext import _C, _events
+from torch_ext import _C
 from torch_ext._backend import jit
 from torch_ext._backend.guards import run_guarded
+from torch_ext._base import counters
+from torch_ext._base.errors import AllocationError, IndexRangeError, line_text, user_line
+from torch_ext._base.limits import physical_bytes
+from torch_ext._base.options import current_options, local_capacity
 from torch_ext._C import nest as native
-from torch_ext._errors import AllocationError, IndexRangeError, line_text, user_line
 from torch_ext._kernel.arguments import bindings_of, infer_sizes, shape_at
 from torch_ext._kernel.errors import refusals_as
 from torch_ext._kernel.tensor import Tensor
-from torch_ext._limits import physical_bytes
-from torch_ext._options import current_options, local_capacity
 
 _REMEMBERED_CALLS = 256
 
@@ -80,8 +81,8 @@ class Program:
         lowered = self.lower()
         library = jit.host_jit().load(lowered.program.llvm_ir(jit.host_jit().target))
         reason = f"nest at {line_text(user_line())}: a new schedule"
-        _events.count("compiles", reason)
-        _events.debug(f"compiled {reason}")
+        counters.count("compiles", reason)
+        counters.debug(f"compiled {reason}")
         return _Code(library, [functools.partial(_fail, cause) for cause in lowered.failures])
 
     def _prepare(
@@ -110,7 +111,7 @@ class Program:
             torch.empty(shape, dtype=output.dtype, device="cpu")
             for output, shape in zip(self._signature.outputs, call.output_shapes, strict=True)
         ]
-        _events.count("executions")
+        counters.count("executions")
         addresses, handlers = [tensor.data_ptr() for tensor in (call.frame, *inputs)], self._code.handlers
         if checks_memory:
             run_guarded(lambda guarded: call.invocation.run(addresses + guarded, handlers), outputs)

@@ -11,9 +11,9 @@ from typing import NoReturn
 import torch
 
 from torch_ext import _C
+from torch_ext._base.errors import ArgumentError, OperandError, StateError
 from torch_ext._C import nest as native
-from torch_ext._errors import ArgumentError, OperandError, StateError
-from torch_ext._graph.dtypes import code_of, kind_rank
+from torch_ext._ir.dtypes import code_of, kind_rank
 from torch_ext._kernel.errors import check_name, refusals_as
 from torch_ext._kernel.value import (
     Operand,
@@ -78,7 +78,7 @@ class Tensor:
             )
 
     def loop(self, name: str) -> Loop:
-        """The loop of an axis or a reduction, by the name of the parameter that stands for its variable."""
+        """Returns the loop of an axis or a reduction, by the name of the parameter that stands for its variable."""
         variables = [*self._axes, *self._uses.reductions]
         found = [variable for variable in variables if str(variable) == name]
         if len(found) != 1:
@@ -90,13 +90,13 @@ class Tensor:
 
 
 def size(name: str) -> Value:
-    """A size that is given when the nest runs, so that one compile serves every value of it."""
+    """Returns a size that is given when the nest runs, so that one compile serves every value of it."""
     check_name(name)
     return from_index(native.size(name), Uses(sizes=(name,)))
 
 
 def input(name: str, shape: Extent | Sequence[Extent], dtype: torch.dtype = torch.float32) -> Tensor:
-    """A tensor that is given when the nest runs."""
+    """Returns a tensor that is given when the nest runs."""
     extents = _as_shape(shape)
     if any(extent is None for extent in extents):
         raise ArgumentError.at(f"The input {name} needs an extent for each dimension", "Use tx.kernel.size.")
@@ -104,7 +104,7 @@ def input(name: str, shape: Extent | Sequence[Extent], dtype: torch.dtype = torc
 
 
 def compute(name: str, shape: Extent | Sequence[Extent | None] | None, element: Callable[..., Operand]) -> Tensor:
-    """A stage: the tensor whose element at each index is `element(*index)`.
+    """Returns a stage: the tensor whose element at each index is `element(*index)`.
 
     An extent of None has no end: as much of that dimension is computed as the stage's readers need.
     """
@@ -121,12 +121,12 @@ def compute(name: str, shape: Extent | Sequence[Extent | None] | None, element: 
 
 
 def sum(extent: Extent | tuple[Extent, Extent], term: Callable[[Value], Operand]) -> Value:
-    """The sum of `term(k)` for k in `range(extent)`, or in `range(*extent)` for a pair."""
+    """Returns the sum of `term(k)` for k in `range(extent)`, or in `range(*extent)` for a pair."""
     return _reduce("add", extent, term)
 
 
 def amax(extent: Extent | tuple[Extent, Extent], term: Callable[[Value], Operand]) -> Value:
-    """The largest `term(k)`, for k as in `sum`. Of no terms, it is the dtype's lowest value."""
+    """Returns the largest `term(k)`, for k as in `sum`. Of no terms, it is the dtype's lowest value."""
     return _reduce("max", extent, term)
 
 
@@ -155,7 +155,7 @@ def _fixed_extent(name: str, extent: Extent) -> native.Expr:
 
 
 def _variables_for(function: Callable[..., Operand], count: int) -> list[native.Expr]:
-    """Named after the function's parameters."""
+    """Returns loop variables that are named after the function's parameters."""
     try:
         signature = inspect.signature(function)
         bound = signature.bind(*range(count)).arguments

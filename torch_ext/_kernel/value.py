@@ -7,18 +7,15 @@ import dataclasses
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from torch_ext import _C
+from torch_ext._base.errors import ArgumentError, DataDependenceError, NumberRangeError, OperandError
 from torch_ext._C import nest as native
-from torch_ext._errors import ArgumentError, DataDependenceError, NumberRangeError, OperandError
-from torch_ext._graph.dtypes import NATIVE, code_of, kind_rank
+from torch_ext._ir.dtypes import NATIVE, code_of, kind_rank
 from torch_ext._kernel.errors import refusals_as
-
-if TYPE_CHECKING:
-    from torch_ext._kernel.tensor import Tensor
 
 _IndexRule = Callable[..., "native.Expr | None"]
 _LONGEST_PRODUCT = 4  # of a float with itself, beyond which pow is more accurate
@@ -28,7 +25,7 @@ _LONGEST_PRODUCT = 4  # of a float with itself, beyond which pow is more accurat
 class Uses:
     """What a value is made from, each in the order of first use."""
 
-    tensors: tuple[Tensor, ...] = ()
+    tensors: tuple[Any, ...] = ()  # each a kernel tensor, which is defined on top of values
     sizes: tuple[str, ...] = ()
     reductions: tuple[native.Expr, ...] = ()  # their variables
 
@@ -255,12 +252,12 @@ def formula_in(value: Value, dtype: torch.dtype) -> native.Formula:
 
 
 def settled_dtype(value: Value) -> torch.dtype:
-    """The dtype of a tensor that holds the value."""
+    """Returns the dtype of a tensor that holds the value."""
     return torch.float32 if value._is_number and value.dtype.is_floating_point else value.dtype
 
 
 def where(condition: Value, on_true: Operand, on_false: Operand) -> Value:
-    """`on_true if condition else on_false`. Both are computed, so both must read in range."""
+    """Returns `on_true if condition else on_false`. Both are computed, so both must read in range."""
     condition, values = as_value(condition), [as_value(on_true), as_value(on_false)]
     if condition.dtype != torch.bool:
         raise OperandError.at(f"where needs a bool condition, but got {condition.dtype}", "Compare it with something.")
@@ -274,7 +271,7 @@ def where(condition: Value, on_true: Operand, on_false: Operand) -> Value:
 
 
 def _common_dtype(values: Sequence[Value]) -> torch.dtype:
-    """As in torch, a number changes a tensor's dtype only if it is of a higher kind."""
+    """Returns the promoted dtype. As in torch, a number changes a tensor's only if it is of a higher kind."""
     first, last = values[0], values[-1]
     if first._is_number == last._is_number:
         return torch.promote_types(first.dtype, last.dtype)
@@ -297,7 +294,7 @@ def _apply(op: str, values: Sequence[Value], dtype: torch.dtype, result: torch.d
 
 
 def _combined(rule: _IndexRule, exprs: Sequence[native.Expr | None]) -> native.Expr | None:
-    """What is too large to reason about is still a value, though no index."""
+    """Applies an operation. A result that is too large to analyse is still a value, though no index."""
     with contextlib.suppress(native.Overflow):
         return None if None in exprs else rule(*exprs)
     return None

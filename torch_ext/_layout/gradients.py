@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_ext._layout.description import Layout, geometry_in
-from torch_ext._record.gradients import gradient_error
+from torch_ext._ir.layout import Layout, geometry_in
+from torch_ext._storage.history import gradient_error
 
 
 class _SameValues(torch.autograd.Function):
@@ -32,7 +32,7 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
 
 
 def passing_gradient(made: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """`made` has the values of `source`, and no history yet."""
+    """Gives `made`, which has the values of `source` and no history, a gradient that goes to `source`."""
     is_differentiable = needs_gradient(source) and (made.is_floating_point() or made.is_complex())
     return _SameValues.apply(source, [made]) if is_differentiable else made
 
@@ -42,7 +42,7 @@ def refusing_gradient(made: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 
 def shards_combined(x: torch.Tensor, pieces: Layout, how: str, axis: int, shape: list[int]) -> torch.Tensor:
-    """What a stream that reduces gives, in torch's own ops, which autograd can follow."""
+    """Returns what a stream that reduces gives, in torch's own ops, which autograd can follow."""
     geometry = geometry_in(pieces, x.shape)
     order, count, shard = geometry.order, pieces.grid[axis], geometry.shard_scalars[axis]
     ordered = (

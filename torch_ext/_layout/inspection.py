@@ -9,18 +9,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._base.errors import ArgumentError, user_line
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import OpRecording
-from torch_ext._errors import ArgumentError, user_line
-from torch_ext._graph.dtypes import DTYPES
-from torch_ext._graph.sources import geometry_of
-from torch_ext._layout.aliases import layout_in, lens_of
-from torch_ext._layout.description import Layout
+from torch_ext._ir.dtypes import DTYPES
+from torch_ext._ir.layout import Layout
+from torch_ext._ir.sources import geometry_of
+from torch_ext._ir.tiled import Tiled, raw_of
 from torch_ext._layout.gradients import refusing_gradient
-from torch_ext._layout.stored import Tiled, raw_of
-from torch_ext._record.recording import Recording, active, require_plain
-from torch_ext._record.tensor import RecordedTensor
+from torch_ext._storage.layout_views import layout_in, layout_view_of
+from torch_ext._storage.tensor import RecordedTensor
+from torch_ext._tracing.recording import Recording, active, require_plain
 
 # Under options(eager=True) tensors stay on the CPU, and a layout is only noted here.
 noted_layouts = WeakIdKeyDictionary()
@@ -45,7 +45,7 @@ def require_tensor(what: str, value: Any) -> None:
 
 
 def own_layout(tensor: torch.Tensor) -> Layout | None:
-    """None for a plain tensor. It does not count as reading the tensor."""
+    """Returns the tensor's layout, or None for a plain one. It does not count as reading the tensor."""
     if isinstance(tensor, RecordedTensor):
         return layout_in(tensor.recorded_view)
     if not storages.is_on_device(tensor):
@@ -57,18 +57,18 @@ def own_layout(tensor: torch.Tensor) -> Layout | None:
     if tensor.dtype is not DTYPES[storage.value.dtype]:
         return None
     if alias is not None:
-        return alias.lens.layout if geometry == alias.geometry else None
+        return alias.layout_view.layout if geometry == alias.geometry else None
     return storage.layout if geometry == storages.geometry_of_storage(storage) else None
 
 
 def layout_of(t: torch.Tensor) -> Layout:
-    """The tensor's layout. That of a plain tensor, such as the result of any torch op, is `Layout()`."""
+    """Returns the tensor's layout. That of a plain tensor, such as the result of any torch op, is `Layout()`."""
     require_tensor("layout_of", t)
     return own_layout(t) or Layout()
 
 
 def raw(t: torch.Tensor) -> torch.Tensor:
-    """The stored elements, flat: shard by shard, tile by tile, padding included.
+    """Returns the stored elements, flat: shard by shard, tile by tile, padding included.
 
     For a view or a stream they are those of the matching `to_layout`. It is a copy, on the CPU outside a recording.
     """
@@ -77,7 +77,7 @@ def raw(t: torch.Tensor) -> torch.Tensor:
         return t.flatten().clone()
     if recording is not None:
         recording.builder.set_line(user_line())
-        made = recording.new_tensor(raw_of(recording.read(t), layout), on_device=not t.is_cpu)
+        made = recording.new_tensor(raw_of(recording.read(t), layout), device=t.device)
     elif t.is_cpu:
         made = Tiled.of(t, layout).stored
     else:
@@ -107,13 +107,13 @@ def _any_recording() -> Iterator[Recording]:
 
 
 def transfers(t: torch.Tensor) -> list[Transfer]:
-    """What a stream moves each time that a consumer pulls it, core by core and in order. Nothing runs."""
+    """Returns what a stream moves each time that a consumer pulls it, core by core and in order. Nothing runs."""
     require_tensor("transfers", t)
     if isinstance(t, RecordedTensor) or storages.is_on_device(t):
         with _any_recording() as recording:
             view = recording.view_of(t)
-            while (lens := lens_of(view)) and not lens.streams and view.recast:
+            while (layout_view := layout_view_of(view)) and not layout_view.streams and view.recast:
                 view = view.recast.source
-            if lens:
+            if layout_view:
                 return list(map(Transfer._make, _C.layout.transfers(view.read(recording.scope).value)))
     raise ArgumentError.at("transfers takes a stream, but this tensor is not one", "Make one with stream_layout.")

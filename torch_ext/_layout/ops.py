@@ -8,22 +8,22 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._base.errors import AllocationError, ArgumentError, user_line
+from torch_ext._base.options import current_options, local_capacity
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.api import device
-from torch_ext._errors import AllocationError, ArgumentError, user_line
-from torch_ext._graph.array import Array, building, graph
-from torch_ext._graph.dtypes import COMPUTED, code_of
-from torch_ext._graph.sources import geometry_of
-from torch_ext._graph.strides import Geometry
-from torch_ext._layout.aliases import Alias, Lens, NoMemory
-from torch_ext._layout.description import Layout, as_int, as_ints, from_native, full_type, geometry_in, native, verified
+from torch_ext._ir.array import Array, building, graph
+from torch_ext._ir.dtypes import COMPUTED, code_of
+from torch_ext._ir.layout import Layout, as_int, as_ints, from_native, full_type, geometry_in, native, verified
+from torch_ext._ir.sources import geometry_of
+from torch_ext._ir.strides import Geometry
+from torch_ext._ir.tiled import Tiled
 from torch_ext._layout.gradients import needs_gradient, passing_gradient, shards_combined
 from torch_ext._layout.inspection import layout_of, noted_layouts, own_layout, require_tensor
-from torch_ext._layout.stored import Tiled
-from torch_ext._options import current_options, local_capacity
-from torch_ext._record.recording import active
-from torch_ext._record.tensor import RecordedTensor
+from torch_ext._storage.layout_views import Alias, LayoutView, NoMemory
+from torch_ext._storage.tensor import RecordedTensor
+from torch_ext._tracing.recording import active
 
 # A larger CPU tensor is tiled as it is copied to the device. A smaller one is copied, and its tiling is recorded.
 _MAX_RECORDED_BYTES = 1 << 20
@@ -60,7 +60,7 @@ def _verified_change(name: str, x: torch.Tensor, layout: Layout, dtype: torch.dt
 
 
 def _stays_plain(x: torch.Tensor | None) -> bool:
-    """In a plain Python loop the other tensors are on the CPU, so these must be too."""
+    """Returns whether the result stays on the CPU, beside the other tensors of a plain Python loop."""
     return current_options().eager and active.recording is None and (x is None or x.is_cpu)
 
 
@@ -77,7 +77,7 @@ def _tensor_over(tiled: Tiled, layout: Layout) -> torch.Tensor:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, layout: Layout) -> torch.Tensor:
-    """A tensor in this layout whose values are unspecified, such as a stream's storage.
+    """Returns a tensor in this layout whose values are unspecified, such as a stream's storage.
 
     Outside a recording it is on the device. Capacity is checked where it is used.
     """
@@ -120,13 +120,13 @@ def _moved(fresh: torch.Tensor, change: _C.layout.Change, layout: Layout, *, con
 
 
 def _row_major(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A copy with the very strides of a new tensor, also along dimensions of size 1."""
+    """Returns a copy with the very strides of a new tensor, also along dimensions of size 1."""
     copy = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
     return copy if geometry_of(copy) == Geometry.dense(tuple(x.shape)) else copy.view(x.shape).clone()
 
 
 def to_layout(x: torch.Tensor, layout: Layout, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """The values that `x` has now, moved to new memory in `layout`, and converted if `dtype` is given.
+    """Returns the values that `x` has now, moved to new memory in `layout`, and converted if `dtype` is given.
 
     Outside a recording the result is on the device, also for a CPU tensor.
     """
@@ -151,50 +151,52 @@ def clone_in_layout(x: torch.Tensor) -> torch.Tensor:
     return x.clone() if layout is None or not _is_stored(x) else to_layout(x, layout)
 
 
-def _point_at(tensor: torch.Tensor, source: torch.Tensor, lens: Lens, geometry: Geometry) -> None:
+def _point_at(tensor: torch.Tensor, source: torch.Tensor, layout_view: LayoutView, geometry: Geometry) -> None:
     """Makes `tensor` the alias. It keeps its history, and the version counter that it shares with the source."""
     recording = active.recording
     if recording is not None:
-        recording.rebind(tensor, lens.over(recording.view_of(source), geometry), "A layout")
+        recording.rebind(tensor, layout_view.over(recording.view_of(source), geometry), "A layout")
         return
     device()
     size = (geometry.offset + geometry.span,)
     with verified("This view or stream"):
         storage = _C.Storage(_C.layout.data(_C.Builder(), (code_of(source.dtype), size, None), NoMemory()), ())
     with private.plain_torch(), torch.inference_mode(tensor.is_inference()):
-        storage.alias = Alias(source.detach(), lens, geometry)
+        storage.alias = Alias(source.detach(), layout_view, geometry)
         tensor.data = storage.tensor().as_strided(*geometry)
 
 
-def _alias_of(x: torch.Tensor, lens: Lens) -> torch.Tensor:
+def _alias_of(x: torch.Tensor, layout_view: LayoutView) -> torch.Tensor:
     if _stays_plain(x):
-        return _noted(x.view_as(x), lens.layout)
+        return _noted(x.view_as(x), layout_view.layout)
     is_nested = geometry_of(x).is_nested
     if is_nested and (active.recording is not None or not x.is_cpu):
         view = x.view_as(x)
-        _point_at(view, x, lens, geometry_of(view))
+        _point_at(view, x, layout_view, geometry_of(view))
         return view
     # To autograd a view has its base's device, and an element of it is found by its address.
     if not is_nested:
-        lens.why_read_only = "A view or a stream of a tensor whose elements overlap"
+        layout_view.why_read_only = "A view or a stream of a tensor whose elements overlap"
     return passing_gradient(
-        _detached_alias(x, lens, geometry_of(x) if is_nested else Geometry.dense(tuple(x.shape))), x
+        _detached_alias(x, layout_view, geometry_of(x) if is_nested else Geometry.dense(tuple(x.shape))), x
     )
 
 
-def _detached_alias(x: torch.Tensor, lens: Lens, geometry: Geometry) -> torch.Tensor:
-    lens.watch_history_of(x)
+def _detached_alias(x: torch.Tensor, layout_view: LayoutView, geometry: Geometry) -> torch.Tensor:
+    layout_view.watch_history_of(x)
     alias = x.detach()
-    _point_at(alias, x, lens, geometry)
+    _point_at(alias, x, layout_view, geometry)
     return alias
 
 
 def view_layout(x: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """`x` seen in another layout of the same memory. Nothing is moved or allocated, and the two alias each other.
+    """Returns `x` seen in another layout of the same memory.
+
+    Nothing is moved or allocated, and the two alias each other.
 
     Outside a recording the result is on the device, also for a CPU tensor.
     """
-    return _alias_of(x, Lens(_verified_change("view_layout", x, layout, None)))
+    return _alias_of(x, LayoutView(_verified_change("view_layout", x, layout, None)))
 
 
 def _reduction(reduce: Any, dtype: torch.dtype) -> tuple[str, int]:
@@ -215,7 +217,7 @@ def stream_layout(
     multicast: int | None = None,
     reduce: tuple[str, int] | None = None,
 ) -> torch.Tensor:
-    """An alias of `x` that each consumer pulls piece by piece through `storage`. Nothing runs until then.
+    """Returns an alias of `x` that each consumer pulls piece by piece through `storage`. Nothing runs until then.
 
     Outside a recording the result is on the device, also for a CPU tensor.
 
@@ -236,14 +238,14 @@ def stream_layout(
         )
         change.verify(local_capacity())
     is_stored = x.recorded_view.is_whole if isinstance(x, RecordedTensor) else not x.is_cpu and _is_stored(x)
-    lens = Lens(change, combiner, own_layout(x) if is_stored else None)
+    layout_view = LayoutView(change, combiner, own_layout(x) if is_stored else None)
     if reduce is None or axis is None or change.pieces is None:
-        return _alias_of(x, lens)
+        return _alias_of(x, layout_view)
 
     pieces = from_native(change.pieces)
     if _stays_plain(x):
-        return _noted(shards_combined(x, pieces, reduce[0], axis, change.shape), lens.layout)
-    reduced = _detached_alias(x, lens, Geometry.dense(tuple(change.shape)))
+        return _noted(shards_combined(x, pieces, reduce[0], axis, change.shape), layout_view.layout)
+    reduced = _detached_alias(x, layout_view, Geometry.dense(tuple(change.shape)))
     if not needs_gradient(x):
         return reduced
     return passing_gradient(reduced, shards_combined(x, pieces, reduce[0], axis, change.shape))

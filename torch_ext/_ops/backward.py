@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_ext._errors import OperandError
-from torch_ext._graph.array import Array, NotLoweredError, check, where
+from torch_ext._base.errors import OperandError
+from torch_ext._ir.array import Array, NotLoweredError, check, where
 from torch_ext._ops.elementwise import mul
 from torch_ext._ops.promotion import Operand, cast, promote, require_float, wrap_dim, wrap_dims
 from torch_ext._ops.reductions import mean
-from torch_ext._ops.registry import elementwise, lowers
 from torch_ext._ops.special import erf, exp, sigmoid, tanh
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 def _floats(name: str, *operands: Array) -> list[Array]:
@@ -20,32 +22,32 @@ def _floats(name: str, *operands: Array) -> list[Array]:
     return promoted
 
 
-@elementwise("threshold_backward")
+@rules.elementwise("threshold_backward")
 def threshold_backward(grad: Array, x: Array, threshold: Operand) -> Array:
     grad, x = promote(grad, x)
     return where(x <= cast(threshold, x.dtype), 0, grad)
 
 
-@elementwise("sigmoid_backward")
+@rules.elementwise("sigmoid_backward")
 def sigmoid_backward(grad: Array, y: Array) -> Array:
     grad, y = _floats("sigmoid_backward", grad, y)
     return grad * (1 - y) * y
 
 
-@elementwise("tanh_backward")
+@rules.elementwise("tanh_backward")
 def tanh_backward(grad: Array, y: Array) -> Array:
     grad, y = _floats("tanh_backward", grad, y)
     return grad * (1 - y * y)
 
 
-@elementwise("silu_backward")
+@rules.elementwise("silu_backward")
 def silu_backward(grad: Array, x: Array) -> Array:
     grad, x = _floats("silu_backward", grad, x)
     gate = sigmoid(x)
     return grad * gate * (1 + x * (1 - gate))
 
 
-@elementwise("gelu_backward")
+@rules.elementwise("gelu_backward")
 def gelu_backward(grad: Array, x: Array, *, approximate: str = "none") -> Array:
     grad, x = _floats("gelu_backward", grad, x)
     if approximate == "none":
@@ -59,7 +61,10 @@ def gelu_backward(grad: Array, x: Array, *, approximate: str = "none") -> Array:
 
 
 def _require_invertible(name: str, slope: Operand) -> None:
-    """After the op has run in place, only the sign of its result says on which side its input was."""
+    """Refuses a gradient that the result of an in-place op cannot give.
+
+    After the op has run in place, only the sign of its result says on which side its input was.
+    """
     cause = f"{name} in place has no gradient with a negative slope"
     if isinstance(slope, Array):
         check(slope >= 0, OperandError, cause)
@@ -67,7 +72,7 @@ def _require_invertible(name: str, slope: Operand) -> None:
         raise OperandError.at(cause, "Use inplace=False.")
 
 
-@elementwise("elu_backward")
+@rules.elementwise("elu_backward")
 def elu_backward(grad: Array, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Array) -> Array:
     grad, x = _floats("elu_backward", grad, x)
     if is_result:
@@ -77,7 +82,7 @@ def elu_backward(grad: Array, alpha: Operand, scale: Operand, input_scale: Opera
     return grad * where(x <= 0, input_scale * below, scale)
 
 
-@elementwise("leaky_relu_backward")
+@rules.elementwise("leaky_relu_backward")
 def leaky_relu_backward(grad: Array, x: Array, negative_slope: Operand, is_result: bool) -> Array:
     grad, x = _floats("leaky_relu_backward", grad, x)
     if is_result:
@@ -85,26 +90,26 @@ def leaky_relu_backward(grad: Array, x: Array, negative_slope: Operand, is_resul
     return where(x > 0, grad, grad * cast(negative_slope, x.dtype))
 
 
-@elementwise("hardtanh_backward")
+@rules.elementwise("hardtanh_backward")
 def hardtanh_backward(grad: Array, x: Array, min_val: Operand, max_val: Operand) -> Array:
     grad, x = _floats("hardtanh_backward", grad, x)
     return where((x <= cast(min_val, x.dtype)) | (x >= cast(max_val, x.dtype)), 0, grad)
 
 
-@elementwise("hardshrink_backward", "softshrink_backward")
+@rules.elementwise("hardshrink_backward", "softshrink_backward")
 def shrink_backward(grad: Array, x: Array, lambd: Operand) -> Array:
     grad, x = _floats("The gradient of a shrink", grad, x)
     return where(abs(x) <= cast(lambd, x.dtype).rounded(), 0, grad)
 
 
-@elementwise("softplus_backward")
+@rules.elementwise("softplus_backward")
 def softplus_backward(grad: Array, x: Array, beta: Operand, threshold: Operand) -> Array:
     grad, x = _floats("softplus_backward", grad, x)
     sharpened = x * cast(beta, x.dtype)
     return where(sharpened > cast(threshold, x.dtype), grad, grad * sigmoid(sharpened))
 
 
-@elementwise("native_dropout_backward")
+@rules.elementwise("native_dropout_backward")
 def dropout_backward(grad: Array, kept: Array, scale: float) -> Array:
     grad, kept = promote(grad, kept)
     return mul(mul(grad, kept), scale)
@@ -115,19 +120,19 @@ def _require_like_result(grad: Array, y: Array, input_dtype: torch.dtype) -> Non
         raise NotLoweredError
 
 
-@lowers("_softmax_backward_data")
+@rules.lowers("_softmax_backward_data")
 def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: torch.dtype) -> Array:
     _require_like_result(grad, y, input_dtype)
     return y * (grad - (grad * y).reduce("add", wrap_dims(dim, y.ndim), keepdim=True))
 
 
-@lowers("_log_softmax_backward_data")
+@rules.lowers("_log_softmax_backward_data")
 def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: torch.dtype) -> Array:
     _require_like_result(grad, y, input_dtype)
     return grad - exp(y) * grad.reduce("add", wrap_dims(dim, y.ndim), keepdim=True)
 
 
-@lowers("native_layer_norm_backward")
+@rules.lowers("native_layer_norm_backward")
 def layer_norm_backward(
     grad: Array,
     x: Array,
@@ -154,7 +159,7 @@ def layer_norm_backward(
     return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True))
 
 
-@lowers("_weight_norm_interface_backward")
+@rules.lowers("_weight_norm_interface_backward")
 def weight_norm_backward(grad: Array, direction: Array, length: Array, norms: Array, dim: int) -> tuple[Array, Array]:
     others = [k for k in range(grad.ndim) if k != wrap_dim(dim, grad.ndim)]
     along = (grad * direction).reduce("add", others, keepdim=True)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from torch_ext import _torch_private as private
-from torch_ext._graph.array import Array, NotLoweredError, Shape, graph
-from torch_ext._graph.dtypes import code_of
+from torch_ext._ir.array import Array, NotLoweredError, Shape, graph
+from torch_ext._ir.dtypes import code_of
 
 
 def _text(argument: Any) -> str:
-    """See csrc/ir/aten_arguments.h."""
+    """Returns an argument in the syntax of csrc/ir/aten_arguments.h."""
     if isinstance(argument, Array):
         return "Tensor"
     if isinstance(argument, list | tuple):

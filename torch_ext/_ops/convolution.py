@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import torch
 
-from torch_ext._graph.array import Array, NotLoweredError, Shape, zeros
+from torch_ext._ir.array import Array, NotLoweredError, Shape, zeros
 from torch_ext._ops.chosen_kernels import call_kernel
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 aten = torch.ops.aten
 
 
 class _Form(NamedTuple):
-    """In the order of ATen's arguments."""
+    """A convolution's parameters, in the order of ATen's arguments."""
 
     stride: Shape
     padding: Shape
@@ -34,7 +36,7 @@ class _Form(NamedTuple):
 
 
 def _checked_form(x: Array, weight: Array, *arguments: Sequence[int], transposed: bool, groups: int) -> _Form:
-    """What is not plainly valid is left to ATen, which says what is wrong with it."""
+    """Returns the convolution's parameters. What is not plainly valid is left to ATen, which names the fault."""
     rank = x.ndim - 2
     if not (1 <= rank <= 3 and weight.ndim == x.ndim and x.dtype is weight.dtype and x.dtype.is_floating_point):
         raise NotLoweredError
@@ -64,7 +66,7 @@ def _convolve(x: Array, weight: Array, form: _Form) -> Array:
     return call_kernel(aten.convolution.default, [_wide(x), _wide(weight), None, *form], [shape])[0]
 
 
-@lowers("convolution.", keeps_format=True)
+@rules.lowers("convolution.", keeps_format=True)
 def convolution(
     x: Array,
     weight: Array,
@@ -86,7 +88,7 @@ def convolution(
 
 
 def _input_gradient(gradient: Array, x: Array, weight: Array, form: _Form) -> Array:
-    """A convolution and its transpose are each other's gradient."""
+    """Returns the input's gradient, which is the transposed convolution."""
     mirror = form._replace(transposed=not form.transposed, output_padding=(0,) * len(form.stride))
     if form.transposed:
         return _convolve(gradient, weight, mirror).slice([0] * x.ndim, x.shape)
@@ -95,7 +97,7 @@ def _input_gradient(gradient: Array, x: Array, weight: Array, form: _Form) -> Ar
     return _convolve(gradient, weight, mirror._replace(output_padding=unread))
 
 
-@lowers("convolution_backward.", keeps_format=True)
+@rules.lowers("convolution_backward.", keeps_format=True)
 def convolution_backward(
     gradient: Array,
     x: Array,

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_ext._errors import OperandError
-from torch_ext._graph.array import Array, NotLoweredError, constant, iota, where, zeros
+from torch_ext._base.errors import OperandError
+from torch_ext._ir.array import Array, NotLoweredError, constant, iota, where, zeros
 from torch_ext._ops.promotion import Operand, cast, cast_exactly, number_dtype, result_type
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 def filled(value: Array, size: Sequence[int]) -> Array:
@@ -18,17 +20,20 @@ def filled(value: Array, size: Sequence[int]) -> Array:
 
 
 def _register_uniform(name: str, value: int) -> None:
-    """The values of `empty` are zeros, so that a result never depends on what memory held before."""
+    """Declares the ops that fill a tensor with one value.
 
-    @lowers(name)
+    The values of `empty` are zeros, so that a result never depends on what memory held before.
+    """
+
+    @rules.lowers(name)
     def new(size: Sequence[int], *, dtype: torch.dtype | None = None) -> Array:
         return filled(constant(value, dtype or torch.get_default_dtype()), size)
 
-    @lowers(f"new_{name}")
+    @rules.lowers(f"new_{name}")
     def new_from(x: Array, size: Sequence[int], *, dtype: torch.dtype | None = None) -> Array:
         return new(size, dtype=dtype or x.dtype)
 
-    @lowers(f"{name}_like", keeps_strides=True)
+    @rules.lowers(f"{name}_like", keeps_strides=True)
     def like(x: Array, *, dtype: torch.dtype | None = None) -> Array:
         return new(x.shape, dtype=dtype or x.dtype)
 
@@ -37,48 +42,48 @@ for _name, _value in (("zeros", 0), ("empty", 0), ("ones", 1)):
     _register_uniform(_name, _value)
 
 
-@lowers("_efficientzerotensor")
+@rules.lowers("_efficientzerotensor")
 def zero_gradient(size: Sequence[int], *, dtype: torch.dtype | None = None) -> Array:
     return zeros(tuple(size), dtype or torch.get_default_dtype())
 
 
-@lowers("full")
+@rules.lowers("full")
 def full(size: Sequence[int], value: Operand, *, dtype: torch.dtype | None = None) -> Array:
     return filled(cast_exactly(value, dtype or number_dtype(value)), size)
 
 
-@lowers("new_full")
+@rules.lowers("new_full")
 def new_full(x: Array, size: Sequence[int], value: Operand, *, dtype: torch.dtype | None = None) -> Array:
     return full(size, value, dtype=dtype or x.dtype)
 
 
-@lowers("full_like", "fill", keeps_strides=True)
+@rules.lowers("full_like", "fill", keeps_strides=True)
 def full_like(x: Array, value: Operand, *, dtype: torch.dtype | None = None) -> Array:
     if isinstance(value, Array) and value.shape:
         raise OperandError.at(f"fill needs one value, but received a tensor of shape {list(value.shape)}")
     return full(x.shape, value, dtype=dtype or x.dtype)
 
 
-@lowers("scalar_tensor")
+@rules.lowers("scalar_tensor")
 def scalar_tensor(value: Operand, *, dtype: torch.dtype | None = None) -> Array:
     return cast_exactly(value, dtype or torch.get_default_dtype())
 
 
-lowers("zero", keeps_strides=True, any_dtype=True)(lambda x: zeros(x.shape, x.dtype))
-lowers("clone", keeps_strides=True, any_dtype=True)(lambda x: x)
+rules.lowers("zero", keeps_strides=True, any_dtype=True)(lambda x: zeros(x.shape, x.dtype))
+rules.lowers("clone", keeps_strides=True, any_dtype=True)(lambda x: x)
 
 
-@lowers("_to_copy", keeps_strides=True, any_dtype=True)
+@rules.lowers("_to_copy", keeps_strides=True, any_dtype=True)
 def to_copy(x: Array, *, dtype: torch.dtype | None = None) -> Array:
     return x.to(dtype or x.dtype)
 
 
-@lowers("copy", is_elementwise=True, any_dtype=True)
+@rules.lowers("copy", is_elementwise=True, any_dtype=True)
 def copy(x: Array, source: Operand, non_blocking: bool = False) -> Array:
     return cast(source, x.dtype).expand(x.shape)
 
 
-@lowers("arange")
+@rules.lowers("arange")
 def arange(*bounds: Operand, dtype: torch.dtype | None = None) -> Array:
     numbers = [bound for bound in bounds if not isinstance(bound, Array)]
     start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1, 1, 1)[:3]
@@ -100,7 +105,7 @@ def arange(*bounds: Operand, dtype: torch.dtype | None = None) -> Array:
     return (values if len(bounds) == 1 else values + cast(start, wide)).to(dtype)
 
 
-@lowers("linspace")
+@rules.lowers("linspace")
 def linspace(start: Operand, end: Operand, steps: int, *, dtype: torch.dtype | None = None) -> Array:
     dtype = dtype or torch.get_default_dtype()
     if not dtype.is_floating_point or steps < 0 or any(isinstance(x, Array) and x.shape for x in (start, end)):
@@ -115,7 +120,7 @@ def linspace(start: Operand, end: Operand, steps: int, *, dtype: torch.dtype | N
     )
 
 
-@lowers("eye")
+@rules.lowers("eye")
 def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None) -> Array:
     shape = [n, n if m is None else m]
     return iota(shape, 0).eq(iota(shape, 1)).to(dtype or torch.get_default_dtype())

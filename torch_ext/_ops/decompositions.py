@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._ops.table import Rules
+
+rules = Rules()
+
 aten = torch.ops.aten
 
 
@@ -30,7 +34,6 @@ def _into_zeros(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return backward
 
 
-OWN_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 for _name, _view in (("slice", aten.slice.Tensor), ("select", aten.select.int), ("diagonal", aten.diagonal.default)):
-    OWN_DECOMPOSITIONS[getattr(aten, f"{_name}_scatter").default] = _scattered(_view)
-    OWN_DECOMPOSITIONS[getattr(aten, f"{_name}_backward").default] = _into_zeros(_view)
+    rules.add(f"{_name}_scatter.", decomposition=_scattered(_view))
+    rules.add(f"{_name}_backward.", decomposition=_into_zeros(_view))

@@ -2,12 +2,14 @@
 
 import math
 
-from torch_ext._graph.array import Array, NotLoweredError, apply, iota, where, zeros
+from torch_ext._ir.array import Array, NotLoweredError, apply, iota, where, zeros
 from torch_ext._ops.elementwise import sign
 from torch_ext._ops.indexing import gather, scatter, segment_numbers
 from torch_ext._ops.promotion import cast, require_float
 from torch_ext._ops.reductions import vector_norm
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 def _length(differences: Array, p: float) -> Array:
@@ -35,19 +37,19 @@ def _all_differences(a: Array, b: Array) -> Array:
     return a.reshape((*a.shape[:-1], 1, a.shape[-1])) - b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
 
 
-@lowers("_cdist_forward")
+@rules.lowers("_cdist_forward")
 def cdist(a: Array, b: Array, p: float, compute_mode: int | None) -> Array:
     return _length(_all_differences(a, b), p)
 
 
-@lowers("_cdist_backward")
+@rules.lowers("_cdist_backward")
 def cdist_backward(grad: Array, a: Array, b: Array, p: float, lengths: Array) -> Array:
     terms = _length_backward(grad, _all_differences(a, b), p, lengths)
     return terms.reduce("add", [terms.ndim - 2])
 
 
 def _pairs(x: Array) -> tuple[Array, Array, Array]:
-    """Each pair of rows once: the earlier one's position, the later one's, and their difference."""
+    """Returns each pair of rows once: the earlier one's position, the later one's, and their difference."""
     require_float("pdist", x)
     if x.ndim != 2:
         raise NotLoweredError
@@ -59,12 +61,12 @@ def _pairs(x: Array) -> tuple[Array, Array, Array]:
     return first, second, gather(x, [0], [first]) - gather(x, [0], [second])
 
 
-@lowers("_pdist_forward")
+@rules.lowers("_pdist_forward")
 def pdist(x: Array, p: float = 2) -> Array:
     return _length(_pairs(x)[2], p)
 
 
-@lowers("_pdist_backward")
+@rules.lowers("_pdist_backward")
 def pdist_backward(grad: Array, x: Array, p: float, lengths: Array) -> Array:
     first, second, differences = _pairs(x)
     terms = _length_backward(grad, differences, p, lengths)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import torch
 
-from torch_ext._errors import DivisionByZeroError, OperandError
-from torch_ext._graph import arithmetic
-from torch_ext._graph.array import Array, NotLoweredError, Weak, apply, check, constant, where
+from torch_ext._base.errors import DivisionByZeroError, OperandError
+from torch_ext._ir import arithmetic
+from torch_ext._ir.array import Array, NotLoweredError, WeakScalar, apply, check, constant, where
 from torch_ext._ops.promotion import (
     Operand,
     cast,
@@ -21,7 +21,9 @@ from torch_ext._ops.promotion import (
     result_type,
     with_factor,
 )
-from torch_ext._ops.registry import elementwise
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 Binary = Callable[[Array, Array], Array]
 _REMAINDERS = (arithmetic.floor_remainder, Array.rem)
@@ -39,13 +41,13 @@ def times(a: Array, b: Array) -> Array:
     return a & b if a.dtype is torch.bool else a * b
 
 
-@elementwise("add")
+@rules.elementwise("add")
 def add(a: Operand, b: Operand, alpha: Operand | None = None) -> Array:
     a, b = promote(a, b)
     return a | _scaled(b, alpha) if a.dtype is torch.bool else a + _scaled(b, alpha)
 
 
-@elementwise("sub")
+@rules.elementwise("sub")
 def sub(a: Operand, b: Operand, alpha: Operand | None = None) -> Array:
     if any(result_type(x) is torch.bool for x in (a, b)):
         raise OperandError.at("Subtraction does not take a bool tensor", "Use ^ or ~ instead.")
@@ -53,12 +55,12 @@ def sub(a: Operand, b: Operand, alpha: Operand | None = None) -> Array:
     return a - _scaled(b, alpha)
 
 
-@elementwise("rsub")
+@rules.elementwise("rsub")
 def rsub(a: Operand, b: Operand, alpha: Operand | None = None) -> Array:
     return sub(b, a, alpha)
 
 
-@elementwise("mul")
+@rules.elementwise("mul")
 def mul(a: Operand, b: Operand) -> Array:
     return times(*with_factor(a, b, result_type(a, b)))
 
@@ -75,7 +77,7 @@ def _dividing(function: Binary, a: Operand, b: Operand) -> Array:
     return function(dividend, divisor)
 
 
-@elementwise("div")
+@rules.elementwise("div")
 def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         a, b = with_factor(a, b, float_type(a, b))
@@ -92,16 +94,16 @@ for _name, _function in (
     ("remainder", arithmetic.floor_remainder),
     ("fmod", Array.rem),
 ):
-    elementwise(_name)(functools.partial(_dividing, _function))
+    rules.elementwise(_name)(functools.partial(_dividing, _function))
 
 
-@elementwise("addcmul")
+@rules.elementwise("addcmul")
 def addcmul(x: Array, a: Array, b: Array, value: Operand | None = None) -> Array:
     x, a, b = promote(x, a, b)
     return x + (a if value is None else a * cast_exactly(value, a.dtype)) * b
 
 
-@elementwise("addcdiv")
+@rules.elementwise("addcdiv")
 def addcdiv(x: Array, a: Array, b: Array, value: Operand | None = None) -> Array:
     if not (a.dtype.is_floating_point or b.dtype.is_floating_point):
         raise OperandError.at("addcdiv does not divide integers")
@@ -109,7 +111,7 @@ def addcdiv(x: Array, a: Array, b: Array, value: Operand | None = None) -> Array
     return x + (a if value is None else a * cast(value, a.dtype)) / b
 
 
-@elementwise("lerp")
+@rules.elementwise("lerp")
 def lerp(start: Array, end: Array, weight: Operand) -> Array:
     require_same_dtype("lerp", start, end)
     if not start.dtype.is_floating_point:
@@ -120,13 +122,13 @@ def lerp(start: Array, end: Array, weight: Operand) -> Array:
     return where(is_near_start, weight, weight - 1) * (end - start) + where(is_near_start, start, end)
 
 
-@elementwise("pow")
+@rules.elementwise("pow")
 def power(base: Operand, exponent: Operand) -> Array:
     dtype = result_type(base, exponent)
     if dtype is torch.bool:
         raise NotLoweredError
     x = cast(base, dtype)
-    is_number = isinstance(exponent, Weak) or not isinstance(exponent, Array)
+    is_number = isinstance(exponent, WeakScalar) or not isinstance(exponent, Array)
     if type(exponent) is int and exponent in (2, 3):
         square = x * x
         return square if exponent == 2 else (square.rounded() if dtype is torch.bfloat16 else square) * x
@@ -141,7 +143,7 @@ def power(base: Operand, exponent: Operand) -> Array:
 
 
 def _keeping_dtype(name: str) -> None:
-    @elementwise(name)
+    @rules.elementwise(name)
     def lowering(x: Array) -> Array:
         return apply(name, x) if x.dtype.is_floating_point or name in ("neg", "abs") or x.dtype is torch.bool else x
 
@@ -150,7 +152,7 @@ for _name in ("neg", "abs", "floor", "ceil"):
     _keeping_dtype(_name)
 
 
-@elementwise("round")
+@rules.elementwise("round")
 def round_(x: Array, decimals: int | None = None) -> Array:
     if x.dtype.is_floating_point and decimals:
         scale = 10.0 ** abs(decimals)
@@ -160,28 +162,28 @@ def round_(x: Array, decimals: int | None = None) -> Array:
     return apply("round", x) if x.dtype.is_floating_point else x
 
 
-@elementwise("trunc")
+@rules.elementwise("trunc")
 def trunc(x: Array) -> Array:
     return where(x < 0, apply("ceil", x), apply("floor", x)) if x.dtype.is_floating_point else x
 
 
-@elementwise("sign", "sgn")
+@rules.elementwise("sign", "sgn")
 def sign(x: Array) -> Array:
     return x if x.dtype is torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-@elementwise("signbit")
+@rules.elementwise("signbit")
 def signbit(x: Array) -> Array:
     return arithmetic.sign_bit(x) if x.dtype.is_floating_point else x < 0
 
 
-@elementwise("copysign")
+@rules.elementwise("copysign")
 def copysign(size: Operand, sign: Operand) -> Array:
     return arithmetic.copysign(*promote_to_float(size, sign))
 
 
 def _promoting(function: Binary, *names: str) -> None:
-    elementwise(*names)(lambda a, b: function(*promote(a, b)))
+    rules.elementwise(*names)(lambda a, b: function(*promote(a, b)))
 
 
 def _ignoring_nan(function: Binary) -> Binary:
@@ -200,19 +202,19 @@ for _name in ("lt", "le", "gt", "ge"):
     _promoting(getattr(operator, _name), _name)
 for _name in ("and", "or", "xor"):
     _promoting(functools.partial(apply, _name), f"bitwise_{_name}")
-    elementwise(f"logical_{_name}")(lambda a, b, name=_name: apply(name, a.to(torch.bool), b.to(torch.bool)))
+    rules.elementwise(f"logical_{_name}")(lambda a, b, name=_name: apply(name, a.to(torch.bool), b.to(torch.bool)))
 
-elementwise("bitwise_not")(lambda x: ~x)
-elementwise("logical_not")(lambda x: ~x.to(torch.bool))
-elementwise("isnan")(lambda x: x.ne(x))
+rules.elementwise("bitwise_not")(lambda x: ~x)
+rules.elementwise("logical_not")(lambda x: ~x.to(torch.bool))
+rules.elementwise("isnan")(lambda x: x.ne(x))
 
 
-@elementwise("isinf")
+@rules.elementwise("isinf")
 def isinf(x: Array) -> Array:
     return abs(x).eq(math.inf) if x.dtype.is_floating_point else constant(0, torch.bool).expand(x.shape)
 
 
-@elementwise("clamp")
+@rules.elementwise("clamp")
 def clamp(x: Array, min: Operand | None = None, max: Operand | None = None) -> Array:
     bounds = [bound for bound in (min, max) if bound is not None]
     if not bounds:
@@ -224,25 +226,25 @@ def clamp(x: Array, min: Operand | None = None, max: Operand | None = None) -> A
     return x if max is None else x.min(cast_exactly(max, dtype))
 
 
-elementwise("clamp_min")(lambda x, min: clamp(x, min=min))
-elementwise("clamp_max")(lambda x, max: clamp(x, max=max))
+rules.elementwise("clamp_min")(lambda x, min: clamp(x, min=min))
+rules.elementwise("clamp_max")(lambda x, max: clamp(x, max=max))
 
 
-@elementwise("where.self", "where.self_out", any_dtype=True)
+@rules.elementwise("where.self", "where.self_out", any_dtype=True)
 def where_(mask: Array, a: Array, b: Array) -> Array:
     if mask.dtype not in (torch.bool, torch.uint8):
         raise OperandError.at(f"where needs a bool mask, but received {mask.dtype}")
     return where(mask.to(torch.bool), *promote(a, b))
 
 
-@elementwise("masked_fill")
+@rules.elementwise("masked_fill")
 def masked_fill(x: Array, mask: Array, value: Operand) -> Array:
     if mask.dtype is not torch.bool or (isinstance(value, Array) and value.shape):
         raise OperandError.at("masked_fill needs a bool mask and one value")
     return where(mask, cast_exactly(value, x.dtype), x)
 
 
-@elementwise("nan_to_num")
+@rules.elementwise("nan_to_num")
 def nan_to_num(x: Array, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Array:
     if not x.dtype.is_floating_point:
         return x

@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 import torch
 
-from torch_ext._errors import OperandError
-from torch_ext._graph.array import Array, NotLoweredError, check, concat, constant, iota, where, zeros
-from torch_ext._graph.dtypes import INDEX_DTYPES
+from torch_ext._base.errors import OperandError
+from torch_ext._ir.array import Array, NotLoweredError, check, concat, constant, iota, where, zeros
+from torch_ext._ir.dtypes import INDEX_DTYPES
 from torch_ext._ops.indexing import checked_index, gather, scatter, segment_numbers
 from torch_ext._ops.promotion import require_float
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 _SUM, _MEAN, _MAX = range(3)  # ATen's numbers for a bag's `mode`
 
 
-@lowers("embedding", any_dtype=True)
+@rules.lowers("embedding", any_dtype=True)
 def embedding(weight: Array, indices: Array, *_for_the_gradient: object) -> Array:
     if weight.ndim != 2 or indices.dtype not in INDEX_DTYPES:
         raise NotLoweredError
@@ -30,7 +32,7 @@ def _sums(count: int, places: Array, terms: Array) -> Array:
     return scatter(zeros((count, *terms.shape[places.ndim :]), terms.dtype), [0], [places], terms, "add")
 
 
-@lowers("embedding_dense_backward")
+@rules.lowers("embedding_dense_backward")
 def embedding_backward(grad: Array, indices: Array, count: int, padding: int, scales_by_frequency: bool) -> Array:
     if not grad.shape or grad.size != indices.size * grad.shape[-1] or indices.dtype not in INDEX_DTYPES:
         raise NotLoweredError
@@ -63,7 +65,7 @@ def _bags(indices: Array, offsets: Array, row_count: int, bag_count: int, paddin
 
 
 def _largest(terms: Array, bags: _Bags) -> tuple[Array, Array]:
-    """Each bag's largest element in each column, and the row that it is from. An empty bag gives zeros."""
+    """Returns each bag's largest element in each column, and the row that it is from. An empty bag gives zeros."""
     shape, beyond = (bags.sizes.size, terms.shape[1]), terms.shape[0]
 
     def combined(values: Array, is_taken: Array, combiner: str, otherwise: float) -> Array:
@@ -93,7 +95,7 @@ def embedding_bag(
     has_last_offset: bool = False,
     padding: int = -1,
 ) -> tuple[Array, ...]:
-    """The pooled rows, then three results for autograd in the shapes that the CPU gives them."""
+    """Returns the pooled rows, then three results for autograd in the shapes that the CPU gives them."""
     bag_count = offsets.size - has_last_offset
     if weight.ndim != 2 or bag_count < 0 or (factors is not None and (mode != _SUM or factors.shape != indices.shape)):
         raise NotLoweredError
@@ -113,10 +115,10 @@ def embedding_bag(
     return pooled, owners.to(dtype), bags.sizes.to(dtype), chosen.to(dtype)
 
 
-lowers("_embedding_bag", "_embedding_bag_forward_only")(embedding_bag)
+rules.lowers("_embedding_bag", "_embedding_bag_forward_only")(embedding_bag)
 
 
-@lowers("_embedding_bag_backward")
+@rules.lowers("_embedding_bag_backward")
 def embedding_bag_backward(
     grad: Array,
     indices: Array,
@@ -144,7 +146,7 @@ def embedding_bag_backward(
     )
 
 
-@lowers("_embedding_bag_per_sample_weights_backward")
+@rules.lowers("_embedding_bag_per_sample_weights_backward")
 def factors_backward(
     grad: Array, weight: Array, indices: Array, offsets: Array, owners: Array, mode: int, padding: int = -1
 ) -> Array:

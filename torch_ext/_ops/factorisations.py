@@ -5,17 +5,24 @@ Operands have equal batch dimensions here.
 
 import torch
 
-from torch_ext._errors import LinearAlgebraError
-from torch_ext._graph.array import Array, NotLoweredError, check, constant, emit, iota, where, zeros
+from torch_ext._base.errors import UserError
+from torch_ext._base.options import current_options
+from torch_ext._ir.array import Array, NotLoweredError, check, constant, emit, iota, where, zeros
 from torch_ext._ops.chosen_kernels import call_kernel
-from torch_ext._ops.registry import lowers
-from torch_ext._options import current_options
+from torch_ext._ops.table import Rules
+
+rules = Rules()
+
+
+class LinearAlgebraError(UserError, torch.linalg.LinAlgError):  # type: ignore[misc, name-defined]
+    """A matrix is singular, is not positive-definite, or is not finite."""
+
 
 aten = torch.ops.aten
 
 
 def require_matrices(*operands: Array) -> None:
-    """What is not plainly valid is left to ATen, which says what is wrong with it."""
+    """Leaves operands that are not plainly valid matrices to ATen, which names the fault."""
     dtype = operands[0].dtype
     if dtype not in (torch.float32, torch.float64) or any(x.ndim < 2 or x.dtype is not dtype for x in operands):
         raise NotLoweredError
@@ -73,7 +80,7 @@ def _checked_finite(name: str, a: Array) -> Array:
     return where(is_finite, a, 0)
 
 
-@lowers("linalg_qr.", by_columns=True)
+@rules.lowers("linalg_qr.", by_columns=True)
 def qr(a: Array, mode: str = "reduced") -> tuple[Array, ...]:
     _require_native(a)
     if mode not in ("reduced", "complete", "r"):
@@ -84,7 +91,7 @@ def qr(a: Array, mode: str = "reduced") -> tuple[Array, ...]:
     return tuple(call_kernel(aten.linalg_qr.default, [a, mode], shapes))
 
 
-@lowers("_linalg_eigh.", by_columns=True)
+@rules.lowers("_linalg_eigh.", by_columns=True)
 def eigh(a: Array, triangle: str = "L", with_vectors: bool = True) -> tuple[Array, ...]:
     require_square(a)
     _require_native(a)
@@ -97,7 +104,7 @@ def eigh(a: Array, triangle: str = "L", with_vectors: bool = True) -> tuple[Arra
     return results[0], results[1] if with_vectors else zeros((0,), a.dtype)
 
 
-@lowers("_linalg_svd.", by_columns=True)
+@rules.lowers("_linalg_svd.", by_columns=True)
 def svd(a: Array, is_full: bool = False, with_vectors: bool = True) -> tuple[Array, ...]:
     _require_native(a)
     *batch, rows, columns = a.shape
@@ -111,14 +118,14 @@ def svd(a: Array, is_full: bool = False, with_vectors: bool = True) -> tuple[Arr
     return tuple(call_kernel(aten._linalg_svd.default, arguments, shapes))
 
 
-@lowers("linalg_matrix_exp.")
+@rules.lowers("linalg_matrix_exp.")
 def matrix_exp(a: Array) -> Array:
     require_square(a)
     _require_native(a)
     return call_kernel(aten.linalg_matrix_exp.default, [a], [a.shape])[0]
 
 
-@lowers("linalg_pinv.atol_rtol_tensor")
+@rules.lowers("linalg_pinv.atol_rtol_tensor")
 def pinv(a: Array, *, atol: Array | None = None, rtol: Array | None = None, hermitian: bool = False) -> Array:
     _require_native(a)
     *batch, rows, columns = a.shape
@@ -138,7 +145,7 @@ def pinv(a: Array, *, atol: Array | None = None, rtol: Array | None = None, herm
     return emit("dot", [transposed(right) * inverted.reshape((*batch, 1, values.shape[-1])), transposed(left)])
 
 
-@lowers("geqrf.", by_columns=True)
+@rules.lowers("geqrf.", by_columns=True)
 def geqrf(a: Array) -> tuple[Array, ...]:
     _require_native(a)
     return tuple(call_kernel(aten.geqrf.default, [a], [a.shape, (*a.shape[:-2], min(a.shape[-2:]))]))
@@ -151,7 +158,7 @@ def _require_reflectors(vectors: Array, scales: Array) -> None:
         raise NotLoweredError
 
 
-@lowers("linalg_householder_product.", by_columns=True)
+@rules.lowers("linalg_householder_product.", by_columns=True)
 def householder_product(vectors: Array, scales: Array) -> Array:
     _require_reflectors(vectors, scales)
     if vectors.shape[-2] < vectors.shape[-1]:
@@ -159,7 +166,7 @@ def householder_product(vectors: Array, scales: Array) -> Array:
     return call_kernel(aten.linalg_householder_product.default, [vectors, scales], [vectors.shape])[0]
 
 
-@lowers("ormqr.", by_columns=True)
+@rules.lowers("ormqr.", by_columns=True)
 def ormqr(vectors: Array, scales: Array, other: Array, left: bool = True, transpose: bool = False) -> Array:
     _require_reflectors(vectors, scales)
     require_matrices(vectors, other)

@@ -4,15 +4,17 @@ import math
 
 import torch
 
-from torch_ext._errors import OperandError
-from torch_ext._graph.array import Array, NotLoweredError, check, constant, where, zeros
+from torch_ext._base.errors import OperandError
+from torch_ext._ir.array import Array, NotLoweredError, check, constant, where, zeros
 from torch_ext._ops.indexing import scatter
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
-@lowers("histc.")
+@rules.lowers("histc.")
 def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
-    """It takes integers too, as torch does on every device but the CPU."""
+    """Counts elements into bins. It takes integers too, as torch does on every device but the CPU."""
     if isinstance(min, Array) or isinstance(max, Array) or x.dtype in (torch.bool, torch.float16, torch.bfloat16):
         raise NotLoweredError
     if bins < 1 or not -math.inf < min <= max < math.inf:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from torch_ext._errors import IndexRangeError, OperandError
-from torch_ext._graph.arithmetic import floor_divide
-from torch_ext._graph.array import (
+from torch_ext._base.errors import IndexRangeError, OperandError
+from torch_ext._ir.arithmetic import floor_divide
+from torch_ext._ir.array import (
     Array,
     NotLoweredError,
     Shape,
-    Weak,
+    WeakScalar,
     broadcast_shape,
     check,
     concat,
@@ -24,15 +24,17 @@ from torch_ext._graph.array import (
     where,
     zeros,
 )
-from torch_ext._graph.dtypes import INDEX_DTYPES, MASK_DTYPES
-from torch_ext._graph.views import inverse
+from torch_ext._ir.dtypes import INDEX_DTYPES, MASK_DTYPES
+from torch_ext._ir.views import inverse
 from torch_ext._ops.elementwise import times
 from torch_ext._ops.promotion import Operand, cast_exactly, require_same_dtype, wrap_dim
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 def checked_index(index: Array, size: int, dim: int, *, wraps: bool) -> Array:
-    """The index as int64 in [0, size). With `wraps`, a negative one counts from the end."""
+    """Returns the index as int64 in [0, size). With `wraps`, a negative one counts from the end."""
     if index.dtype.is_floating_point or index.dtype is torch.bool:
         raise IndexRangeError.at(f"An index must be an integer, but is {index.dtype}")
     index = index.to(torch.int64)
@@ -51,14 +53,14 @@ def _part_shape(x: Array, dims: Sequence[int], index_shape: Shape) -> Shape:
 
 
 def _box(x: Array, dims: Sequence[int], indices: Sequence[Array]) -> tuple[list[int], list[Array]]:
-    """The shape and the starts of what single indices select."""
+    """Returns the shape and the starts of what single indices select."""
     starts = dict(zip(dims, (index.reshape(()) for index in indices), strict=True))
     shape = [1 if dim in starts else extent for dim, extent in enumerate(x.shape)]
     return shape, [starts[dim] if dim in starts else constant(0, torch.int64) for dim in range(x.ndim)]
 
 
 def gather(x: Array, dims: Sequence[int], indices: Sequence[Array]) -> Array:
-    """The result has the indices' shape, then the other dimensions of `x`."""
+    """Gathers. The result has the indices' shape, then the other dimensions of `x`."""
     shape = _part_shape(x, dims, indices[0].shape)
     if x.size == 0:
         return zeros(shape, x.dtype)
@@ -80,7 +82,7 @@ def scatter(x: Array, dims: Sequence[int], indices: Sequence[Array], updates: Ar
 
 
 def segment_numbers(starts: Array, count: int) -> Array:
-    """For each of `count` positions, the last of these rising starts that is not after it."""
+    """Returns for each of `count` positions, the last of these rising starts that is not after it."""
     marks = scatter(
         zeros((count + 1,), torch.int64), [0], [starts], constant(1, torch.int64).expand(starts.shape), "add"
     )
@@ -96,7 +98,7 @@ def to_front(dim: int, rank: int) -> list[int]:
 
 
 def _with_a_dim(x: Array) -> Array:
-    """These ops take a 0-dim tensor for a vector of one."""
+    """Makes a 0-dim tensor a vector of one, as these ops take it."""
     return x.reshape(x.shape or (1,))
 
 
@@ -107,7 +109,7 @@ def _row_index(name: str, x: Array, dim: int, index: Array, *, wraps: bool = Fal
     return dim, checked_index(index.reshape([index.size]), _with_a_dim(x).shape[dim], dim, wraps=wraps)
 
 
-@lowers("index_select", any_dtype=True)
+@rules.lowers("index_select", any_dtype=True)
 def index_select(x: Array, dim: int, index: Array) -> Array:
     dim, index = _row_index("index_select", x, dim, index)
     if not x.shape and index.size != 1:
@@ -148,25 +150,25 @@ def _rows(name: str, x: Array, dim: int, index: Array, source: Array) -> _Update
     return _Update([dim], [index], source.transpose(to_front(dim, x.ndim)))
 
 
-@lowers("index_copy", any_dtype=True)
+@rules.lowers("index_copy", any_dtype=True)
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
     return _rows("index_copy", x, dim, index, source).applied(x, "copy")
 
 
-@lowers("index_add")
+@rules.lowers("index_add")
 def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Operand | None = None) -> Array:
     scaled = source if alpha is None else times(source, cast_exactly(alpha, source.dtype))
     return _rows("index_add", x, dim, index, scaled).applied(x, "add")
 
 
-@lowers("index_reduce")
+@rules.lowers("index_reduce")
 def index_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True) -> Array:
     if reduce == "sum":
         raise NotLoweredError
     return _rows("index_reduce", x, dim, index, source).reduced(x, reduce, include_self)
 
 
-@lowers("index_fill", keeps_strides=True)
+@rules.lowers("index_fill", keeps_strides=True)
 def index_fill(x: Array, dim: int, index: Array, value: Operand) -> Array:
     if isinstance(value, Array) and value.shape:
         raise NotLoweredError
@@ -175,7 +177,7 @@ def index_fill(x: Array, dim: int, index: Array, value: Operand) -> Array:
     return _Update([dim], [index], values).applied(x, "copy")
 
 
-@lowers("repeat_interleave.Tensor")
+@rules.lowers("repeat_interleave.Tensor")
 def repeated_positions(repeats: Array, *, output_size: int | None = None) -> Array:
     if output_size is None or repeats.ndim != 1 or repeats.dtype not in INDEX_DTYPES:
         raise NotLoweredError
@@ -186,14 +188,14 @@ def repeated_positions(repeats: Array, *, output_size: int | None = None) -> Arr
 
 
 def _ranks_in_mask(mask: Array, shape: Shape) -> tuple[Array, Array]:
-    """Flat, and with the number of true elements before each."""
+    """Returns the flat mask, and the number of true elements before each."""
     if mask.dtype is not torch.bool:
         raise NotLoweredError
     flat = mask.expand(shape).reshape([math.prod(shape)])
     return flat, running_sum(flat.to(torch.int64)) - flat.to(torch.int64)
 
 
-@lowers("masked_scatter", any_dtype=True)
+@rules.lowers("masked_scatter", any_dtype=True)
 def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     require_same_dtype("masked_scatter", x, source)
     shape = broadcast_shape([x.shape, mask.shape])
@@ -205,14 +207,14 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     return where(mask, gather(source.reshape([source.size]), [0], [ranks]).reshape(shape), x)
 
 
-@lowers("masked_scatter_backward")
+@rules.lowers("masked_scatter_backward")
 def masked_scatter_backward(grad: Array, mask: Array, sizes: Sequence[int]) -> Array:
     flat, ranks = _ranks_in_mask(mask, grad.shape)
     terms = where(flat, grad.reshape(flat.shape), 0)
     return scatter(zeros((math.prod(sizes),), grad.dtype), [0], [ranks], terms, "add").reshape(sizes)
 
 
-@lowers("nonzero_static")
+@rules.lowers("nonzero_static")
 def nonzero_static(x: Array, *, size: int, fill_value: int = -1) -> Array:
     if size < 0:
         raise NotLoweredError
@@ -225,7 +227,7 @@ def nonzero_static(x: Array, *, size: int, fill_value: int = -1) -> Array:
     return scatter(rows, [0], [where(flat, ranks.min(size), size)], positions).narrow(0, 0, size)
 
 
-@lowers("put", keeps_strides=True)
+@rules.lowers("put", keeps_strides=True)
 def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
     require_same_dtype("put", x, source)
     if index.size != source.size or index.dtype is not torch.int64:
@@ -235,13 +237,13 @@ def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Arra
     return update.applied(x.reshape([x.size]), "add" if accumulate else "copy").reshape(x.shape)
 
 
-@lowers("take", any_dtype=True)
+@rules.lowers("take", any_dtype=True)
 def take(x: Array, index: Array) -> Array:
     return gather(x.reshape([x.size]), [0], [checked_index(index, x.size, 0, wraps=True)])
 
 
 def _advanced(x: Array, indices: Sequence[Array | None]) -> tuple[list[int], list[Array], list[int]]:
-    """The indexed dimensions, their indices, and the transpose from `gather`'s order to torch's."""
+    """Returns the indexed dimensions, their indices, and the transpose from `gather`'s order to torch's."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not given or any(index.dtype in MASK_DTYPES for index in given.values()):
         raise NotLoweredError
@@ -256,7 +258,7 @@ def _advanced(x: Array, indices: Sequence[Array | None]) -> tuple[list[int], lis
     return dims, checked, [*others[:before], *range(len(shape)), *others[before:]]
 
 
-@lowers("index", "_unsafe_index", any_dtype=True)
+@rules.lowers("index", "_unsafe_index", any_dtype=True)
 def index(x: Array, indices: Sequence[Array | None]) -> Array:
     dims, checked, order = _advanced(x, indices)
     return gather(x, dims, checked).transpose(order)
@@ -268,7 +270,7 @@ def require_mask_fits(mask: Shape, shape: Shape, first_dim: int) -> None:
 
 
 def _put_by_mask(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
-    """One mask, and values that are the same for each element or row that it selects."""
+    """Writes, through one mask, values that are the same for each element or row that it selects."""
     first, mask = next((dim, index) for dim, index in enumerate(indices) if index is not None)
     trailing = x.ndim - first - mask.ndim
     require_mask_fits(mask.shape, x.shape, first)
@@ -279,11 +281,11 @@ def _put_by_mask(x: Array, indices: Sequence[Array | None], values: Array, accum
     return where(mask.to(torch.bool).reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x)
 
 
-@lowers("index_put", "_index_put_impl", "_unsafe_index_put", keeps_strides=True)
+@rules.lowers("index_put", "_index_put_impl", "_unsafe_index_put", keeps_strides=True)
 def index_put(
     x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False, unsafe: bool = False
 ) -> Array:
-    if isinstance(values, Weak):
+    if isinstance(values, WeakScalar):
         values = cast_exactly(values, x.dtype)
     require_same_dtype("index_put", x, values)
     given = [index for index in indices if index is not None]
@@ -306,7 +308,7 @@ def _element_indices(x: Array, dim: int, index: Array) -> list[Array]:
     ]
 
 
-@lowers("gather", any_dtype=True)
+@rules.lowers("gather", any_dtype=True)
 def gather_along(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
     x = _with_a_dim(x)
     if index.size == 0:  # torch then checks only the dimension
@@ -320,7 +322,7 @@ def _elements(x: Array, dim: int, index: Array, source: Operand) -> _Update:
     if index.size == 0:
         index = zeros((0,) * x.ndim, torch.int64)
     indices = _element_indices(x, dim, index)
-    if isinstance(source, Array) and not isinstance(source, Weak):
+    if isinstance(source, Array) and not isinstance(source, WeakScalar):
         require_same_dtype("scatter", x, source)
         source = _with_a_dim(source) if index.size else zeros(index.shape, x.dtype)
         if source.ndim != index.ndim or any(
@@ -331,7 +333,7 @@ def _elements(x: Array, dim: int, index: Array, source: Operand) -> _Update:
     return _Update(range(x.ndim), indices, cast_exactly(source, x.dtype).expand(index.shape))
 
 
-@lowers("scatter")
+@rules.lowers("scatter")
 def scatter_along(x: Array, dim: int, index: Array, source: Operand, *, reduce: str | None = None) -> Array:
     combiners = {None: "copy", "add": "add", "multiply": "mul"}
     if reduce not in combiners:
@@ -339,11 +341,11 @@ def scatter_along(x: Array, dim: int, index: Array, source: Operand, *, reduce: 
     return _elements(x, dim, index, source).applied(x, combiners[reduce])
 
 
-@lowers("scatter_add")
+@rules.lowers("scatter_add")
 def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
     return _elements(x, dim, index, source).applied(x, "add")
 
 
-@lowers("scatter_reduce")
+@rules.lowers("scatter_reduce")
 def scatter_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True) -> Array:
     return _elements(x, dim, index, source).reduced(x, reduce, include_self)

@@ -2,13 +2,15 @@
 
 import torch
 
-from torch_ext._errors import OperandError
-from torch_ext._graph.array import Array, NotLoweredError, check, constant, iota, where
+from torch_ext._base.errors import OperandError
+from torch_ext._ir.array import Array, NotLoweredError, check, constant, iota, where
 from torch_ext._ops.indexing import checked_index, gather
 from torch_ext._ops.promotion import cast, promote, require_float
 from torch_ext._ops.reductions import mean
-from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import log, log1p
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's numbers for `reduction`
 
@@ -17,7 +19,7 @@ def _reduced(losses: Array, reduction: int) -> Array:
     return losses if reduction == _NONE else mean(losses) if reduction == _MEAN else losses.reduce("add")
 
 
-@lowers("mse_loss")
+@rules.lowers("mse_loss")
 def mse_loss(x: Array, target: Array, reduction: int = _MEAN) -> Array:
     x, target = promote(x, target)
     require_float("mse_loss", x)
@@ -26,32 +28,32 @@ def mse_loss(x: Array, target: Array, reduction: int = _MEAN) -> Array:
 
 
 def _error_and_share(grad: Array, x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
-    """Each element's error, and the gradient of its loss."""
+    """Returns each element's error, and the gradient of its loss."""
     grad, x, target = promote(grad, x, target)
     return x - target, grad * (1 / max(x.size, 1)) if reduction == _MEAN else grad
 
 
-@lowers("mse_loss_backward")
+@rules.lowers("mse_loss_backward")
 def mse_loss_backward(grad: Array, x: Array, target: Array, reduction: int) -> Array:
     error, share = _error_and_share(grad, x, target, reduction)
     return 2 * error * share
 
 
-@lowers("huber_loss_backward")
+@rules.lowers("huber_loss_backward")
 def huber_loss_backward(grad: Array, x: Array, target: Array, reduction: int, delta: float) -> Array:
     error, share = _error_and_share(grad, x, target, reduction)
     limit = cast(delta, error.dtype)
     return error.max(-limit).min(limit) * share
 
 
-@lowers("smooth_l1_loss_backward")
+@rules.lowers("smooth_l1_loss_backward")
 def smooth_l1_loss_backward(grad: Array, x: Array, target: Array, reduction: int, beta: float) -> Array:
     error, share = _error_and_share(grad, x, target, reduction)
     limit = cast(beta, error.dtype)
     return where(error <= -limit, -1, where(error >= limit, 1, error / limit)) * share
 
 
-@lowers("binary_cross_entropy")
+@rules.lowers("binary_cross_entropy")
 def binary_cross_entropy(x: Array, target: Array, weight: Array | None = None, reduction: int = _MEAN) -> Array:
     require_float("binary_cross_entropy", x, target)
     if x.shape != target.shape:
@@ -63,7 +65,7 @@ def binary_cross_entropy(x: Array, target: Array, weight: Array | None = None, r
 
 
 def _classes(x: Array, target: Array, weight: Array | None, ignore_index: int) -> tuple[int, Array, Array, Array]:
-    """The dimension of the classes. Then, for each target, its class, whether it counts, and its weight."""
+    """Returns the dimension of the classes. Then, for each target, its class, whether it counts, and its weight."""
     dim = min(x.ndim - 1, 1)
     if x.ndim == 1 and target.size == 1:
         target = target.reshape(())
@@ -104,13 +106,13 @@ def nll_loss_backward(
 
 
 def _register_nll_loss(name: str, ranks: tuple[int, ...]) -> None:
-    @lowers(f"{name}_forward")
+    @rules.lowers(f"{name}_forward")
     def forward(x: Array, target: Array, weight: Array | None, reduction: int, ignored: int) -> tuple[Array, Array]:
         if x.ndim not in ranks:
             raise NotLoweredError
         return nll_loss(x, target, weight, reduction, ignored)
 
-    lowers(f"{name}_backward")(nll_loss_backward)
+    rules.lowers(f"{name}_backward")(nll_loss_backward)
 
 
 _register_nll_loss("nll_loss", (1, 2))

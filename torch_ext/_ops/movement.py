@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_ext._errors import OperandError
-from torch_ext._graph.array import Array, NotLoweredError, concat, emit, iota, where, zeros
+from torch_ext._base.errors import OperandError
+from torch_ext._ir.array import Array, NotLoweredError, concat, emit, iota, where, zeros
 from torch_ext._ops.promotion import Operand, cast_exactly, wrap_dim, wrap_dims
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 def _in_common_dtype(name: str, tensors: Sequence[Array]) -> list[Array]:
@@ -18,7 +20,7 @@ def _in_common_dtype(name: str, tensors: Sequence[Array]) -> list[Array]:
     return [x.to(dtype) for x in tensors]
 
 
-@lowers("cat", any_dtype=True)
+@rules.lowers("cat", any_dtype=True)
 def cat(tensors: Sequence[Array], dim: int = 0) -> Array:
     tensors = _in_common_dtype("cat", tensors)
     if any(not x.shape for x in tensors):
@@ -28,7 +30,7 @@ def cat(tensors: Sequence[Array], dim: int = 0) -> Array:
     return concat(parts, wrap_dim(dim, parts[0].ndim)) if parts else tensors[0]
 
 
-@lowers("stack", any_dtype=True)
+@rules.lowers("stack", any_dtype=True)
 def stack(tensors: Sequence[Array], dim: int = 0) -> Array:
     tensors = _in_common_dtype("stack", tensors)
     shape = tensors[0].shape
@@ -38,12 +40,12 @@ def stack(tensors: Sequence[Array], dim: int = 0) -> Array:
     return concat([x.reshape((*shape[:dim], 1, *shape[dim:])) for x in tensors], dim)
 
 
-@lowers("flip", keeps_strides=True, any_dtype=True)
+@rules.lowers("flip", keeps_strides=True, any_dtype=True)
 def flip(x: Array, dims: Sequence[int]) -> Array:
     return emit("reverse", [x], dims=wrap_dims(dims, x.ndim)) if dims else x
 
 
-@lowers("roll", any_dtype=True)
+@rules.lowers("roll", any_dtype=True)
 def roll(x: Array, shifts: Sequence[int], dims: Sequence[int] = ()) -> Array:
     if not dims and len(shifts) == 1:
         return roll(x.reshape([x.size]), shifts, [0]).reshape(x.shape)
@@ -58,7 +60,7 @@ def roll(x: Array, shifts: Sequence[int], dims: Sequence[int] = ()) -> Array:
     return x
 
 
-@lowers("repeat", any_dtype=True)
+@rules.lowers("repeat", any_dtype=True)
 def repeat(x: Array, repeats: Sequence[int]) -> Array:
     if len(repeats) < x.ndim or any(count < 0 for count in repeats):
         raise NotLoweredError
@@ -68,7 +70,7 @@ def repeat(x: Array, repeats: Sequence[int]) -> Array:
     return tiled.reshape([count * extent for count, extent in zip(repeats, shape, strict=True)])
 
 
-@lowers("constant_pad_nd")
+@rules.lowers("constant_pad_nd")
 def constant_pad(x: Array, pad: Sequence[int], value: Operand = 0) -> Array:
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise NotLoweredError
@@ -84,7 +86,7 @@ def constant_pad(x: Array, pad: Sequence[int], value: Operand = 0) -> Array:
 
 
 def _register_triangle(name: str, is_lower: bool) -> None:
-    @lowers(name, any_dtype=True)
+    @rules.lowers(name, any_dtype=True)
     def triangle(x: Array, diagonal: int = 0) -> Array:
         if x.ndim < 2:
             raise OperandError.at(f"{name} needs a matrix, but received shape {list(x.shape)}")

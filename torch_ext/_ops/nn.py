@@ -1,50 +1,52 @@
 """Activations. gelu, softmax and the normalisations are composites."""
 
-from torch_ext._graph.array import Array, NotLoweredError, where
+from torch_ext._ir.array import Array, NotLoweredError, where
 from torch_ext._ops.promotion import Operand, cast, require_float, wrap_dims
-from torch_ext._ops.registry import elementwise, lowers
 from torch_ext._ops.special import exp, expm1, log, log1p, sigmoid
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
-@elementwise("relu")
+@rules.elementwise("relu")
 def relu(x: Array) -> Array:
     return x.max(0)
 
 
-@elementwise("leaky_relu")
+@rules.elementwise("leaky_relu")
 def leaky_relu(x: Array, negative_slope: Operand = 0.01) -> Array:
     require_float("leaky_relu", x)
     return where(x > 0, x, x * cast(negative_slope, x.dtype))
 
 
-@elementwise("elu")
+@rules.elementwise("elu")
 def elu(x: Array, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Array:
     require_float("elu", x)
     negative = expm1(x * cast(input_scale, x.dtype)) * cast(alpha, x.dtype)
     return where(x > 0, x, negative) * cast(scale, x.dtype)
 
 
-@elementwise("hardtanh")
+@rules.elementwise("hardtanh")
 def hardtanh(x: Array, min_val: Operand = -1, max_val: Operand = 1) -> Array:
     if not x.dtype.is_floating_point:
         raise NotLoweredError
     return x.max(cast(min_val, x.dtype)).min(cast(max_val, x.dtype))
 
 
-@elementwise("silu")
+@rules.elementwise("silu")
 def silu(x: Array) -> Array:
     require_float("silu", x)
     return x * sigmoid(x)
 
 
-@elementwise("softplus")
+@rules.elementwise("softplus")
 def softplus(x: Array, beta: Operand = 1, threshold: Operand = 20) -> Array:
     require_float("softplus", x)
     sharpness = cast(beta, x.dtype)
     return where(x * sharpness > cast(threshold, x.dtype), x, log1p(exp(x * sharpness)) / sharpness)
 
 
-@lowers("_log_softmax")
+@rules.lowers("_log_softmax")
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
     require_float("log_softmax", x)
     dims = wrap_dims(dim, x.ndim)

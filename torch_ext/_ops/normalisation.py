@@ -9,18 +9,19 @@ from typing import Any
 import torch
 
 from torch_ext import _torch_private as private
-from torch_ext._errors import OperandError
-from torch_ext._graph.array import Array, NotLoweredError, zeros
-from torch_ext._graph.dtypes import computed_as
-from torch_ext._ops.decompositions import OWN_DECOMPOSITIONS
+from torch_ext._base.errors import OperandError
+from torch_ext._ir.array import Array, NotLoweredError, zeros
+from torch_ext._ir.dtypes import computed_as
 from torch_ext._ops.promotion import Operand, cast
-from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import sqrt
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 aten = torch.ops.aten
 
 
-@lowers("_native_batch_norm_legit_no_training.", keeps_format=True)
+@rules.lowers("_native_batch_norm_legit_no_training.", keeps_format=True)
 def batch_norm_by_statistics(
     x: Array, weight: Array | None, bias: Array | None, mean: Array, variance: Array, momentum: Operand, eps: Operand
 ) -> tuple[Array, Array, Array]:
@@ -57,25 +58,25 @@ def _batch_norm(x: torch.Tensor, *arguments: Any) -> Any:
 
 
 def _with_reserve(x: torch.Tensor, *rest: Any, training: bool) -> tuple[torch.Tensor, ...]:
-    """The reserve is memory for cuDNN, and is empty on the CPU."""
+    """Runs batch norm and adds cuDNN's reserve, which is empty on the CPU."""
     return *aten.native_batch_norm(x, *rest[:4], training, *rest[4:]), x.new_empty(0, dtype=torch.uint8)
 
 
-OWN_DECOMPOSITIONS.update(
-    {
-        aten.native_batch_norm.default: _batch_norm,
-        aten._native_batch_norm_legit.default: _batch_norm,
-        aten._native_batch_norm_legit.no_stats: lambda x, weight, bias, *rest: _batch_norm(
-            x, weight, bias, None, None, *rest
-        ),
-        aten._batch_norm_with_update.default: functools.partial(_with_reserve, training=True),
-        aten._batch_norm_no_update.default: functools.partial(_with_reserve, training=False),
-        aten.batch_norm_backward.default: lambda *arguments: aten.native_batch_norm_backward(*arguments[:-1]),
-    }
-)
+_DECOMPOSITIONS: dict[Any, Any] = {
+    aten.native_batch_norm.default: _batch_norm,
+    aten._native_batch_norm_legit.default: _batch_norm,
+    aten._native_batch_norm_legit.no_stats: lambda x, weight, bias, *rest: _batch_norm(
+        x, weight, bias, None, None, *rest
+    ),
+    aten._batch_norm_with_update.default: functools.partial(_with_reserve, training=True),
+    aten._batch_norm_no_update.default: functools.partial(_with_reserve, training=False),
+    aten.batch_norm_backward.default: lambda *arguments: aten.native_batch_norm_backward(*arguments[:-1]),
+}
+for _op, _decomposition in _DECOMPOSITIONS.items():
+    rules.add(_op, decomposition=_decomposition)
 
 
-@lowers("native_group_norm.", keeps_format=True)
+@rules.lowers("native_group_norm.", keeps_format=True)
 def group_norm(
     x: Array, weight: Array | None, bias: Array | None, batch: int, channels: int, area: int, groups: int, eps: Operand
 ) -> tuple[Array, Array, Array]:

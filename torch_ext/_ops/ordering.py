@@ -2,15 +2,17 @@
 
 import torch
 
-from torch_ext._graph.array import Array, NotLoweredError, constant, emit, iota, where, zeros
-from torch_ext._graph.views import inverse
+from torch_ext._ir.array import Array, NotLoweredError, constant, emit, iota, where, zeros
+from torch_ext._ir.views import inverse
 from torch_ext._ops.indexing import checked_index, gather
 from torch_ext._ops.promotion import Operand, promote, wrap_dim
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 def first_in_order(x: Array, dim: int, count: int, descending: bool) -> tuple[Array, Array]:
-    """The first `count` elements along `dim` in a stable order, and their positions."""
+    """Returns the first `count` elements along `dim` in a stable order, and their positions."""
     to_last = [*(other for other in range(x.ndim) if other != dim), dim]
     rows = x.transpose(to_last)
     shape = (*rows.shape[:-1], count)
@@ -22,7 +24,7 @@ def first_in_order(x: Array, dim: int, count: int, descending: bool) -> tuple[Ar
     return values.transpose(inverse(to_last)), positions.transpose(inverse(to_last))
 
 
-@lowers("sort", keeps_strides=True)
+@rules.lowers("sort", keeps_strides=True)
 def sort(x: Array, *args: int, dim: int = -1, descending: bool = False, stable: bool = False) -> tuple[Array, Array]:
     dim = wrap_dim(args[0] if args else dim, x.ndim)
     if not x.shape:
@@ -30,7 +32,7 @@ def sort(x: Array, *args: int, dim: int = -1, descending: bool = False, stable: 
     return first_in_order(x, dim, x.shape[dim], bool(args[1]) if len(args) > 1 else descending)
 
 
-@lowers("searchsorted")
+@rules.lowers("searchsorted")
 def searchsorted(
     ordered: Array,
     values: Operand,
@@ -40,7 +42,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Array | None = None,
 ) -> Array:
-    """By bisection, with torch's very probes, so that it agrees on NaNs and on rows that are not in order."""
+    """Bisects with the same probes as torch, so that it agrees on NaNs and on rows that are not in order."""
     ordered, values = promote(ordered, values)
     rows = ordered.shape[:-1]
     fits = ordered.shape and (not rows or (values.shape[:-1] == rows and values.ndim == ordered.ndim))
@@ -61,7 +63,7 @@ def searchsorted(
     return start.to(torch.int32) if out_int32 else start
 
 
-@lowers("bucketize")
+@rules.lowers("bucketize")
 def bucketize(values: Operand, boundaries: Array, *, out_int32: bool = False, right: bool = False) -> Array:
     if boundaries.ndim != 1:
         raise NotLoweredError

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from torch_ext._graph.array import Array, NotLoweredError, iota, replaced, zeros
-from torch_ext._graph.views import inverse
+from torch_ext._ir.array import Array, NotLoweredError, iota, replaced, zeros
+from torch_ext._ir.views import inverse
 from torch_ext._ops.indexing import gather, scatter, to_front
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 def _sources(x: Array, padding: Sequence[int], rank: int, reflects: bool) -> Iterator[tuple[int, Array]]:
-    """Each padded dimension, with the position in `x` of each of its elements. Negative padding crops."""
+    """Returns each padded dimension, with the position in `x` of each of its elements. Negative padding crops."""
     if len(padding) != 2 * rank or x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank - 1 :]:
         raise NotLoweredError
     for k, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
@@ -22,13 +24,13 @@ def _sources(x: Array, padding: Sequence[int], rank: int, reflects: bool) -> Ite
 
 
 def _register(name: str, rank: int, reflects: bool) -> None:
-    @lowers(name)
+    @rules.lowers(name)
     def forward(x: Array, padding: Sequence[int]) -> Array:
         for dim, sources in list(_sources(x, padding, rank, reflects)):
             x = gather(x, [dim], [sources]).transpose(inverse(to_front(dim, x.ndim)))
         return x
 
-    @lowers(f"{name}_backward")
+    @rules.lowers(f"{name}_backward")
     def backward(grad: Array, x: Array, padding: Sequence[int]) -> Array:
         for dim, sources in _sources(x, padding, rank, reflects):
             total = zeros(replaced(grad.shape, dim, x.shape[dim]), grad.dtype)

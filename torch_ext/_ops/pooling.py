@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import torch
 
-from torch_ext._graph.array import Array, NotLoweredError, Shape, constant, iota, where, zeros
+from torch_ext._ir.array import Array, NotLoweredError, Shape, constant, iota, where, zeros
 from torch_ext._ops.indexing import checked_index, gather, scatter
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 class _Axis(NamedTuple):
@@ -55,7 +57,7 @@ def _require_planes(x: Array, rank: int) -> None:
 
 
 def _sliding_axes(rank: int, x: Array, *lists: Sequence[int] | int, ceil_mode: bool) -> list[_Axis]:
-    """`lists`: the kernel's size, the stride, the padding and the dilation."""
+    """Returns the pooled axes, from `lists`: the kernel's size, the stride, the padding and the dilation."""
     _require_planes(x, rank)
     given = [[values] if isinstance(values, int) else list(values) for values in lists]
     given[1] = given[1] or given[0]
@@ -107,7 +109,7 @@ class _Windows:
 
 
 def _maxima(x: Array, axes: Sequence[_Axis]) -> tuple[Array, Array]:
-    """As in ATen, the position is that of the first largest element, or of the last NaN."""
+    """Returns each window's maximum and its position: as in ATen, the first largest element, or the last NaN."""
     windows = _Windows(x, axes)
     elements, positions = windows.read(x, -math.inf), windows.in_each_plane(windows.positions)
     largest = elements.reduce("max", [1])
@@ -129,7 +131,7 @@ def _maxima_gradient(gradient: Array, x: Array, indices: Array, rank: int) -> Ar
 
 
 def _divisors(windows: _Windows, dtype: torch.dtype, counts_padding: bool, override: int | None) -> Array:
-    """[outputs]"""
+    """Returns the divisor of each output."""
     if override == 0:
         raise NotLoweredError
     if override is not None or all(axis.tiles for axis in windows.axes):
@@ -139,7 +141,7 @@ def _divisors(windows: _Windows, dtype: torch.dtype, counts_padding: bool, overr
 
 
 def _tiled_shape(x: Array, axes: Sequence[_Axis]) -> tuple[Shape, range]:
-    """With each pooled dimension split into outputs and taps, and where the taps are."""
+    """Returns the shape with each pooled dimension split into outputs and taps, and where the taps are."""
     shape = (*x.shape[: -len(axes)], *(extent for axis in axes for extent in axis.positions.shape))
     return shape, range(x.ndim - len(axes) + 1, len(shape), 2)
 
@@ -172,7 +174,7 @@ def _averages_gradient(
 
 
 def _register(rank: int) -> None:
-    @lowers(f"max_pool{rank}d_with_indices", keeps_format=True)
+    @rules.lowers(f"max_pool{rank}d_with_indices", keeps_format=True)
     def max_pool(
         x: Array,
         kernel_size: Sequence[int],
@@ -183,11 +185,11 @@ def _register(rank: int) -> None:
     ) -> tuple[Array, Array]:
         return _maxima(x, _sliding_axes(rank, x, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode))
 
-    @lowers(f"adaptive_max_pool{rank}d", keeps_format=True)
+    @rules.lowers(f"adaptive_max_pool{rank}d", keeps_format=True)
     def adaptive_max_pool(x: Array, output_size: Sequence[int]) -> tuple[Array, Array]:
         return _maxima(x, _adaptive_axes(rank, x, output_size))
 
-    @lowers(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward", keeps_format=True)
+    @rules.lowers(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward", keeps_format=True)
     def max_pool_backward(gradient: Array, x: Array, *rest: Array) -> Array:
         return _maxima_gradient(gradient, x, rest[-1], rank)
 
@@ -197,7 +199,7 @@ def _register(rank: int) -> None:
             raise NotLoweredError
         return axes
 
-    @lowers(f"avg_pool{rank}d", keeps_format=True)
+    @rules.lowers(f"avg_pool{rank}d", keeps_format=True)
     def avg_pool(
         x: Array,
         kernel_size: Sequence[int],
@@ -210,7 +212,7 @@ def _register(rank: int) -> None:
         axes = average_axes(x, kernel_size, stride, padding, ceil_mode=ceil_mode)
         return _averages(x, axes, count_include_pad, divisor_override)
 
-    @lowers(f"avg_pool{rank}d_backward", keeps_format=True)
+    @rules.lowers(f"avg_pool{rank}d_backward", keeps_format=True)
     def avg_pool_backward(
         gradient: Array,
         x: Array,
@@ -224,11 +226,11 @@ def _register(rank: int) -> None:
         axes = average_axes(x, kernel_size, stride, padding, ceil_mode=ceil_mode)
         return _averages_gradient(gradient, x, axes, count_include_pad, divisor_override)
 
-    @lowers(f"_adaptive_avg_pool{rank}d", keeps_format=True)
+    @rules.lowers(f"_adaptive_avg_pool{rank}d", keeps_format=True)
     def adaptive_avg_pool(x: Array, output_size: Sequence[int]) -> Array:
         return _averages(x, _adaptive_axes(rank, x, output_size))
 
-    @lowers(f"_adaptive_avg_pool{rank}d_backward", keeps_format=True)
+    @rules.lowers(f"_adaptive_avg_pool{rank}d_backward", keeps_format=True)
     def adaptive_avg_pool_backward(gradient: Array, x: Array) -> Array:
         return _averages_gradient(gradient, x, _adaptive_axes(rank, x, gradient.shape[-rank:]))
 

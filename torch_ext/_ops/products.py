@@ -2,10 +2,12 @@
 
 import torch
 
-from torch_ext._errors import OperandError
-from torch_ext._graph.array import Array, NotLoweredError, emit, where
+from torch_ext._base.errors import OperandError
+from torch_ext._ir.array import Array, NotLoweredError, emit, where
 from torch_ext._ops.promotion import Operand, cast_exactly, promote, require_same_dtype
-from torch_ext._ops.registry import elementwise, lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 def _require_shapes(name: str, a: Array, b: Array, ranks: tuple[int, int]) -> None:
@@ -16,25 +18,25 @@ def _require_shapes(name: str, a: Array, b: Array, ranks: tuple[int, int]) -> No
         raise NotLoweredError  # ATen takes some of these
 
 
-@lowers("mm.", "mm.out")
+@rules.lowers("mm.", "mm.out")
 def mm(a: Array, b: Array) -> Array:
     _require_shapes("mm", a, b, (2, 2))
     return emit("dot", [a, b])
 
 
-@lowers("bmm.", "bmm.out")
+@rules.lowers("bmm.", "bmm.out")
 def bmm(a: Array, b: Array) -> Array:
     _require_shapes("bmm", a, b, (3, 3))
     return emit("dot", [a, b])
 
 
-@lowers("mv")
+@rules.lowers("mv")
 def mv(a: Array, b: Array) -> Array:
     _require_shapes("mv", a, b, (2, 1))
     return emit("dot", [a, b.reshape([b.size, 1])]).reshape(a.shape[:1])
 
 
-@lowers("dot", "vdot")
+@rules.lowers("dot", "vdot")
 def dot(a: Array, b: Array) -> Array:
     _require_shapes("dot", a, b, (1, 1))
     return (a * b).reduce("add")
@@ -51,13 +53,13 @@ def _plus(x: Array, product: Array, beta: Operand | None, alpha: Operand | None)
 
 
 for _name, _product in (("addmm", mm), ("addmv", mv), ("baddbmm", bmm)):
-    lowers(f"{_name}.", f"{_name}.out")(
+    rules.lowers(f"{_name}.", f"{_name}.out")(
         lambda x, a, b, *, beta=None, alpha=None, product=_product: _plus(x, product(a, b), beta, alpha)
     )
 
 
-@elementwise("prims::fma")
+@rules.elementwise("prims::fma")
 def multiply_add(a: Operand, b: Operand, c: Operand) -> Array:
-    """Dynamo writes an optimizer's updates with it."""
+    """Lowers the fused multiply-add with which Dynamo writes an optimizer's updates."""
     a, b, c = promote(a, b, c)
     return a * b + c

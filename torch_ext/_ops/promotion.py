@@ -5,15 +5,15 @@ from typing import TypeAlias
 
 import torch
 
-from torch_ext._errors import IndexRangeError, NumberRangeError, OperandError
-from torch_ext._graph.array import Array, NotLoweredError, Weak, check, literal
-from torch_ext._graph.dtypes import kind_rank, python_type
+from torch_ext._base.errors import IndexRangeError, NumberRangeError, OperandError
+from torch_ext._ir.array import Array, NotLoweredError, WeakScalar, check, literal
+from torch_ext._ir.dtypes import kind_rank, python_type
 
 Operand: TypeAlias = Array | float
 
 
 def number_dtype(number: Operand) -> torch.dtype:
-    """What a Python number makes when no tensor has a say."""
+    """Returns the dtype of a Python number when no tensor decides it."""
     if isinstance(number, complex):
         raise NotLoweredError
     kind = python_type(number.dtype) if isinstance(number, Array) else type(number)
@@ -21,10 +21,13 @@ def number_dtype(number: Operand) -> torch.dtype:
 
 
 def result_type(*operands: Operand) -> torch.dtype:
-    """Tensors with dimensions decide. 0-dim tensors, and then numbers, count only if of a higher kind."""
+    """Returns the promoted dtype.
+
+    Tensors with dimensions decide. 0-dim tensors, and then numbers, count only if of a higher kind.
+    """
     tiers: list[torch.dtype | None] = [None, None, None]
     for operand in operands:
-        if isinstance(operand, Array) and not isinstance(operand, Weak):
+        if isinstance(operand, Array) and not isinstance(operand, WeakScalar):
             tier, dtype = (0 if operand.shape else 1), operand.dtype
         else:
             tier, dtype = 2, number_dtype(operand)
@@ -39,15 +42,24 @@ def float_type(*operands: Operand) -> torch.dtype:
 
 
 def cast(operand: Operand, dtype: torch.dtype) -> Array:
-    """As an operand of arithmetic, where an integer that does not fit wraps. A number keeps float32's precision."""
+    """Converts an operand of arithmetic, where an integer that does not fit wraps.
+
+    A number keeps float32's precision.
+    """
     if not isinstance(operand, Array):
         return literal(operand, dtype)
-    return operand.to(dtype) if isinstance(operand, Weak) or operand.dtype is dtype else operand.to(dtype).rounded()
+    return (
+        operand.to(dtype) if isinstance(operand, WeakScalar) or operand.dtype is dtype else operand.to(dtype).rounded()
+    )
 
 
 def cast_exactly(value: Operand, dtype: torch.dtype) -> Array:
-    """As a value to fill with, where a number that does not fit is an error."""
-    if dtype is torch.bool or (isinstance(value, Array) and not isinstance(value, Weak)) or isinstance(value, complex):
+    """Converts a value to fill with, where a number that does not fit is an error."""
+    if (
+        dtype is torch.bool
+        or (isinstance(value, Array) and not isinstance(value, WeakScalar))
+        or isinstance(value, complex)
+    ):
         return cast(value, dtype)
     cause = f"A number cannot be converted to {dtype} without overflow"
     if dtype.is_floating_point:
@@ -79,7 +91,10 @@ def promote_to_float(*operands: Operand) -> list[Array]:
 
 
 def with_factor(x: Operand, factor: Operand, dtype: torch.dtype) -> list[Array]:
-    """torch multiplies and divides by one value without rounding it to float16 or bfloat16 first."""
+    """Converts a tensor and its factor.
+
+    torch multiplies and divides by one value without rounding it to float16 or bfloat16 first.
+    """
     return [cast(x, dtype), factor.to(dtype) if isinstance(factor, Array) and factor.size == 1 else cast(factor, dtype)]
 
 
@@ -96,7 +111,7 @@ def require_float(name: str, *operands: Array) -> None:
 
 
 def wrap_dim(dim: int, rank: int) -> int:
-    """A 0-dim tensor accepts dimensions 0 and -1."""
+    """Returns the dimension counted from the front. A 0-dim tensor accepts 0 and -1."""
     count = max(rank, 1)
     if not -count <= dim < count:
         raise IndexRangeError.at(f"Dimension {dim} is out of range for a tensor of rank {rank}")
@@ -104,7 +119,7 @@ def wrap_dim(dim: int, rank: int) -> int:
 
 
 def wrap_dims(dims: int | Sequence[int] | None, rank: int) -> list[int]:
-    """None and an empty list mean all."""
+    """Returns the dimensions, sorted and counted from the front. None and an empty list mean all."""
     listed = [dims] if isinstance(dims, int) else dims or range(rank)
     wrapped = sorted(wrap_dim(dim, rank) for dim in listed)
     if len(set(wrapped)) != len(wrapped):

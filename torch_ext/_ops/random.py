@@ -8,15 +8,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torch_ext._errors import OperandError
-from torch_ext._graph.array import Array, NotLoweredError, apply, broadcast_shape, check, constant, emit, iota, where
-from torch_ext._graph.dtypes import INDEX_DTYPES, computed_as
+from torch_ext._base.errors import OperandError
+from torch_ext._ir.array import Array, NotLoweredError, apply, broadcast_shape, check, constant, emit, iota, where
+from torch_ext._ir.dtypes import INDEX_DTYPES, computed_as
 from torch_ext._ops.ordering import first_in_order, searchsorted
 from torch_ext._ops.promotion import Operand, cast, require_float
 from torch_ext._ops.reductions import position_of_extreme
-from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import cos, exp, log, sin, sqrt
-from torch_ext._record.recording import current
+from torch_ext._ops.table import Rules
+from torch_ext._tracing.recording import current
+
+rules = Rules()
 
 # SplitMix64 (Steele, Lea and Flood, 2014): the step between counters, and the rounds of its finaliser.
 _STEP = 0x9E3779B97F4A7C15
@@ -34,7 +36,7 @@ def _mixed(word: Array) -> Array:
 
 
 def fresh_key() -> Array:
-    """An int64 that is unrelated to any other, and so can also seed a sequence of its own."""
+    """Returns an int64 that is unrelated to any other, and so can also seed a sequence of its own."""
     return _mixed(current().next_random_state() * _STEP)
 
 
@@ -43,12 +45,12 @@ def _words(size: Sequence[int]) -> Array:
 
 
 def _precision(dtype: torch.dtype) -> int:
-    """In bits."""
+    """Returns the bits of the dtype's significand."""
     return 1 - round(math.log2(torch.finfo(dtype).eps))
 
 
 def _uniform(size: Sequence[int], dtype: torch.dtype) -> Array:
-    """In [0, 1), with as many bits as the dtype holds."""
+    """Draws from [0, 1), with as many bits as the dtype holds."""
     if not dtype.is_floating_point:
         raise OperandError.at(f"This random draw needs a floating-point dtype, but received {dtype}")
     bits = _precision(dtype)
@@ -56,24 +58,24 @@ def _uniform(size: Sequence[int], dtype: torch.dtype) -> Array:
 
 
 def _exponential(size: Sequence[int], dtype: torch.dtype) -> Array:
-    """Never zero or infinite. The tail reaches as far as 52 bits allow."""
+    """Draws exponential variates, never zero or infinite. The tail reaches as far as 52 bits allow."""
     odd = (_top_bits(_words(size), 53) | 1).to(torch.float64) * 2.0**-53
     return (-log(odd)).to(dtype)
 
 
 def _normal(size: Sequence[int], dtype: torch.dtype) -> Array:
-    """Box and Muller's transform."""
+    """Draws normal variates by Box and Muller's transform."""
     angle = _uniform(size, computed_as(dtype)).to(dtype) * (2 * math.pi)
     above_zero = (_top_bits(_words(size), 53) + 1).to(dtype) * 2.0**-53
     return sqrt(-2 * log(above_zero)) * cos(angle)
 
 
 def _register_standard(name: str, draw: Callable[[Sequence[int], torch.dtype], Array]) -> None:
-    @lowers(name)
+    @rules.lowers(name)
     def new(size: Sequence[int], *, dtype: torch.dtype | None = None) -> Array:
         return draw(size, dtype or torch.get_default_dtype())
 
-    @lowers(f"{name}_like", keeps_strides=True)
+    @rules.lowers(f"{name}_like", keeps_strides=True)
     def like(x: Array, *, dtype: torch.dtype | None = None) -> Array:
         return draw(x.shape, dtype or x.dtype)
 
@@ -82,7 +84,7 @@ _register_standard("rand", _uniform)
 _register_standard("randn", _normal)
 
 
-@lowers("uniform", keeps_strides=True)
+@rules.lowers("uniform", keeps_strides=True)
 def uniform(x: Array, low: float = 0.0, high: float = 1.0) -> Array:
     if not 0 <= high - low <= torch.finfo(torch.float32).max:
         raise NotLoweredError
@@ -98,19 +100,19 @@ def _shifted_normal(size: Sequence[int], dtype: torch.dtype, mean: Operand, std:
     return cast(mean, dtype) + spread * _normal(size, dtype)
 
 
-@lowers("normal_")
+@rules.lowers("normal_")
 def normal_in_place(x: Array, mean: float = 0.0, std: float = 1.0) -> Array:
     return _shifted_normal(x.shape, x.dtype, mean, std)
 
 
-@lowers("normal")
+@rules.lowers("normal")
 def normal(mean: Operand, std: Operand = 1.0, size: Sequence[int] = (), *, dtype: torch.dtype | None = None) -> Array:
     tensors = [x for x in (mean, std) if isinstance(x, Array)]
     shape = broadcast_shape([tuple(size), *(x.shape for x in tensors)])
     return _shifted_normal(shape, dtype or (tensors[0].dtype if tensors else torch.get_default_dtype()), mean, std)
 
 
-@lowers("exponential", keeps_strides=True)
+@rules.lowers("exponential", keeps_strides=True)
 def exponential(x: Array, rate: float = 1.0) -> Array:
     require_float("exponential", x)
     if not rate > 0:
@@ -118,14 +120,14 @@ def exponential(x: Array, rate: float = 1.0) -> Array:
     return _exponential(x.shape, x.dtype) / cast(rate, x.dtype)
 
 
-@lowers("log_normal", keeps_strides=True)
+@rules.lowers("log_normal", keeps_strides=True)
 def log_normal(x: Array, mean: float = 1.0, std: float = 2.0) -> Array:
     if not (std > 0 and x.dtype.is_floating_point):
         raise NotLoweredError
     return exp(_shifted_normal(x.shape, x.dtype, mean, std))
 
 
-@lowers("cauchy", keeps_strides=True)
+@rules.lowers("cauchy", keeps_strides=True)
 def cauchy(x: Array, median: float = 0.0, sigma: float = 1.0) -> Array:
     if not (sigma > 0 and x.dtype.is_floating_point):
         raise NotLoweredError
@@ -133,7 +135,7 @@ def cauchy(x: Array, median: float = 0.0, sigma: float = 1.0) -> Array:
     return (cast(median, torch.float64) + cast(sigma, torch.float64) * sin(angle) / cos(angle)).to(x.dtype)
 
 
-@lowers("geometric", keeps_strides=True)
+@rules.lowers("geometric", keeps_strides=True)
 def geometric(x: Array, p: float) -> Array:
     if not 0 < p < 1 or x.dtype is torch.bool:
         raise NotLoweredError
@@ -146,17 +148,17 @@ def _bernoulli(size: Sequence[int], probability: Operand) -> Array:
     return _uniform(size, torch.float64) < chance.expand(tuple(size))
 
 
-@lowers("bernoulli")
+@rules.lowers("bernoulli")
 def bernoulli(x: Array, p: Operand | None = None) -> Array:
     return _bernoulli(x.shape, x if p is None else p).to(x.dtype)
 
 
-@lowers("bernoulli_")
+@rules.lowers("bernoulli_")
 def bernoulli_in_place(x: Array, p: Operand = 0.5) -> Array:
     return bernoulli(x, p)
 
 
-@lowers("native_dropout", keeps_strides=True)
+@rules.lowers("native_dropout", keeps_strides=True)
 def dropout(x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
     require_float("dropout", x)
     if train is False:
@@ -186,20 +188,20 @@ def _integers(size: Sequence[int], bounds: Sequence[int | None], dtype: torch.dt
     return (_top_bits(_words(size), 63).rem(cast(high - low, torch.int64)) + cast(low, torch.int64)).to(dtype)
 
 
-lowers("randint")(lambda *args, dtype=None: _integers(args[-1], args[:-1], dtype or torch.int64))
-lowers("randint_like", "random", keeps_strides=True)(
+rules.lowers("randint")(lambda *args, dtype=None: _integers(args[-1], args[:-1], dtype or torch.int64))
+rules.lowers("randint_like", "random", keeps_strides=True)(
     lambda x, *bounds, dtype=None: _integers(x.shape, bounds, dtype or x.dtype)
 )
 
 
-@lowers("randperm")
+@rules.lowers("randperm")
 def randperm(count: int, *, dtype: torch.dtype | None = None) -> Array:
     if count < 0 or dtype not in (None, *INDEX_DTYPES):
         raise NotLoweredError
     return first_in_order(_words([count]), 0, count, descending=False)[1].to(dtype or torch.int64)
 
 
-@lowers("multinomial")
+@rules.lowers("multinomial")
 def multinomial(weights: Array, num_samples: int, replacement: bool = False) -> Array:
     if weights.ndim not in (1, 2) or weights.size == 0 or num_samples < 1:
         raise NotLoweredError

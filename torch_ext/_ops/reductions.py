@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_ext._errors import IndexRangeError, OperandError
-from torch_ext._graph.array import Array, NotLoweredError, apply, emit, ignores_padding, iota, where
+from torch_ext._base.errors import IndexRangeError, OperandError
+from torch_ext._ir.array import Array, NotLoweredError, apply, emit, ignores_padding, iota, where
 from torch_ext._ops.promotion import Operand, cast, float_type, require_float, wrap_dim, wrap_dims
-from torch_ext._ops.registry import lowers
 from torch_ext._ops.special import exp, log, sqrt
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 Dims = int | Sequence[int] | None
 
@@ -24,17 +26,17 @@ def _count(x: Array, dims: Sequence[int]) -> int:
     return math.prod(x.shape[dim] for dim in dims)
 
 
-@lowers("sum")
+@rules.lowers("sum")
 def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Array:
     return _widened(x, dtype).reduce("add", wrap_dims(dim, x.ndim), keepdim=keepdim)
 
 
-@lowers("prod")
+@rules.lowers("prod")
 def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Array:
     return _widened(x, dtype).reduce("mul", wrap_dims(dim, x.ndim), keepdim=keepdim)
 
 
-@lowers("mean")
+@rules.lowers("mean")
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Array:
     x = x.to(dtype or x.dtype)
     require_float("mean", x)
@@ -50,7 +52,7 @@ def _extreme(combiner: str, x: Array, dim: Dims, keepdim: bool) -> Array:
 
 
 def position_of_extreme(combiner: str, x: Array, dim: int | None, keepdim: bool) -> Array:
-    """The first one. A NaN counts as the extreme."""
+    """Returns the position of the first extreme element. A NaN counts as the extreme."""
     if dim is None or not x.shape:
         wrap_dim(dim or 0, x.ndim)
         return position_of_extreme(combiner, x.reshape([x.size]), 0, False).reshape([1] * x.ndim if keepdim else [])
@@ -62,17 +64,17 @@ def position_of_extreme(combiner: str, x: Array, dim: int | None, keepdim: bool)
 
 
 def _register_extreme(combiner: str) -> None:
-    @lowers(f"a{combiner}", f"{combiner}.", f"{combiner}.unary_out")
+    @rules.lowers(f"a{combiner}", f"{combiner}.", f"{combiner}.unary_out")
     def values(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
         return _extreme(combiner, x, dim, keepdim)
 
-    @lowers(f"arg{combiner}")
+    @rules.lowers(f"arg{combiner}")
     def positions(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
         if x.dtype is torch.bool:
             raise OperandError.at(f"arg{combiner} does not take a bool tensor", "Convert it to an integer dtype.")
         return position_of_extreme(combiner, x, dim, keepdim)
 
-    @lowers(f"{combiner}.dim", f"{combiner}.dim_{combiner}")
+    @rules.lowers(f"{combiner}.dim", f"{combiner}.dim_{combiner}")
     def both(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
         return _extreme(combiner, x, dim, keepdim), position_of_extreme(combiner, x, dim, keepdim)
 
@@ -81,13 +83,13 @@ _register_extreme("max")
 _register_extreme("min")
 
 
-@lowers("aminmax")
+@rules.lowers("aminmax")
 def aminmax(x: Array, *, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
     return _extreme("min", x, dim, keepdim), _extreme("max", x, dim, keepdim)
 
 
 def _register_truth(name: str, combiner: str) -> None:
-    @lowers(name)
+    @rules.lowers(name)
     def truth(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
         # Here an empty list means no dimension.
         result = x.to(torch.bool).reduce(combiner, [] if dim == [] else wrap_dims(dim, x.ndim), keepdim=keepdim)
@@ -98,7 +100,7 @@ _register_truth("any", "max")
 _register_truth("all", "min")
 
 
-@lowers("var_mean.correction")
+@rules.lowers("var_mean.correction")
 def var_mean(
     x: Array, dim: Dims = None, *, correction: Operand | None = None, keepdim: bool = False
 ) -> tuple[Array, Array]:
@@ -112,12 +114,12 @@ def var_mean(
     return variance.to(x.dtype), mean(wide, dims, keepdim).to(x.dtype)
 
 
-@lowers("var.correction", "var.correction_out")
+@rules.lowers("var.correction", "var.correction_out")
 def var(x: Array, dim: Dims = None, *, correction: Operand | None = None, keepdim: bool = False) -> Array:
     return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
-@lowers("std_mean.correction")
+@rules.lowers("std_mean.correction")
 def std_mean(
     x: Array, dim: Dims = None, *, correction: Operand | None = None, keepdim: bool = False
 ) -> tuple[Array, Array]:
@@ -126,12 +128,12 @@ def std_mean(
     return sqrt(variance).to(x.dtype), centre.to(x.dtype)
 
 
-@lowers("std.correction", "std.correction_out")
+@rules.lowers("std.correction", "std.correction_out")
 def std(x: Array, dim: Dims = None, *, correction: Operand | None = None, keepdim: bool = False) -> Array:
     return std_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
-@lowers("linalg_vector_norm")
+@rules.lowers("linalg_vector_norm")
 def vector_norm(
     x: Array, ord: Operand = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Array:
@@ -153,7 +155,7 @@ def vector_norm(
     return apply("pow", apply("pow", size, order).reduce("add", dims, keepdim=keepdim), 1 / order)
 
 
-@lowers("logsumexp")
+@rules.lowers("logsumexp")
 def logsumexp(x: Array, dim: Dims, keepdim: bool = False) -> Array:
     x, dims = x.to(float_type(x)), wrap_dims(dim, x.ndim)
     largest = x.reduce("max", dims, may_drop_nan=True)
@@ -164,7 +166,7 @@ def logsumexp(x: Array, dim: Dims, keepdim: bool = False) -> Array:
 
 
 def _register_cumulative(name: str, combiner: str) -> None:
-    @lowers(name)
+    @rules.lowers(name)
     def cumulative(x: Array, dim: int, *, dtype: torch.dtype | None = None) -> Array:
         x, dim = _widened(x, dtype), wrap_dim(dim, x.ndim)
         return emit("cumulative", [x], dims=[dim], combiner=combiner) if x.shape and x.shape[dim] > 1 else x

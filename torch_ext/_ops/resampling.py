@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torch_ext._graph.array import Array, NotLoweredError, apply, iota, replaced, where, zeros
-from torch_ext._graph.views import inverse
+from torch_ext._ir.array import Array, NotLoweredError, apply, iota, replaced, where, zeros
+from torch_ext._ir.views import inverse
 from torch_ext._ops.indexing import gather, scatter
-from torch_ext._ops.registry import lowers
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 
 class _Axis(NamedTuple):
@@ -22,7 +24,7 @@ class _Axis(NamedTuple):
 
     @property
     def step(self) -> float:
-        """From one output to the next, in inputs."""
+        """Returns the distance between two outputs, in inputs."""
         if self.aligns_corners:
             return (self.size - 1) / (self.outputs - 1) if self.outputs > 1 else 0.0
         return 1 / self.factor if self.factor and self.factor > 0 else self.size / self.outputs
@@ -77,7 +79,10 @@ def _cubic(axis: _Axis) -> _Taps:
 
 
 def _antialiased(axis: _Axis, radius: int, weight_at: Callable[[Array], Array]) -> _Taps:
-    """When shrinking, the filter widens by the step. Its weights are scaled to sum to 1."""
+    """Returns the taps of an antialiasing filter.
+
+    When shrinking, the filter widens by the step. Its weights are scaled to sum to 1.
+    """
     if axis.outputs == axis.size:
         if axis.step != 1 and axis.size > 1:
             raise NotLoweredError  # ATen skips such a dimension on the way forward, but not on the way back
@@ -115,7 +120,7 @@ def _resample_gradient(gradient: Array, dim: int, taps: _Taps, size: int) -> Arr
 
 def _register(name: str, rank: int, taps_of: Callable[[_Axis], _Taps], *, is_nearest: bool = False) -> None:
     def axes_of(x: Array, shape: Sequence[int], counts: Sequence[int], rest: Sequence[Any]) -> list[_Axis]:
-        """`rest`: align_corners, unless it is nearest, and then the factors."""
+        """Returns the resampled axes. `rest` is align_corners, unless the mode is nearest, and then the factors."""
         if (len(shape), len(counts)) != (rank + 2, rank) or min(*shape[1:], *counts) < 1:
             raise NotLoweredError
         if not x.dtype.is_floating_point and not (is_nearest and x.dtype is torch.uint8):
@@ -125,7 +130,7 @@ def _register(name: str, rank: int, taps_of: Callable[[_Axis], _Taps], *, is_nea
         dtype = torch.promote_types(x.dtype, torch.float32)
         return [_Axis(shape[k + 2], counts[k], factors[k], aligns_corners, dtype) for k in range(rank)]
 
-    @lowers(f"{name}.", f"{name}.out", keeps_format=True)
+    @rules.lowers(f"{name}.", f"{name}.out", keeps_format=True)
     def forward(x: Array, output_size: Sequence[int], *rest: Any) -> Array:
         axes = axes_of(x, x.shape, output_size, rest)
         result = x if is_nearest else x.to(axes[0].dtype)
@@ -133,7 +138,7 @@ def _register(name: str, rank: int, taps_of: Callable[[_Axis], _Taps], *, is_nea
             result = _resample(result, k + 2, taps_of(axes[k]))
         return result.to(x.dtype)
 
-    @lowers(f"{name}_backward", keeps_format=True)
+    @rules.lowers(f"{name}_backward", keeps_format=True)
     def backward(gradient: Array, output_size: Sequence[int], input_size: Sequence[int], *rest: Any) -> Array:
         axes = axes_of(gradient, input_size, output_size, rest)
         if gradient.shape != (*input_size[:2], *output_size):

@@ -6,10 +6,12 @@ from collections.abc import Callable
 
 import torch
 
-from torch_ext._graph.arithmetic import copysign
-from torch_ext._graph.array import Array, apply, where
+from torch_ext._ir.arithmetic import copysign
+from torch_ext._ir.array import Array, apply, where
 from torch_ext._ops.promotion import promote_to_float
-from torch_ext._ops.registry import elementwise
+from torch_ext._ops.table import Rules
+
+rules = Rules()
 
 Function = Callable[..., Array]
 
@@ -21,7 +23,7 @@ sqrt, exp, expm1, log, log1p, tanh, erf, sin, cos, atan2 = (
 
 def _real(*names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        elementwise(*names)(lambda *operands: function(*promote_to_float(*operands)))
+        rules.elementwise(*names)(lambda *operands: function(*promote_to_float(*operands)))
         return function
 
     return register
@@ -41,7 +43,7 @@ _real("exp2")(lambda x: apply("pow", 2, x))
 
 
 def _log_to_base(x: Array, base: int) -> Array:
-    """Exact at the powers of the base, since people take the floor of it."""
+    """Takes a logarithm that is exact at the powers of the base, since people take the floor of it."""
     if x.dtype is not torch.float64:
         return (log(x.to(torch.float64)) / math.log(base)).to(x.dtype)
     result = log(x) / math.log(base)

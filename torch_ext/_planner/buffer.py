@@ -69,7 +69,7 @@ def set_hint(buffer: Buffer, hint: int | None) -> None:
 
 
 def live_stretches(buffer: Buffer) -> Iterator[tuple[int, int, int, int]]:
-    """Each is `(lower, upper, a, b)`: the bytes `[a, b)` are live over those times."""
+    """Returns tuples `(lower, upper, a, b)`: the bytes `[a, b)` are live over those times."""
     time = buffer.lower
     for lower, upper, *window in (*buffer.gaps, (buffer.upper, buffer.upper)):
         if time < lower:
@@ -80,7 +80,7 @@ def live_stretches(buffer: Buffer) -> Iterator[tuple[int, int, int, int]]:
 
 
 def whole_number(field: str, value: Any, least: int = -LARGEST) -> int:
-    """The value as a plain int that fits 64 bits."""
+    """Returns the value as a plain int that fits 64 bits."""
     if type(value) is not int:
         try:
             value = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch_ext._errors import Error
+from torch_ext._base.errors import Error
 from torch_ext._planner import output_files
 from torch_ext._planner.buffer import LARGEST
 from torch_ext._planner.csv_reader import read_table
@@ -69,7 +69,7 @@ def _describe(height: int, lower_bound: int) -> str:
 
 @contextlib.contextmanager
 def _progress_line(seconds: float) -> Iterator[Progress | None]:
-    """One line on a terminal, which is rewritten, and erased at the end."""
+    """Shows one line on a terminal, which is rewritten, and erased at the end."""
     if not sys.stderr.isatty():
         yield None
         return

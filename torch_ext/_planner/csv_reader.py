@@ -10,7 +10,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch_ext._errors import ArgumentError
+from torch_ext._base.errors import ArgumentError
 from torch_ext._planner.buffer import Buffer, Gap, set_hint, whole_number
 from torch_ext._planner.errors import CsvError, FieldError, FileAccessError, PlanError
 
@@ -50,7 +50,7 @@ class _Header(NamedTuple):
 
 
 def read_csv(path: str | os.PathLike[str]) -> list[Buffer]:
-    """The buffers of a file in MiniMalloc's format, of at most 64 MiB.
+    """Returns the buffers of a file in MiniMalloc's format, of at most 64 MiB.
 
     The columns `id`, `lower`, `upper` and `size` are required. `alignment`, `offset`, `hint` and `gaps` are optional,
     and others are ignored. An error names the line and the column.
@@ -92,7 +92,7 @@ def _read_text(path: str) -> str:
 
 
 def _find_header(path: str, text: str) -> _Header:
-    """The first line that names the required columns. What is above it is a title."""
+    """Returns the first line that names the required columns. What is above it is a title."""
     closest: _Header | None = None
     for number, line in enumerate(itertools.islice(io.StringIO(text, newline=""), MAX_HEADER_LINE), 1):
         for delimiter in _DELIMITERS:
@@ -114,7 +114,7 @@ def _find_header(path: str, text: str) -> _Header:
 
 
 def _rows(path: str, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the line on which it starts."""
+    """Returns the rows that are not blank, each with the line on which it starts."""
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     line = header.line + 1
     try:
@@ -156,7 +156,7 @@ class _RowReader:
             raise self._error(line, self._columns[cause.field], cause.complaint) from None
 
     def refuse_total_row(self, buffers: list[Buffer]) -> None:
-        """A spreadsheet's row of sums looks like one more buffer."""
+        """Refuses a spreadsheet's row of sums, which looks like one more buffer."""
         if len(buffers) < 2 or not _TOTAL.fullmatch(name := str(buffers[-1].id)):
             return
         if buffers[-1].size == sum(buffer.size for buffer in buffers[:-1]):

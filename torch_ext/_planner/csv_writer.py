@@ -15,7 +15,7 @@ def _gap_text(gap: Gap) -> str:
 
 
 def csv_text(buffers: Sequence[Buffer], offsets: Mapping[Hashable, int]) -> str:
-    """An optional column is written only if a buffer uses it."""
+    """Returns the buffers as CSV. An optional column is written only if a buffer uses it."""
     columns: dict[str, Callable[[Buffer], object]] = {
         "id": lambda buffer: _quoted(str(buffer.id)),
         "lower": lambda buffer: buffer.lower,

@@ -1,17 +1,17 @@
 """What can be wrong with an allocation problem."""
 
-from torch_ext._errors import Mistake
+from torch_ext._base.errors import UserError
 
 
-class PlanError(Mistake, ValueError):
+class PlanError(UserError, ValueError):
     """Buffers that cannot be planned as they are given."""
 
 
-class CsvError(Mistake, ValueError):
+class CsvError(UserError, ValueError):
     """A file is not a table of buffers."""
 
 
-class FileAccessError(Mistake, OSError):
+class FileAccessError(UserError, OSError):
     pass
 
 

@@ -32,11 +32,11 @@ class MemoryPlan:
         )
 
     def to_csv(self) -> str:
-        """Text that `tx.planner.read_csv` and `torch-ext plan` read."""
+        """Returns text that `tx.planner.read_csv` and `torch-ext plan` read."""
         return csv_text(self.buffers, self._plan.offsets)
 
     def to_svg(self) -> str:
-        """A picture of time against offset."""
+        """Returns a picture of time against offset."""
         return svg_text(self.buffers, self._plan)
 
 

@@ -22,7 +22,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device, such as /dev/stdout, which must be written to and not replaced."""
+    """Returns whether it is a pipe or a device, such as /dev/stdout, which must be written to and not replaced."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
@@ -44,7 +44,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_all(texts: Mapping[Path, str]) -> None:
-    """No file is replaced until all have been written in full beside their places."""
+    """Writes the files, replacing none until all have been written in full beside their places."""
     drafts = {path: _draft_of(path) for path in texts if not _is_stream(path)}
     try:
         for path, draft in drafts.items():

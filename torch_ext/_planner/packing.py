@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from torch_ext import _C
-from torch_ext._errors import ArgumentError
+from torch_ext._base.errors import ArgumentError
 from torch_ext._planner.buffer import LARGEST, Buffer, whole_number
 from torch_ext._planner.errors import FieldError, PlanError
 
@@ -31,6 +31,9 @@ class Plan:
         status: "optimal" if no plan is lower, "fits" if it is within the capacity but may not be the lowest,
             "infeasible" if no plan is within the capacity, and "timeout" if time ran out first.
     """
+
+    # Older pickles name this module, so the class must stay importable from here.
+    __module__ = "torch_ext.planner"
 
     offsets: dict[Hashable, int] = dataclasses.field(repr=False)
     height: int
@@ -78,7 +81,7 @@ def search(
     progress: Progress | None = None,
     steps: int | None = None,
 ) -> Plan:
-    """`plan` for arguments that have been checked. Its errors do not name a line of Python."""
+    """Plans arguments that have been checked. Unlike those of `plan`, its errors name no line of Python."""
     start = time.monotonic()
     ids: set[Hashable] = set()
     for buffer in buffers:

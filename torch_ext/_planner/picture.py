@@ -69,7 +69,7 @@ def _shapes(buffer: Buffer, offset: int, colour: str, axes: _Axes) -> Iterator[s
 
 
 def svg_text(buffers: Sequence[Buffer], plan: Plan, capacity: int | None = None) -> str:
-    """A buffer shows its id where there is room, and always as a tooltip."""
+    """Draws the plan. A buffer shows its id where there is room, and always as a tooltip."""
     start = min((buffer.lower for buffer in buffers), default=0)
     end = max([start + 1, *(buffer.upper for buffer in buffers)])
     caption = f"{len(buffers):,} buffers in {plan.height:,} bytes. Lower bound (blue): {plan.lower_bound:,}."

@@ -9,6 +9,11 @@ import torch
 import torch._decomp
 from torch.utils import _python_dispatch, _pytree
 
+from torch_ext._base.versions import require_version
+
+# Before any private name is looked up, which an old torch may lack.
+require_version("torch", torch.__version__)
+
 OpOverload = torch._ops.OpOverload
 OP_TYPES = (OpOverload, torch._ops.OpOverloadPacket)
 TreeSpec = _pytree.TreeSpec
@@ -24,7 +29,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def leaf_paths(tree: Any) -> list[str]:
-    """For each leaf, the text that indexes it, such as `["h"][0]`."""
+    """Returns for each leaf, the text that indexes it, such as `["h"][0]`."""
     try:
         return [_pytree.keystr(path).replace("'", '"') for path, _ in _pytree.tree_flatten_with_path(tree)[0]]
     except ValueError:  # a container that was registered without names for its children
@@ -32,7 +37,9 @@ def leaf_paths(tree: Any) -> list[str]:
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:
-    """Dynamo watches all Python that runs inside torch.compile and torch.cond, kernels and modes too.
+    """Makes Dynamo skip the function's frames.
+
+    Dynamo watches all Python that runs inside torch.compile and torch.cond, kernels and modes too.
 
     Unlike `torch.compiler.disable`, this does not import it.
     """
@@ -55,17 +62,17 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
-def hollow_tensor(
+def wrapper_subclass(
     cls: type[_T], dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int], offset: int, device: torch.device
 ) -> _T:
-    """A tensor of a subclass that has these properties and no memory."""
+    """Returns a tensor of a subclass that has these properties and no memory."""
     return torch.Tensor._make_wrapper_subclass(
         cls, sizes, strides=strides, storage_offset=offset, dtype=dtype, device=device
     )
 
 
 def dtype_settings() -> Hashable:
-    """torch's own settings that change the dtypes of results."""
+    """Returns torch's own settings that change the dtypes of results."""
     if not torch._C._is_any_autocast_enabled():
         return torch.get_default_dtype()
     devices = "cpu", torch._C._get_privateuse1_backend_name()
@@ -73,7 +80,7 @@ def dtype_settings() -> Hashable:
 
 
 def mode_signature() -> Hashable:
-    """Those, and the settings that change which ops some code dispatches."""
+    """Returns those of torch's settings that change dtypes, or which ops some code dispatches."""
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), dtype_settings()
 
 
@@ -95,7 +102,9 @@ _PLAIN_LEAVES = frozenset((torch.Tensor, torch.nn.Parameter, float, int))
 
 
 def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable]:
-    """The leaves that `tree_flatten((args, kwargs))` gives, with a key for their structure that is quick to hash."""
+    """Returns the leaves that `tree_flatten((args, kwargs))` gives, with a key for their structure that is quick to
+    hash.
+    """
     if not kwargs and _PLAIN_LEAVES.issuperset(map(type, args)):
         return list(args), None
     leaves: list[Any] = []
@@ -115,7 +124,7 @@ class Schema(NamedTuple):
     is_view: bool
 
     def results_among(self, named: dict[str, Any]) -> Any:
-        """What an op that returns the arguments which it writes returns."""
+        """Returns what an op that returns the arguments which it writes returns."""
         results = tuple(named[name] for name in self.returned if name)
         return results if len(results) > 1 else results[0]
 
@@ -144,25 +153,22 @@ def schema_of(op: OpOverload) -> Schema:
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether torch itself defines the op by other ops, which `op.decompose` calls."""
+    """Returns whether torch itself defines the op by other ops, which `op.decompose` calls."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
-# torch leaves these out of its core set, but their decompositions need only ops that have lowerings.
-_ALSO_DECOMPOSED = (
-    *("grid_sampler_2d", "dist", "tril_indices", "triu_indices", "_addmm_activation"),
-    *("narrow_copy", "permute_copy", "view_copy", "unbind_copy", "as_strided_copy"),
-)
+_core_decompositions = functools.cache(torch._decomp._core_aten_decompositions_post_autograd)
 
 
-@functools.cache
-def _core_decompositions() -> dict[Any, Callable[..., Any]]:
-    others = torch._decomp.get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    return others | torch._decomp._core_aten_decompositions_post_autograd()
+def aten_op(name: str) -> OpOverload:
+    """Returns the overload that is named "max.other", or "max." for the default one."""
+    packet, _, overload = name.partition(".")
+    op: OpOverload = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return op
 
 
 def foreach_functions(name: str) -> list[Callable[..., Any]]:
-    """Each spelling of `_foreach_{name}`, if this version of torch has it."""
+    """Returns each spelling of `_foreach_{name}`, if this version of torch has it."""
     packet = getattr(torch.ops.aten, f"_foreach_{name}", None)
     if packet is None:
         return []
@@ -240,7 +246,7 @@ SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
-    """Whether its meaning is not just its memory: a subclass with __torch_dispatch__, or a vmap wrapper."""
+    """Returns whether its meaning is not just its memory: a subclass with __torch_dispatch__, or a vmap wrapper."""
     keys = torch._C._dispatch_keys(tensor)
     return keys.has(torch._C.DispatchKey.Python) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
@@ -264,6 +270,6 @@ def custom_device_name() -> str | None:
     return None if name == "privateuseone" else name
 
 
-def control_flow_name(function: object) -> str | None:
-    """The name of one of torch's higher-order operators, such as "while_loop"."""
-    return function.name() if isinstance(function, torch._ops.HigherOrderOperator) else None
+def higher_order_op(name: str) -> Any:
+    """Returns one of torch's higher-order operators, such as "while_loop"."""
+    return getattr(torch.ops.higher_order, name)

@@ -14,7 +14,7 @@ PROFILER_ENTRIES = torch.ops.profiler._record_function_enter_new, torch.ops.prof
 
 
 def push_saving_hooks(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> bool:
-    """False inside torch.func's transforms, which allow none."""
+    """Installs hooks for saved tensors. Returns False inside torch.func's transforms, which allow none."""
     is_allowed: bool = _autograd._saved_tensors_hooks_is_enabled()
     if is_allowed:
         _autograd._push_saved_tensors_default_hooks(pack, unpack)
@@ -22,12 +22,12 @@ def push_saving_hooks(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any
 
 
 def sequence_number(node: Node) -> int:
-    """It grows with the time of creation, within one thread."""
+    """Returns a number that grows with the node's time of creation, within one thread."""
     return int(node._sequence_nr())
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor whose history a write to this one changes."""
+    """Returns the tensor whose history a write to this one changes."""
     base = tensor._base
     return tensor if base is None else base
 
@@ -37,12 +37,12 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def hooks_of(leaf: torch.Tensor) -> tuple[list[Any], list[Any]]:
-    """Those for a gradient, and those for the leaf once that has been accumulated."""
+    """Returns the leaf's hooks for a gradient, and those for once that has been accumulated."""
     return list((leaf._backward_hooks or {}).values()), list((leaf._post_accumulate_grad_hooks or {}).values())
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether it belongs to one of torch.func's transforms."""
+    """Returns whether it belongs to one of torch.func's transforms."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
@@ -55,13 +55,13 @@ def is_module_hook(node: Node) -> bool:
 
 
 def forward_results(node: Node) -> Sequence[Any]:
-    """Each has the `shape`, `dtype` and `device` that its gradient must have."""
+    """Returns, for each forward result, the `shape`, `dtype` and `device` that its gradient must have."""
     results: Sequence[Any] = node._input_metadata
     return results
 
 
 def run_node(node: Node, gradients: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-    """One gradient for each of `node.next_functions`. Unlike the engine, it neither sums nor converts them."""
+    """Returns one gradient for each of `node.next_functions`. Unlike the engine, it neither sums nor converts them."""
     result = node.apply(*gradients) if is_python_node(node) else node(*gradients)
     results = result if isinstance(result, tuple) else (result,)
     if not is_python_node(node):
@@ -72,7 +72,7 @@ def run_node(node: Node, gradients: Sequence[torch.Tensor | None]) -> Sequence[t
 
 
 def is_engine_running() -> bool:
-    """If so, a node that is called on this thread computes only what that run of the engine needs."""
+    """Returns whether autograd's engine is running. A node that is called then computes only what that run needs."""
     return torch._C._current_graph_task_id() != -1
 
 

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from torch_ext._torch_private import OpOverload, has_own_dispatch, hidden_from_dynamo, is_composite, tree_leaves
+from torch_ext._torch_private import (
+    OpOverload,
+    aten_op,
+    has_own_dispatch,
+    hidden_from_dynamo,
+    is_composite,
+    tree_leaves,
+)
 
 _kept_alive: list[object] = []
 _DEVICE_KEY = torch._C.DispatchKey.PrivateUse1
@@ -22,7 +29,7 @@ def with_lazy_flags_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tenso
 
 @contextlib.contextmanager
 def below_autograd() -> Iterator[None]:
-    """For a kernel's own ops, which autograd and autocast must not see."""
+    """Hides a kernel's own ops from autograd and autocast."""
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
         yield
 
@@ -39,8 +46,7 @@ def without_device_autocast() -> contextlib.AbstractContextManager[Any]:
 def _ops_registered_for(*keys: str) -> Iterator[OpOverload]:
     names = {name for key in keys for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)}
     for name in sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::")):
-        packet, _, overload = name.partition(".")
-        yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+        yield aten_op(name)
 
 
 def ops_with_cpu_autocast() -> list[OpOverload]:
@@ -48,7 +54,7 @@ def ops_with_cpu_autocast() -> list[OpOverload]:
 
 
 def ops_with_default_kernels() -> list[OpOverload]:
-    """The ATen ops, views aside, that have a kernel for every device that registers none."""
+    """Returns the ATen ops, views aside, that have a kernel for every device that registers none."""
     ops = _ops_registered_for("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     return [op for op in ops if not (op.is_view or torch.Tag.inplace_view in op.tags or is_composite(op))]
 
@@ -104,7 +110,10 @@ def register_device(
 
 
 def intercept_new_storage(name: str, make: Callable[[int, torch.device], Any]) -> None:
-    """A device that is written in Python has no allocator, so torch would crash in making a storage on it."""
+    """Routes new storages on the device to `make`.
+
+    A device that is written in Python has no allocator, so torch would crash in making a storage on it.
+    """
     allocate = torch.UntypedStorage.__new__
 
     def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -119,14 +128,14 @@ def intercept_new_storage(name: str, make: Callable[[int, torch.device], Any]) -
 
 
 def print_from_cpu(applies: Callable[[torch.Tensor], bool]) -> None:
-    """torch formats a tensor with a dozen ops, each of which the device would compile."""
+    """Makes torch print a CPU copy. It formats with a dozen ops, each of which the device would compile."""
     module: Any = torch._tensor_str
     format_values = module._tensor_str
     module._tensor_str = lambda tensor, indent: format_values(tensor.cpu() if applies(tensor) else tensor, indent)
 
 
 def register_control_flow(forms: dict[str, Callable[..., Any]]) -> None:
-    """At autograd's key too, so that a gradient through one is ours to give or to refuse."""
+    """Registers our forms of torch's control flow, at autograd's key too, so that we give or refuse the gradient."""
     for name, form in forms.items():
         _register_form(getattr(torch.ops.higher_order, name), form)
 

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_ext._locks import fork_safe
+from torch_ext._base.locks import fork_safe
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 ASSERTION = torch.ops.aten._assert_scalar.default  # how a graph checks what Dynamo assumed of a number
 
 
-class _Announcements:
+class _CompilingFlag:
     """torch's flag is one for all threads, so it is restored when the last of ours has finished."""
 
     lock = fork_safe(threading.Lock())
@@ -22,36 +22,36 @@ class _Announcements:
 
 
 @contextlib.contextmanager
-def announcing_compilation() -> Iterator[None]:
+def reporting_compilation() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling()` true."""
-    with _Announcements.lock:
-        if not _Announcements.count:
-            _Announcements.flag_before = torch.compiler._is_compiling_flag
-        _Announcements.count += 1
+    with _CompilingFlag.lock:
+        if not _CompilingFlag.count:
+            _CompilingFlag.flag_before = torch.compiler._is_compiling_flag
+        _CompilingFlag.count += 1
         torch.compiler._is_compiling_flag = True
     try:
         yield
     finally:
-        with _Announcements.lock:
-            _Announcements.count -= 1
-            if not _Announcements.count:
-                torch.compiler._is_compiling_flag = _Announcements.flag_before
+        with _CompilingFlag.lock:
+            _CompilingFlag.count -= 1
+            if not _CompilingFlag.count:
+                torch.compiler._is_compiling_flag = _CompilingFlag.flag_before
 
 
 def is_wrapped_float(placeholder: Any) -> bool:
-    """Whether this input of Dynamo's graph is a Python float, which Dynamo passes as a tensor."""
+    """Returns whether this input of Dynamo's graph is a Python float, which Dynamo passes as a tensor."""
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)) and (
         placeholder.meta["example_value"].dtype is torch.float64
     )
 
 
 def traced_types(node: Any) -> list[tuple[torch.dtype, list[int | None]]]:
-    """Of the tensors that a node gives. None stands for a size that is dynamic."""
+    """Returns of the tensors that a node gives. None stands for a size that is dynamic."""
     return [(x.dtype, [size if type(size) is int else None for size in x.shape]) for x in node.meta["example_value"]]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that autograd knows it as a view of, or itself."""
+    """Returns the tensor that autograd knows it as a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -62,7 +62,7 @@ def never_traced(function: _Function) -> _Function:
 
 
 def _asked_while_tracing(function: _Function) -> _Function:
-    """Dynamo calls such a function, rather than tracing it, and takes the answer for a constant."""
+    """Returns dynamo calls such a function, rather than tracing it, and takes the answer for a constant."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -79,7 +79,7 @@ def _serves_our_fullgraph() -> bool:
 
 
 def is_making_one_graph() -> bool:
-    """Whether Dynamo is tracing this code for `torch.compile(backend="torch_ext", fullgraph=True)`."""
+    """Returns whether Dynamo is tracing this code for `torch.compile(backend="torch_ext", fullgraph=True)`."""
     return torch.compiler.is_dynamo_compiling() and _serves_our_fullgraph()
 
 
@@ -101,7 +101,10 @@ def is_subgraph_call(node: Any) -> bool:
 
 
 def generated_forward(module: torch.fx.GraphModule) -> Callable[..., Any]:
-    """Dynamo's modules write their code at the first call, which a recording would take for a change of state."""
+    """Returns the module's `forward`, generated now.
+
+    At the first call a recording would take that for a change of state.
+    """
     from torch.fx._lazy_graph_module import _LazyGraphModule
 
     for part in module.modules():

@@ -12,7 +12,7 @@ import torch
 
 
 class _Node:
-    """`held` is an Extent, a Real or a Condition."""
+    """The node of a SymInt, a SymFloat or a SymBool. `held` is an Extent, a Real or a Condition."""
 
     def __init__(self, held: Any) -> None:
         self.held = held
@@ -92,7 +92,7 @@ class SizeNode(_Node):
 
     @property
     def number(self) -> Any:
-        """As for a `SymbolicNumber`, where it stands for a Scalar."""
+        """Returns the size as a recorded number, where it stands for a Scalar."""
         return self.held.as_number()
 
     def maybe_as_int(self) -> Any:
@@ -143,11 +143,11 @@ for _node, _name in itertools.product((SizeNode, FloatNode), ("eq", "ne", "lt", 
 
 
 def as_size(extent: Any) -> Any:
-    """What torch takes for an Extent."""
+    """Returns what torch takes for an Extent."""
     node = SizeNode(extent)
     return torch.SymInt(node) if node.maybe_as_int() is None else extent.known
 
 
 def extent_in(value: object) -> Any:
-    """The Extent that `as_size` was given, or None."""
+    """Returns the Extent that `as_size` was given, or None."""
     return value.node.held if isinstance(value, torch.SymInt) and isinstance(value.node, SizeNode) else None

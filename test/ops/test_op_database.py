@@ -1,0 +1,52 @@
+"""A seeded sample of torch's database of ops, and each core op, on the device. scripts/survey-ops runs all of it."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from core_ops import OVERLOADS, run_overload
+from op_database import Status, entries, on_device, run_entry
+
+import torch_ext as tx
+
+# Their results are complex, or have a size that depends on data.
+CORE_FALLBACKS = {"_fft_c2r", "_fft_r2c", "nonzero"}
+PAGE = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
+DOCUMENTED_FALLBACKS = PAGE.partition("### Falls back")[2].partition("\n### ")[0]
+
+
+@pytest.mark.parametrize("op", random.Random(0).sample(entries(torch.float32), 120), ids=lambda op: op.full_name)
+def test_entry(op):
+    outcome = run_entry(on_device, op, torch.float32, most_samples=1)
+    allowed = [Status.REFUSED] if "sparse" in op.name else [Status.COMPILED]
+    allowed += [Status.FALLS_BACK] * (f"`{op.full_name.replace('nn.functional.', 'F.')}`" in DOCUMENTED_FALLBACKS)
+    assert outcome.status in allowed, outcome.reason
+
+
+@pytest.mark.parametrize("name", OVERLOADS)
+def test_core_overload(name):
+    outcome = run_overload(name)
+    assert outcome.status == (Status.FALLS_BACK if name in CORE_FALLBACKS else Status.COMPILED), outcome.reason
+
+
+@pytest.mark.parametrize(
+    "select", [torch.nonzero, torch.unique, lambda x: x.masked_select(x > 1), lambda x: x.repeat_interleave(x)]
+)
+def test_a_size_that_depends_on_data(select):
+    x = torch.tensor([0, 2, 1, 2])
+    assert torch.equal(select(x.to(tx.device()) * 2).cpu(), select(x * 2))
+    for start in (x, x.to(tx.device())):
+        with pytest.raises(tx.Error, match="cannot depend on data"):
+            tx.fori_loop(0, 2, lambda i, c: c + select(c).sum(), start)
+
+
+@pytest.mark.parametrize("strides", [(3, 1), (1, 2), (8, 2)])
+def test_empty_strided_in_compiled_code(strides):
+    def filled(x):
+        result = x.new_empty_strided(x.shape, strides).copy_(x)
+        assert result.stride() == strides
+        return result
+
+    x = torch.randn(2, 3)
+    assert torch.equal(tx.compile(filled)(x), x) and tx.metrics.counter("fallbacks") == 0

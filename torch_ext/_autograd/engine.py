@@ -1,0 +1,182 @@
+"""Records a backward pass, by running the nodes of torch's graph on recorded gradients.
+
+torch's own engine cannot do it: it would not stop at the edge of a loop's body, and it would write to real `.grad`s.
+"""
+
+import functools
+import heapq
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from torch_ext import _C
+from torch_ext._dispatch.function_mode import FunctionMode, saving_values
+from torch_ext._ir.array import Array
+from torch_ext._storage.history import AutogradNode, Edge, Gradients, InputNode, Leaf, edge_to, gradient_error
+from torch_ext._torch_private import autograd
+from torch_ext._tracing.dynamic_tensor import as_extent, new_tensor, read, sizes_of
+from torch_ext._tracing.recording import current
+
+Seeds = Iterable[tuple[Edge | None, torch.Tensor | None]]
+IsOutside = Callable[[Any], bool]
+
+
+def _age(vertex: Any) -> int:
+    return vertex.sequence_number if isinstance(vertex, AutogradNode) else autograd.sequence_number(vertex)
+
+
+def made_before(moment: int) -> IsOutside:
+    """Tells the vertices that are older than a sequence number, or real, from those of a body."""
+    real = current().autograd.real_nodes
+    return lambda vertex: vertex in real or _age(vertex) < moment
+
+
+def _edges_of(vertex: Any) -> Sequence[Edge | None]:
+    return vertex.edges() if isinstance(vertex, AutogradNode) else [edge_to(*pair) for pair in vertex.next_functions]
+
+
+class Subgraph:
+    """The autograd nodes that some edges reach without going outside."""
+
+    def __init__(self, roots: Iterable[Edge | None], is_outside: IsOutside) -> None:
+        self.edges: dict[Any, Sequence[Edge | None]] = {}  # of each vertex inside
+        self.exits: dict[Edge, None] = {}  # in the order found
+        pending = list(roots)[::-1]
+        while pending:
+            edge = pending.pop()
+            if edge is None or edge.vertex in self.edges:
+                continue
+            if isinstance(edge.vertex, Leaf | InputNode) or is_outside(edge.vertex):
+                self.exits[edge] = None
+            else:
+                self.edges[edge.vertex] = _edges_of(edge.vertex)
+                pending += self.edges[edge.vertex]
+
+    def leading_to(self, targets: Collection[Edge]) -> set[Any]:
+        readers = defaultdict(list)
+        found = set()
+        for vertex, edges in self.edges.items():
+            for edge in filter(None, edges):
+                readers[edge.vertex].append(vertex)
+                if edge in targets:
+                    found.add(vertex)
+        pending = list(found)
+        while pending:
+            fresh = [reader for reader in readers[pending.pop()] if reader not in found]
+            found.update(fresh)
+            pending += fresh
+        return found
+
+
+def add_arrays(total: Array, addend: Array) -> Array:
+    recording = current()
+    if total.dtype in (torch.float32, torch.float64):
+        return Array.of(_C.gradient.accumulate(recording.builder, total.value, addend.value))
+    return recording.read(recording.new_tensor(total) + recording.new_tensor(addend))
+
+
+def _add(total: torch.Tensor, addend: torch.Tensor) -> torch.Tensor:
+    sizes = sizes_of(total)
+    if total.requires_grad or addend.requires_grad or sizes != sizes_of(addend):
+        return total + addend
+    return new_tensor(add_arrays(read(total), read(addend)), sizes, device=total.device)
+
+
+def total_of(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return functools.reduce(_add, parts)
+
+
+def _fitted(gradient: torch.Tensor, result: Any) -> torch.Tensor:
+    """Undoes the broadcasting and the promotion of a forward op."""
+    sizes, wanted = sizes_of(gradient), [as_extent(size) for size in result.shape]
+    added = len(sizes) - len(wanted)
+    if added < 0:
+        raise gradient_error(f"A gradient of shape {list(sizes)} for a tensor of shape {wanted}", "Mend the backward.")
+    if repeated := [added + k for k, size in enumerate(wanted) if size.highest == 1 and sizes[added + k].highest != 1]:
+        gradient = gradient.sum(repeated, keepdim=True)
+    if added:
+        gradient = gradient.sum(list(range(added)))
+    if gradient.dtype.is_complex and not result.dtype.is_complex:
+        gradient = gradient.real
+    return gradient.to(result.device, result.dtype)
+
+
+def _zeros_for(result: Any) -> torch.Tensor | None:
+    try:
+        shape, dtype, device = result.shape, result.dtype, result.device
+    except RuntimeError:  # it was no tensor
+        return None
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def _run_node(node: autograd.Node, gradients: dict[int, torch.Tensor]) -> Gradients:
+    results = autograd.forward_results(node)
+    if autograd.is_module_hook(node):
+        raise gradient_error("A module's backward hook in compiled code")
+    if autograd.is_python_node(node):
+        given = [gradients[k] if k in gradients else _zeros_for(result) for k, result in enumerate(results)]
+        with FunctionMode(current()):
+            produced = autograd.run_node(node, given)
+    else:
+        produced = saving_values(autograd.run_node, node, [gradients.get(k) for k in range(len(results))])
+    return [
+        None
+        if gradient is None or after is None
+        else saving_values(_fitted, gradient, autograd.forward_results(after)[k])
+        for gradient, (after, k) in zip(produced, node.next_functions, strict=True)
+    ]
+
+
+def after_hooks(hooks: Iterable[Callable[[torch.Tensor], Any]], gradient: torch.Tensor) -> torch.Tensor:
+    for hook in list(hooks):
+        with FunctionMode(current()):
+            changed = hook(gradient)
+        gradient = gradient if changed is None else changed
+    return gradient
+
+
+def vjp(seeds: Seeds, is_outside: IsOutside, targets: Collection[Edge] | None = None) -> dict[Edge, list[torch.Tensor]]:
+    """Returns the terms of the gradient at each target that one reaches. By default the targets are all the exits."""
+    recording = current()
+    given = [(edge, gradient) for edge, gradient in seeds if edge is not None and gradient is not None]
+    graph = Subgraph([edge for edge, _ in given], is_outside)
+    targets = graph.exits if targets is None else targets
+    useful = graph.leading_to(targets)
+    waits = Counter(edge.vertex for vertex in useful for edge in graph.edges[vertex] if edge)
+    terms: dict[Any, dict[int, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
+    for edge, gradient in given:
+        terms[edge.vertex][edge.position].append(gradient)
+
+    def summed(vertex: Any) -> dict[int, torch.Tensor]:
+        for position, parts in terms[vertex].items():
+            parts[:] = [after_hooks(recording.autograd.hooks.get(Edge(vertex, position), {}).values(), total_of(parts))]
+        return {position: parts[0] for position, parts in terms[vertex].items()}
+
+    # The newest first, as in torch.
+    ties = itertools.count()
+    ready = [(-_age(vertex), next(ties), vertex) for vertex in graph.edges if vertex in useful and not waits[vertex]]
+    heapq.heapify(ready)
+    while ready:
+        vertex = heapq.heappop(ready)[2]
+        edges, gradients = graph.edges[vertex], summed(vertex)
+        needed = [edge is not None and (edge in targets or edge.vertex in useful) for edge in edges]
+        produced: Gradients = [None] * len(edges)
+        if gradients:
+            produced = (
+                vertex.backward(gradients, needed) if isinstance(vertex, AutogradNode) else _run_node(vertex, gradients)
+            )
+        for following, term, is_needed in zip(edges, produced, needed, strict=True):
+            if following is None or not is_needed:
+                continue
+            if term is not None:
+                terms[following.vertex][following.position].append(term)
+            waits[following.vertex] -= 1
+            if following.vertex in useful and not waits[following.vertex]:
+                heapq.heappush(ready, (-_age(following.vertex), next(ties), following.vertex))
+    for vertex in graph.edges.keys() - useful:
+        if any(Edge(vertex, position) in targets for position in terms[vertex]):
+            summed(vertex)
+    return {edge: terms[edge.vertex][edge.position] for edge in targets if edge.position in terms[edge.vertex]}

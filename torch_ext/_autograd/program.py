@@ -1,0 +1,282 @@
+"""A whole program as one node of torch's real autograd graph.
+
+Nothing is recorded or compiled for it until a backward pass arrives. From then on the forward program also saves what
+that backward program reads. A call that has not saved it is run again first, from its inputs.
+"""
+
+import concurrent.futures
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from torch_ext import _C
+from torch_ext._autograd.engine import after_hooks, made_before, total_of, vjp
+from torch_ext._autograd.regions import Effects, values_of
+from torch_ext._backend.runner import Runner
+from torch_ext._base.errors import StateError, user_line
+from torch_ext._base.locks import fork_safe
+from torch_ext._dispatch.dynamic_mode import DynamicShapeMode
+from torch_ext._ir.array import Array
+from torch_ext._ir.dtypes import code_of
+from torch_ext._ir.sources import Source, TensorArgument, strided_copy
+from torch_ext._storage.history import ANCHOR, Edge, Gradients, gradient_error
+from torch_ext._torch_private import autograd
+from torch_ext._tracing.device import Output, Program
+from torch_ext._tracing.recording import Recording, active
+
+_T = TypeVar("_T")
+Pattern = tuple[tuple[bool, ...], tuple[bool, ...]]  # the results that have a gradient, and the inputs that need one
+
+
+class Forward(NamedTuple):
+    """A finished recording, as its backward pass needs it."""
+
+    recording: Recording
+    outputs: Sequence[Array]
+    effects: Sequence[_C.Effect]
+    writes: Sequence[tuple[_C.Value, _C.Value]]
+    written: Sequence[Source]
+    policy: _C.SpecialScalars
+    exits: Sequence[Edge | None]  # of the outputs, and then of `rewritten`
+    rewritten: Sequence[Source]  # the tensors whose history the program changes
+    inputs: dict[Edge, Source]
+    end: int  # the stamp of its last node
+
+
+class _Plan(NamedTuple):
+    forward: Runner  # gives the outputs, then the residuals
+    backward: Runner  # takes the residuals, then the gradients
+    reached: Sequence[int]  # the inputs for which it gives one
+
+
+def _on_own_thread(line: _C.SourceLine, function: Callable[[], _T]) -> _T:
+    """Calls the function on a new thread.
+
+    Inside torch's engine a node computes only what that run needs, and the user's modes may be in force.
+    """
+    # A frame at the line of the forward call, which errors will name.
+    frame = compile("function()", line.file, "eval").replace(co_firstlineno=max(line.line, 1))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, eval, frame, {"function": function}).result()  # type: ignore[no-any-return]
+
+
+class _Call:
+    """One run of the forward program, with what its inputs were."""
+
+    def __init__(self, forward: Forward, arguments: Sequence[Any]) -> None:
+        self.context = contextvars.copy_context()
+        self.plan: _Plan | None = None
+        self.residuals: list[torch.Tensor] = []
+        sources = [] if forward.recording.device.is_lazy else [x.source for x in forward.recording.inputs]
+        self._fetched = {source: source.fetch(arguments) for source in [*sources, *forward.recording.float_sources]}
+        self._inputs = {source: x.detach() for source, x in self._fetched.items()}
+        self._inputs |= {source: strided_copy(self._inputs[source]) for source in forward.written if sources}
+        self._versions = {source: autograd.version_of(x) for source, x in self._inputs.items()}
+
+    def take_fetched(self) -> dict[Source, torch.Tensor]:
+        """Returns the inputs themselves, with the seed that a second run will have too."""
+        fetched, self._fetched = self._fetched, {}
+        return fetched
+
+    def inputs_for(self, runner: Runner, copied: Sequence[Source] = ()) -> dict[Source, torch.Tensor]:
+        if any(autograd.version_of(self._inputs[x]) != self._versions[x] for x in runner.sources if x in self._inputs):
+            raise StateError.at(
+                "A tensor that compiled code read was modified in place, and its backward pass needs the old values",
+                "Call backward first, or give the compiled code a clone.",
+            )
+        return self._inputs | {source: strided_copy(self._inputs[source]) for source in copied}
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, program: "Differentiable", call: _Call, made: list[torch.Tensor], anchor: Any, *inputs: Any
+    ) -> Any:
+        ctx.program, ctx.call, ctx.devices = program, call, [x.device for x in inputs]
+        ctx.set_materialize_grads(False)
+        # An extra result, by which a gradient can be made to depend on the inputs without holding them.
+        link = torch.empty(0, device="cpu")
+        ctx.save_for_backward(link)
+        return *made, link
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        if active.recording is not None:
+            raise gradient_error("backward in compiled code, through other compiled code that has already run,")
+        program, call, gradients = ctx.program, ctx.call, gradients[:-1]
+        if call is None:
+            raise StateError.at("Trying to backward through compiled code a second time", "Pass retain_graph=True.")
+        if not autograd.engine_keeps_graph():
+            ctx.program = ctx.call = None
+        with torch.no_grad():
+            found = call.context.copy().run(program.backward, call, gradients, ctx.needs_input_grad[4:])
+            found = [None if x is None else x.to(device) for x, device in zip(found, ctx.devices, strict=True)]
+        if torch.is_grad_enabled():
+            sources = [*ctx.saved_tensors, *gradients]
+            found = [
+                None if x is None else _Refuse.apply("A second derivative through compiled code", [x], *sources)[0]
+                for x in found
+            ]
+        return None, None, None, None, *found
+
+
+class _Refuse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, what: str, made: list[torch.Tensor], *inputs: Any) -> Any:
+        ctx.what = what
+        return tuple(made)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        raise gradient_error(ctx.what)
+
+
+class _Overwrite(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, written: torch.Tensor, final: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(written)
+        return written
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return torch.zeros_like(gradient) if ctx.needs_input_grad[0] else None, gradient
+
+
+class Differentiable:
+    def __init__(self, forward: Forward, what: str) -> None:
+        self._forward, self._what = forward, what
+        self._line = user_line()
+        self._lock = fork_safe(threading.Lock())
+        self._plans: dict[Pattern, _Plan] = {}
+        self._latest: _Plan | None = None
+        self._positions = [k for k, edge in enumerate(forward.exits) if edge is not None]
+
+    def run(self, arguments: Sequence[Any], run_forward: Callable[[Any], list[Any]]) -> list[Any]:
+        forward, count = self._forward, len(self._forward.outputs)
+        inputs = [source.fetch(arguments) for source in forward.inputs.values()]
+        # As in eager torch, such a graph cannot run again. So a training step need not keep its old parameters.
+        call = None if forward.recording.autograd.has_accumulated else _Call(forward, arguments)
+        if call is None or (plan := self._latest) is None:
+            outputs = run_forward(call and call.take_fetched())
+        else:
+            outputs = plan.forward(arguments, call.take_fetched())
+            call.plan, call.residuals, outputs = plan, outputs[count:], outputs[:count]
+        rewritten = [source.fetch(arguments) for source in forward.rewritten]
+        results = [*outputs, *(tensor.detach() for tensor in rewritten)]
+        made = [results[k] for k in self._positions]
+        with torch.enable_grad():
+            if call is None:
+                attached = _Refuse.apply(
+                    "backward through compiled code that has itself called backward()", made, ANCHOR, *inputs
+                )
+            else:
+                attached = _Node.apply(self, call, made, ANCHOR, *inputs)
+            for position, result in zip(self._positions, attached, strict=False):
+                results[position] = result
+            for tensor, final in zip(rewritten, results[count:], strict=True):
+                _Overwrite.apply(tensor, final)
+        return results[:count]
+
+    def backward(self, call: _Call, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
+        if self._forward.recording.device.is_lazy:
+            with self._lock:
+                found = _on_own_thread(self._line, lambda: self._defer_backward(gradients, needed))
+            return [found.get(k) for k in range(len(needed))]
+        pattern = tuple(x is not None for x in gradients), tuple(needed)
+        with self._lock:
+            if pattern not in self._plans:
+                self._plans[pattern] = self._make_plan(gradients, needed)
+            plan = self._latest = self._plans[pattern]
+        # The backward program may overwrite them.
+        residuals, call.residuals = call.residuals if call.plan is plan else None, []
+        call.plan = None
+        if residuals is None:
+            inputs = call.inputs_for(plan.forward, self._forward.written)
+            residuals = plan.forward.without_prints()((), inputs)[len(self._forward.outputs) :]
+        given = [x.resolve_conj().resolve_neg().contiguous() for x in gradients if x is not None]
+        results = dict(
+            zip(plan.reached, plan.backward([*residuals, *given], call.inputs_for(plan.backward)), strict=True)
+        )
+        return [results.get(k) for k in range(len(needed))]
+
+    def _vjp(self, gradients: Gradients, needed: Sequence[bool]) -> dict[int, torch.Tensor]:
+        forward, recording = self._forward, self._forward.recording
+        if recording.autograd.host_draw:
+            raise gradient_error(
+                f"backward through compiled code in which {recording.autograd.host_draw} runs as a fallback"
+            )
+        seeds = [(forward.exits[k], gradient) for k, gradient in zip(self._positions, gradients, strict=True)]
+        targets = {edge: k for k, edge in enumerate(forward.inputs) if needed[k]}
+        found = vjp(seeds, made_before(0), targets)
+        if recording.autograd.grad_states or not recording.scope.first_writes.keys().isdisjoint(
+            recording.input_cells()
+        ):
+            raise gradient_error("A backward function or hook that writes to a tensor outside the compiled code")
+        return {
+            targets[edge]: after_hooks(recording.autograd.hooks.get(edge, {}).values(), total_of(x))
+            for edge, x in found.items()
+        }
+
+    def _defer_backward(self, gradients: Gradients, needed: Sequence[bool]) -> dict[int, torch.Tensor]:
+        recording = self._forward.recording
+        with recording.resumed(), DynamicShapeMode(recording), recording.running(user_code=True), torch.no_grad():
+            recording.scope.merges_loops = False
+            found = self._vjp(gradients, needed)
+            outputs = [Output(recording.read(x), x.device) for x in found.values()]
+        effects = recording.builder.take_effects()
+        values = [output.value.value for output in outputs]
+        close = functools.partial(_C.LoweringContext, self._forward.policy, values, effects, [], [], [])
+        results = recording.device.load(recording, Program(self._what, outputs, effects, [], close))((), None)
+        recording.release()
+        return dict(zip(found, results, strict=True))
+
+    def _make_plan(self, gradients: Gradients, needed: Sequence[bool]) -> _Plan:
+        contexts, residuals, found, scratch = _on_own_thread(self._line, lambda: self._record_plan(gradients, needed))
+        forward = self._forward
+        return _Plan(
+            Runner(contexts[0], [*forward.outputs, *residuals], forward.written, f"{self._what}, saving for backward"),
+            Runner(contexts[1], list(found.values()), scratch, f"the backward pass of {self._what}"),
+            list(found),
+        )
+
+    def _record_plan(self, gradients: Gradients, needed: Sequence[bool]) -> Any:
+        forward, recording = self._forward, self._forward.recording
+        builder = recording.builder
+
+        def leaf(kind: tuple[int, Sequence[int]], source: Source) -> Array:
+            return Array.of(builder.data(kind, _C.Origin.TENSOR, 0, (), source))
+
+        with recording.resumed(), DynamicShapeMode(recording), recording.running(user_code=True), torch.no_grad():
+            # They are counted from the end, as the number of residuals is not known yet.
+            places = iter(range(-sum(x is not None for x in gradients), 0))
+            given = [
+                None
+                if x is None
+                else recording.new_tensor(leaf((code_of(x.dtype), x.shape), TensorArgument(next(places))))
+                for x in gradients
+            ]
+            found = {k: recording.read(x) for k, x in self._vjp(given, needed).items()}
+            successors, overwritten = recording.scope.successors, recording.scope.overwritten
+
+            results = [*values_of(list(found.values())), *(after for _, after in overwritten)]
+            backward = _C.gradient.region_of(results, builder.take_effects(), 0)
+            read = _C.gradient.residuals_of_program(backward, forward.end, [later for _, later in successors])
+            residuals = [Array.of(value) for value in read if not value.is_leaf]
+            leaves = {x.value.stamp: leaf(x.type, TensorArgument(k)).value for k, x in enumerate(residuals)}
+            substitutions = [(x.value, leaves[x.value.stamp]) for x in residuals]
+            results = _C.gradient.replay(builder, backward, substitutions, (), Effects.OUTERMOST)
+            finals = zip(overwritten, results[len(found) :], strict=True)
+            scratch = [(leaves[before.stamp], after) for (before, _), after in finals if before.stamp in leaves]
+            second = _C.LoweringContext(forward.policy, results[: len(found)], builder.take_effects(), [], scratch, [])
+
+            count = len(forward.outputs) + len(residuals)
+            results = [*values_of([*forward.outputs, *residuals]), *(after for _, after in forward.writes)]
+            saving = _C.gradient.region_of(results, forward.effects, 0)
+            results = _C.gradient.replay(builder, saving, (), successors, Effects.ALL)
+            writes = [(before, after) for (before, _), after in zip(forward.writes, results[count:], strict=True)]
+            first = _C.LoweringContext(forward.policy, results[:count], builder.take_effects(), [], writes, [])
+        return (first, second), residuals, found, [before.source for before, _ in scratch]

@@ -1,0 +1,1 @@
+"""Errors, options, limits and counters. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""Ops that stay one named unit, and that run anywhere through their decomposition."""

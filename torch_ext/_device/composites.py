@@ -1,0 +1,66 @@
+"""Calls of composites on tensors of the lazy device, outside any loop."""
+
+from typing import Any
+
+import torch
+
+from torch_ext import _torch_private as private
+from torch_ext._base.errors import OperandError
+from torch_ext._device import pending
+from torch_ext._device.dispatch import OpRecording
+from torch_ext._device.storage import is_on_device
+from torch_ext._library.api import Use
+from torch_ext._storage import history as gradients
+
+
+class _OnDevice(torch.autograd.Function):
+    """One op on the way forward. On the way back, the decomposition runs again and is differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, use: Use, whole: list[Any], *operands: Any) -> tuple[torch.Tensor, ...]:
+        ctx.use = use
+        ctx.save_for_backward(*(operand if isinstance(operand, torch.Tensor) else None for operand in operands))
+        recording = OpRecording()
+        with recording.activated():
+            whole.append(use.record(recording))
+            recording.commit()
+        use.operands = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
+        return tuple(leaf for leaf in private.tree_leaves(whole) if isinstance(leaf, torch.Tensor))
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if ctx.use.draws:
+            raise gradients.gradient_error(f"backward through {ctx.use.definition.name}, which draws random numbers,")
+        is_differentiated_again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # A view for each, so that one tensor as two operands gets each part of its gradient once.
+            operands = [
+                number if x is None else x.view_as(x)
+                for x, number in zip(ctx.saved_tensors, ctx.use.operands, strict=True)
+            ]
+            outputs = [
+                leaf for leaf in private.tree_leaves(ctx.use.run_body(operands)) if isinstance(leaf, torch.Tensor)
+            ]
+        pairs = [(output, gradient) for output, gradient in zip(outputs, incoming, strict=True) if output.requires_grad]
+        wanted = [operand for operand, is_needed in zip(operands, ctx.needs_input_grad[2:], strict=True) if is_needed]
+        found = iter(
+            torch.autograd.grad(
+                [pair[0] for pair in pairs],
+                wanted,
+                [pair[1] for pair in pairs],
+                allow_unused=True,
+                create_graph=is_differentiated_again,
+            )
+            if pairs
+            else [None] * len(wanted)
+        )
+        return None, None, *(next(found) if is_needed else None for is_needed in ctx.needs_input_grad[2:])
+
+
+def call_composite(use: Use) -> Any:
+    if any(isinstance(x, torch.Tensor) and x.ndim and not is_on_device(x) for x in use.operands):
+        raise OperandError.at(f"{use.definition.name} needs its tensors on one device", 'Move them with .to("ext").')
+    pending.sync_if_due()
+    whole: list[Any] = []
+    outputs = iter(_OnDevice.apply(use, whole, *use.operands))
+    return private.tree_map(lambda leaf: next(outputs) if isinstance(leaf, torch.Tensor) else leaf, whole[0])

@@ -1,0 +1,44 @@
+"""The lazy device as recordings see it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_ext import _torch_private as private
+from torch_ext._device import composites, pending
+from torch_ext._device import storage as storages
+from torch_ext._device.deferral import defer
+from torch_ext._device.inputs import inputs_of
+from torch_ext._ir.sources import Lifted, Source
+from torch_ext._storage.cells import View
+from torch_ext._tracing.device import Device, Executable, Program
+from torch_ext._tracing.recording import Recording
+
+
+class LazyDevice(Device):
+    is_lazy = True
+
+    def __init__(self) -> None:
+        self.handle = storages.handle()
+
+    def view_of(self, recording: Recording, tensor: torch.Tensor) -> View:
+        recording.device = self
+        return inputs_of(recording).view_of(tensor)
+
+    def read(self, tensor: torch.Tensor, why: str) -> torch.Tensor:
+        return pending.computed(tensor, why)
+
+    def bind(self, source: Source) -> Source:
+        with private.plain_torch():
+            return Lifted(source.fetch(()))
+
+    def load(self, recording: Recording, program: Program) -> Executable:
+        return lambda arguments, fetched: defer(recording, program.outputs, program.effects)
+
+    def call_composite(self, use: Any, run_body: Callable[[], Any]) -> Any:
+        return composites.call_composite(use)
+
+    def finish_side_effects(self, why: str) -> None:
+        if pending.side_effects():
+            pending.sync(why)

@@ -1,0 +1,1 @@
+"""The modes that route torch's calls to the op table."""

@@ -1,0 +1,200 @@
+"""A closed program to look at and to export: its parameters, its loops' signatures, its IR and its StableHLO."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_ext import _C
+from torch_ext import _torch_private as private
+from torch_ext._backend import xla
+from torch_ext._backend.native import to_kernels
+from torch_ext._base import counters
+from torch_ext._base.errors import ArgumentError, UnsupportedError
+from torch_ext._base.options import check_option, current_options
+from torch_ext._device import storage as storages
+from torch_ext._device.api import device
+from torch_ext._device.closing import Pending, close_graph
+from torch_ext._frontend.function import record_function
+from torch_ext._ir.dtypes import DTYPES
+from torch_ext._ir.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
+from torch_ext._planner.memory_plan import MemoryPlan, memory_plan_of
+from torch_ext._tracing.recording import active
+
+Types = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
+
+
+class LoopSignature(NamedTuple):
+    """A loop's types: (dtype, shape) of its counters and carries, then of the values that it captures."""
+
+    cond_inputs: Types
+    body_inputs: Types
+    body_outputs: Types
+
+
+def _types(pairs: Sequence[tuple[int, Sequence[int]]]) -> Types:
+    return tuple((DTYPES[code], tuple(shape)) for code, shape in pairs)
+
+
+def _refuse_inside_recording(what: str) -> None:
+    if active.recording is not None:
+        raise ArgumentError.at(f"{what} cannot be called from code that is being recorded")
+
+
+class LoweringContext:
+    """A recorded graph with its parameters numbered. `build` fills one from the device, and `lower` makes one.
+
+    Args:
+        name: a label. It changes nothing about the program.
+        special_scalars: the policy for scalars that are 0, 1 or -1, as in `options`. None takes the current one.
+    """
+
+    def __init__(self, name: str = "main", special_scalars: str | None = None) -> None:
+        self._policy = current_options().special_scalars if special_scalars is None else special_scalars
+        check_option("special_scalars", self._policy)
+        self._built: _C.LoweringContext | None = None
+        self._arguments: Sequence[Any] = ()  # of the function that was lowered
+        self._inputs: list[torch.Tensor] = []  # declared on the device
+        self.set_name_string(name)
+
+    @property
+    def _context(self) -> _C.LoweringContext:
+        if self._built is None:
+            raise ArgumentError.at("This LoweringContext holds no graph yet", "Call build first.")
+        return self._built
+
+    def _computation(self) -> _C.Computation:
+        return self._context.computation(self._name.encode(errors="backslashreplace").decode())
+
+    def build(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor] = ()) -> None:
+        """Takes the pending graph that computes `outputs`, in place of any that it held. Nothing runs.
+
+        `inputs` become parameters 0..n-1, used or not. All are tensors on the device.
+        """
+        _refuse_inside_recording("build")
+        self._built, self._inputs = close_graph(outputs, inputs, _C.SpecialScalars[self._policy])
+        self._arguments = ()
+
+    def tensor_parameter_id(self, t: torch.Tensor) -> int:
+        """Returns the id of the parameter that holds this tensor, or -1."""
+        if not isinstance(t, torch.Tensor):
+            raise ArgumentError.at(f"tensor_parameter_id takes a tensor, but received a {type(t).__name__}")
+        parameters = self._context.parameters() if t.layout is torch.strided else []
+        matches = (k for k, leaf in enumerate(parameters) if self._is_held_by(t, k, leaf))
+        return next(matches, -1)
+
+    def _is_held_by(self, tensor: torch.Tensor, position: int, leaf: _C.Value) -> bool:
+        source = leaf.source
+        if position < len(self._inputs):
+            if _is_same_view(tensor, self._inputs[position]):
+                return True
+        elif isinstance(source, Captured | TensorArgument) and _is_same_view(tensor, source.fetch(self._arguments)):
+            return True
+        if not storages.is_on_device(tensor):
+            return False
+        if isinstance(source, Pending):
+            return _is_same_view(tensor, source.tensor)
+        storage = storages.storage_of(tensor, needs_value=False)
+        return storage.value.is_same(leaf) and geometry_of(tensor) == storages.geometry_of_storage(storage)
+
+    def parameter_id_tensor_mapping(self) -> dict[int, torch.Tensor]:
+        """Returns the value of every parameter, as a CPU tensor of its own."""
+        return {k: self._value_of(leaf) for k, leaf in enumerate(self._context.parameters())}
+
+    def _value_of(self, leaf: _C.Value) -> torch.Tensor:
+        if leaf.source is None:
+            return storages.buffer_of(leaf)
+        if isinstance(leaf.source, RandomState):
+            leaf.source.freeze()
+        tensor = leaf.source.fetch(self._arguments).detach()
+        return as_parameter(tensor, leaf.shape).clone(memory_format=torch.contiguous_format)
+
+    def device_parameter_id_tensor_mapping(self) -> dict[int, torch.Tensor]:
+        """Returns the value of every parameter, as a tensor on the device."""
+        target = device()
+
+        def on_device(leaf: _C.Value) -> torch.Tensor:
+            if isinstance(leaf.source, Pending):
+                return leaf.source.tensor
+            if leaf.source is None:
+                return storages.new_tensor(leaf)
+            if isinstance(leaf.source, Lifted):
+                return storages.new_tensor(leaf, leaf.source.tensor.stride())
+            return self._value_of(leaf).to(target)
+
+        return {k: on_device(leaf) for k, leaf in enumerate(self._context.parameters())}
+
+    def get_name_string(self) -> str:
+        return self._name
+
+    def set_name_string(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise ArgumentError.at(f"A context's name must be a string, but is a {type(name).__name__}")
+        self._name = name
+
+    def loop_signatures(self) -> list[LoopSignature]:
+        """Returns the signature of each loop, in the order in which they start."""
+        return [LoopSignature(*map(_types, lists)) for lists in self._context.loop_signatures()]
+
+    def ir_text(self) -> str:
+        """Returns the graph as it was recorded."""
+        return self._computation().text()
+
+    def kernel_text(self) -> str:
+        """Returns the kernels and buffers that this machine would run."""
+        return to_kernels(self._computation()).text()
+
+    def memory_plan(self) -> MemoryPlan:
+        """Returns where the temporaries of `kernel_text` lie in the arena, and when each is live."""
+        return memory_plan_of(to_kernels(self._computation()))
+
+    def dot(self) -> str:
+        """Returns the graph in Graphviz's language."""
+        return self._computation().dot()
+
+    def stablehlo_text(self, inline_composites: bool = False) -> str:
+        """Returns a StableHLO module.
+
+        `@main` takes the parameters in id order. It returns the outputs, then the final value of each parameter that
+        is written. An index that is out of range is clamped.
+        """
+        try:
+            return self._computation().stablehlo(bool(inline_composites))
+        except _C.RuleError as error:
+            raise UnsupportedError.at(f"The program cannot be exported: {error}") from None
+
+    def stablehlo_bytecode(self, target: str | None = None) -> bytes:
+        """Returns the module as a portable artifact for a StableHLO version such as "1.9.0".
+
+        It needs the `xla` extra.
+
+        The default is a version that is at least twelve weeks older than the installed one.
+        """
+        return xla.portable_artifact(self.stablehlo_text(), target)
+
+    def hlo_text(self) -> str:
+        """Returns the module as XLA's HLO. It needs the `xla` extra."""
+        return xla.hlo_text(self.stablehlo_text())
+
+
+def _is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def place(tensor: torch.Tensor) -> object:
+        return tensor.untyped_storage().data_ptr() or id(tensor), tensor.dtype, geometry_of(tensor)
+
+    return first is second or (first.device == second.device and place(first) == place(second))
+
+
+def lower(fn: Callable[..., Any], *example_args: Any) -> LoweringContext:
+    """Records `fn(*example_args)` without running it or changing the arguments.
+
+    The tensors and floats among the arguments become parameters 0..n-1, used or not.
+    """
+    if not callable(fn):
+        raise ArgumentError.at(f"lower takes a function or a module, but received a {type(fn).__name__}")
+    _refuse_inside_recording("lower")
+    arguments, structure = private.tree_flatten((example_args, {}))
+    context = LoweringContext()
+    counters.count("traces")
+    context._built = record_function(fn, arguments, structure, is_reused=False).trace.context
+    context._arguments = arguments
+    return context

@@ -1,0 +1,1 @@
+"""Composite ops, their decompositions and their lowerings."""

@@ -1,0 +1,1 @@
+"""Rules for tensors whose sizes are known only at run time."""

@@ -1,0 +1,1 @@
+"""Closes a recording into a program, and runs it."""

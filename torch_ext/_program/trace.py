@@ -1,0 +1,205 @@
+"""Opens a recording, and closes it into a program."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.forward_ad import unpack_dual
+
+from torch_ext import _C
+from torch_ext import _torch_private as private
+from torch_ext._autograd.program import Differentiable, Forward
+from torch_ext._base.errors import DataDependenceError, user_line
+from torch_ext._base.options import current_options
+from torch_ext._dispatch.dynamic_mode import DynamicShapeMode
+from torch_ext._dispatch.function_mode import FunctionMode
+from torch_ext._ir import overlaps
+from torch_ext._ir.array import Array, constant
+from torch_ext._ir.sources import Captured, RandomState, Source
+from torch_ext._program.results import split_result
+from torch_ext._storage.history import Edge, edge_of, gradient_error
+from torch_ext._storage.tensor import RecordedTensor
+from torch_ext._torch_private import autograd, dynamo
+from torch_ext._tracing.device import Executable, Output, Program
+from torch_ext._tracing.recording import Recording
+from torch_ext._tracing.retrace import Retrace, Specialisation, record_until_stable
+
+
+class Trace:
+    """A finished recording. It must be made while the recording is still open."""
+
+    def __init__(self, recording: Recording, result: Any, declared: Sequence[Array] = ()) -> None:
+        tensors, self._form = split_result(result)
+        self.outputs = [recording.read(tensor) for tensor in tensors]
+        self._views = [recording.view_of(tensor) for tensor in tensors]
+        exits = [recording.edge_of(tensor) for tensor in tensors]
+
+        written = [x for x in recording.inputs if x.cell in recording.scope.first_writes]
+        self._recording = recording
+        self._policy = _C.SpecialScalars[current_options().special_scalars]
+        self._seeds = [x.leaf.value for x in recording.inputs if isinstance(x.source, RandomState)]
+        self._declared = [leaf.value for leaf in declared]
+        # An exported program returns these, with the random state last.
+        written.sort(key=lambda x: isinstance(x.source, RandomState))
+        self._written = [x.source for x in written]
+        self._epilogues = [(epilogue, finals) for epilogue in recording.epilogues if (finals := epilogue.finals())]
+        results = [
+            *self.outputs,
+            *(x for _, finals in self._epilogues for x in finals),
+            *(x.cell.value for x in written),
+        ]
+        results = _with_loops_merged(recording, results)
+        self._effects = recording.builder.take_effects()
+        self.outputs, self._results = results[: len(self.outputs)], results[: len(results) - len(written)]
+        self._writes = [(x.leaf.value, y.value) for x, y in zip(written, results[len(self._results) :], strict=True)]
+        self._handled = [handle.source for handle in recording.handles.values()]
+        self._forward = self._as_forward([*exits, *[None] * (len(self._results) - len(exits))])
+        self._executable: Executable | None = None
+        self._differentiable: Differentiable | None = None
+
+    def _as_forward(self, exits: list[Edge | None]) -> Forward | None:
+        """Returns what a backward pass needs, or None if nothing that the program gives or writes has a gradient."""
+        recording = self._recording
+        rewritten = []
+        for base, before, _ in recording.scope.histories.values():
+            if (after := edge_of(base)) == before:
+                continue
+            if not isinstance(base, RecordedTensor):
+                raise gradient_error("A Function that writes in place to a captured tensor")
+            rewritten.append(recording.handles[id(base)].source)
+            exits.append(after)
+        if not any(exits):
+            return None
+        inputs = {handle.edge: handle.source for handle in recording.handles.values() if handle.edge}
+        end = constant(0, torch.int64).value.stamp[0]
+        return Forward(
+            recording,
+            self._results,
+            self._effects,
+            self._writes,
+            self._written,
+            self._policy,
+            exits,
+            rewritten,
+            inputs,
+            end,
+        )
+
+    def _context_for(self, outputs: Sequence[Array]) -> _C.LoweringContext:
+        values = [output.value for output in outputs]
+        return _C.LoweringContext(self._policy, values, self._effects, self._declared, self._writes, self._seeds)
+
+    @functools.cached_property
+    def context(self) -> _C.LoweringContext:
+        return self._context_for(self.outputs)
+
+    def as_function(self) -> _C.Computation:
+        """Returns a computation of the declared inputs, and then of a seed if it draws. Every scalar is a constant."""
+        outputs = [output.value for output in self.outputs]
+        return _C.LoweringContext(
+            _C.SpecialScalars.frozen, outputs, self._effects, self._declared, [], self._seeds
+        ).computation("")
+
+    def result_with(self, tensors: Sequence[Any]) -> Any:
+        return self._form.filled(tensors)
+
+    def fingerprint(self) -> tuple[object, list[Source]]:
+        leaves = self.context.leaves()
+        numbers = [repr(leaf.number) for leaf in leaves]
+        return (self.context.structure(), numbers), [leaf.source for leaf in leaves if leaf.source is not None]
+
+    def run(self, what: str, arguments: Sequence[Any] = ()) -> Any:
+        if private.is_forward_ad_active() and any(
+            unpack_dual(source.fetch(arguments)).tangent is not None for source in self._handled
+        ):
+            raise gradient_error("Forward-mode differentiation of compiled code")
+        if self._forward is None:
+            results = self._run_forward(what, arguments, None)
+        else:
+            self._differentiable = self._differentiable or Differentiable(self._forward, what)
+            results = self._differentiable.run(arguments, functools.partial(self._run_forward, what, arguments))
+        if not self._epilogues:
+            return self._form.filled(results)
+        start = len(self.outputs)
+        for epilogue, finals in self._epilogues:
+            epilogue.commit(arguments, results[start : start + len(finals)])
+            start += len(finals)
+        return self.result_with(results[: len(self.outputs)])
+
+    def _run_forward(
+        self, what: str, arguments: Sequence[Any], fetched: dict[Source, torch.Tensor] | None
+    ) -> list[torch.Tensor]:
+        if self._executable is None:
+            places = [(view.cell.device, view.cell.layout if view.is_whole else None) for view in self._views]
+            places += [(epilogue.device, None) for epilogue, finals in self._epilogues for _ in finals]
+            outputs = [Output(value, *place) for value, place in zip(self._results, places, strict=True)]
+            program = Program(what, outputs, self._effects, self._written, lambda: self._context_for(self._results))
+            self._executable = self._recording.device.load(self._recording, program)
+        return self._executable(arguments, fetched)
+
+    def release(self) -> None:
+        """Frees the inputs of a trace that runs only once."""
+        self._recording.release()
+        if self._forward is not None:
+            self._recording.forget_tensors()
+
+
+def _with_loops_merged(recording: Recording, results: list[Array]) -> list[Array]:
+    """Replaces each loop that the recorded code has differentiated by the one that also saves residuals."""
+    if not recording.scope.successors:
+        return results
+    builder = recording.builder
+    region = _C.gradient.region_of([x.value for x in results], builder.take_effects(), 0)
+    merged = _C.gradient.replay(builder, region, (), recording.scope.successors, _C.gradient.Effects.ALL)
+    return [Array.of(value) for value in merged]
+
+
+def _missing_covers(recording: Recording) -> list[torch.Tensor]:
+    """Returns for each written captured tensor that is also captured as another view, one tensor that holds both."""
+    captured = [(x.cell, x.source.tensor) for x in recording.inputs if isinstance(x.source, Captured)]
+    tensors = [tensor for _, tensor in captured]
+    written = [k for k, (cell, _) in enumerate(captured) if cell in recording.scope.first_writes]
+    with private.plain_torch():
+        return (
+            [overlaps.cover_of(tensors[k], tensors) for k, _ in overlaps.clashes(tensors, written)] if written else []
+        )
+
+
+def make_trace(
+    record: Callable[[Recording], tuple[Any, Sequence[Array]]], *, is_reused: bool
+) -> tuple[Trace, Recording]:
+    """Records a whole program. `record` gives the result, and the leaves that are declared as inputs."""
+    specialisation = Specialisation()
+
+    def attempt() -> tuple[Trace, Recording]:
+        try:
+            with dynamo.reporting_compilation() if specialisation.reports_compilation else contextlib.nullcontext():
+                return _record_program(record, Recording(is_reused=is_reused, specialisation=specialisation))
+        except DataDependenceError:
+            if specialisation.reports_compilation or torch.compiler.is_compiling():
+                raise
+        specialisation.reports_compilation = True
+        raise Retrace(specialisation)
+
+    return record_until_stable(specialisation, attempt)
+
+
+def _record_program(
+    record: Callable[[Recording], tuple[Any, Sequence[Array]]], recording: Recording
+) -> tuple[Trace, Recording]:
+    specialisation = recording.specialisation
+    with recording.activated(), FunctionMode(recording), DynamicShapeMode(recording), autograd.replaying_views():
+        recording.builder.set_line(user_line())
+        try:
+            for real in specialisation.rewritten:
+                stand_in = recording.stand_in(real, recording.view_of(real), Captured(real))
+                recording.autograd.stand_ins[id(real)] = stand_in
+            made = record(recording)
+            if not specialisation.covers and (covers := _missing_covers(recording)):
+                specialisation.covers = covers
+                raise Retrace(specialisation)
+            return Trace(recording, *made), recording
+        finally:
+            recording.autograd.forget_reals()

@@ -1,1 +1,0 @@
-"""Records torch code as graph IR."""

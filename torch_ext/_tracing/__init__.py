@@ -1,0 +1,1 @@
+"""A recording, its recorded numbers and symbolic sizes, and recording again."""

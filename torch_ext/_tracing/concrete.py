@@ -1,0 +1,52 @@
+"""Gives Python the value of a recorded tensor, where that is the same at every step and every run."""
+
+import torch
+
+from torch_ext import _C
+from torch_ext import _torch_private as private
+from torch_ext._backend.runner import Runner
+from torch_ext._base.errors import DataDependenceError
+from torch_ext._ir.array import Array
+from torch_ext._ir.sources import Captured, FloatArgument, Lifted, have_same_bytes
+from torch_ext._tracing.recording import Recording
+from torch_ext._tracing.retrace import Retrace
+
+BRANCH_ADVICE = "Use torch_ext.cond or torch.where to choose, and a tensor rather than a list to index."
+
+
+def is_knowable(value: Array) -> bool:
+    leaves = value.value.leaves()
+    kinds = (Captured, Lifted, FloatArgument, type(None))
+    return leaves is not None and all(isinstance(leaf.source, kinds) for leaf in leaves)
+
+
+def evaluate(recording: Recording, value: Array, purpose: str, advice: str = BRANCH_ADVICE) -> torch.Tensor:
+    """Returns the value as a real tensor. `purpose` completes "... needs a value" in the error."""
+    if not is_knowable(value):
+        raise DataDependenceError.at(
+            f"{purpose} needs a value that is known only when the compiled code runs",
+            "It depends on the loop, on an argument, on a random draw, or on a tensor that the body writes.",
+            advice,
+        )
+    sources = [leaf.source for leaf in value.value.leaves() or ()]
+    if floats := {source.position for source in sources if isinstance(source, FloatArgument)}:
+        recording.specialisation.fixed_numbers |= floats
+        raise Retrace(recording.specialisation)
+    with private.plain_torch():
+        for source in sources:
+            if recording.is_reused and isinstance(source, Captured):
+                _assume_unchanged(recording, source.tensor)
+        if value.value.is_leaf:
+            source = value.value.source
+            if source is None:
+                return torch.scalar_tensor(value.value.number, dtype=value.dtype)
+            if source.tensor.shape == value.shape:
+                tensor: torch.Tensor = source.tensor.detach().clone()
+                return tensor
+        context = _C.LoweringContext(_C.SpecialScalars.device_data, [value.value], [], [], [], [])
+        return Runner(context, [value], [], purpose)(())[0]
+
+
+def _assume_unchanged(recording: Recording, tensor: torch.Tensor) -> None:
+    seen = tensor.detach().clone()
+    recording.assumptions.append(lambda _: have_same_bytes(tensor, seen))

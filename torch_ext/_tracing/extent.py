@@ -1,0 +1,332 @@
+"""Integers that only the running program knows, as polynomials, so that equal sizes are seen to be equal."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+
+from torch_ext._base.errors import DataDependenceError, OperandError, user_line
+from torch_ext._ir import arithmetic
+from torch_ext._ir.array import Array, check, constant
+from torch_ext._tracing.number import Number
+from torch_ext._tracing.recording import current
+
+SIZE_ADVICE = (
+    "Such a tensor works in views, elementwise ops, reductions, softmax and matrix products.",
+    "Otherwise reduce it, write it into a tensor of a fixed size, or mask the whole tensor with torch.where.",
+)
+
+
+def unknown_size_error(what: str) -> Exception:
+    return DataDependenceError.at(f"{what} needs the size of a slice whose bounds depend on the loop", *SIZE_ADVICE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Atom:
+    """A factor that is not taken apart. Two with one key have one value."""
+
+    key: Hashable
+    build: Callable[[], Array] = dataclasses.field(compare=False)
+    lowest: float = dataclasses.field(default=-math.inf, compare=False)
+    highest: float = dataclasses.field(default=math.inf, compare=False)
+    # It is at its highest unless a slice meets the end of its tensor, as the size of x[i : i + 4].
+    is_usual: bool = dataclasses.field(default=False, compare=False)
+    variables: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+Monomial = tuple[Atom, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    known: bool | None
+    guess: bool  # what holds when the sizes are at their highest
+    build: Callable[[], Array]
+
+    @staticmethod
+    def constant(truth: bool) -> "Condition":
+        return Condition(truth, truth, lambda: constant(truth, torch.bool))
+
+    def __invert__(self) -> "Condition":
+        return Condition(None if self.known is None else not self.known, not self.guess, lambda: ~self.build())
+
+    def __and__(self, other: "Condition") -> "Condition":
+        if self.known is False or other.known is True:
+            return self
+        if self.known is True or other.known is False:
+            return other
+        return Condition(None, self.guess and other.guess, lambda: self.build() & other.build())
+
+    def __or__(self, other: "Condition") -> "Condition":
+        return ~(~self & ~other)
+
+    def assume(self, truth: bool) -> bool:
+        """Returns its value if that is known. Otherwise `truth`, and the program checks it."""
+        if self.known is None:
+            cause = "The size of a slice whose bounds depend on the loop does not fit this op"
+            check((self if truth else ~self).build(), OperandError, cause, *SIZE_ADVICE)
+        return truth if self.known is None else self.known
+
+    def unknown_error(self) -> Exception:
+        return unknown_size_error("This op")
+
+
+@dataclasses.dataclass(frozen=True)
+class Real:
+    """A float that torch computes from sizes, as in the gradient of a variance."""
+
+    guess: float  # when the sizes are at their highest
+    build: Callable[[], Array]
+
+    @staticmethod
+    def constant(number: float) -> "Real":
+        return Real(number, lambda: constant(number, torch.float64))
+
+    def combine(self, function: Callable[[Any, Any], Any], other: "Real") -> "Real":
+        guess = math.nan if function is operator.truediv and not other.guess else function(self.guess, other.guess)
+        return Real(guess, lambda: function(self.build(), other.build()))
+
+    def compare(self, name: str, other: "Real") -> Condition:
+        build = getattr(Array if name in ("eq", "ne") else operator, name)
+        return Condition(
+            None, getattr(operator, name)(self.guess, other.guess), lambda: build(self.build(), other.build())
+        )
+
+    def as_number(self) -> Number:
+        return Number.holding(self.build())
+
+    def unknown_error(self) -> Exception:
+        return unknown_size_error("This op")
+
+
+def _times(a: float, b: float) -> float:
+    return a * b if a and b else 0
+
+
+class Extent:
+    def __init__(self, terms: Mapping[Monomial, int], source: Array | None = None) -> None:
+        self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        self.key = frozenset(self.terms.items())
+        # The user's own arithmetic for it, in which the literals are still data.
+        self.source = source
+
+    @staticmethod
+    def constant(number: int) -> "Extent":
+        return Extent({(): number})
+
+    @staticmethod
+    def of(value: "Extent | Atom | int") -> "Extent":
+        if isinstance(value, Extent):
+            return value
+        if isinstance(value, Atom):
+            return Extent({(value,): 1}) if value.lowest < value.highest else Extent.constant(int(value.lowest))
+        return Extent.constant(value)
+
+    @staticmethod
+    def derived(
+        name: str,
+        build: Callable[..., Array],
+        operands: tuple["Extent", ...],
+        lowest: float = -math.inf,
+        highest: float = math.inf,
+        *,
+        is_usual: bool = False,
+    ) -> "Extent":
+        """Returns `build` of the operands' values."""
+        key = name, highest, *(operand.key for operand in operands)
+        variables = frozenset().union(*(operand.variables for operand in operands))
+        return Extent.of(Atom(key, lambda: build(*(x.array() for x in operands)), lowest, highest, is_usual, variables))
+
+    def __eq__(self, other: object) -> bool:
+        return self.key == other.key if isinstance(other, Extent) else self.known == other
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return str(self.known) if self.known is not None else f"<={self.highest}"
+
+    @property
+    def atoms(self) -> set[Atom]:
+        return {atom for monomial in self.terms for atom in monomial}
+
+    @property
+    def variables(self) -> frozenset[str]:
+        return frozenset().union(*(atom.variables for atom in self.atoms))
+
+    @property
+    def known(self) -> int | None:
+        return None if any(self.terms) else self.terms.get((), 0)
+
+    @functools.cached_property
+    def _range(self) -> tuple[float, float]:
+        """Returns bounds that may be wider than the truth, never narrower."""
+        lowest: float = 0
+        highest: float = 0
+        for monomial, factor in self.terms.items():
+            corners: list[float] = [factor]
+            for atom in monomial:
+                corners = [_times(corner, end) for corner in corners for end in (atom.lowest, atom.highest)]
+                corners = [min(corners), max(corners)]
+            lowest, highest = lowest + min(corners), highest + max(corners)
+        return lowest, highest
+
+    @property
+    def lowest(self) -> float:
+        return self._range[0]
+
+    @property
+    def highest(self) -> float:
+        return self._range[1]
+
+    @property
+    def bound(self) -> int:
+        """Returns the size that is reserved for it."""
+        if math.isinf(self.highest):
+            raise DataDependenceError.at("A size depends on the loop, and has no bound", "Slice a larger tensor.")
+        return max(int(self.highest), 0)
+
+    @property
+    def is_usual(self) -> bool:
+        return all(factor > 0 and all(atom.is_usual for atom in term) for term, factor in self.terms.items() if term)
+
+    def assume_usual(self, what: str = "This op") -> int:
+        """Returns its highest value, which the program checks that it has."""
+        if not self.is_usual:
+            raise unknown_size_error(what)
+        if self.known is None:
+            cause = f"{what} needs a slice of its full length {self.bound}, but the tensor ends after {{}}"
+            check(self.array().eq(self.bound), DataDependenceError, cause, *SIZE_ADVICE, detail=self.array())
+        return int(self.highest)
+
+    def unknown_error(self) -> Exception:
+        return unknown_size_error("This op")
+
+    def array(self) -> Array:
+        """Returns its value. Equal extents give the same node, by which the kernels know that one loop serves both."""
+        if self.source is not None:
+            return self.source
+        if self.known is not None:
+            return constant(self.known, torch.int64)
+        recording = current()
+        for scope in recording.scopes:
+            if self.key in scope.extents:
+                return scope.extents[self.key]
+        parts = []
+        for monomial, factor in self.terms.items():
+            is_alone = len(self.terms) == len(monomial) == factor == 1
+            factors = [Extent.of(atom).array() for atom in monomial] if not is_alone else []
+            recording.builder.set_line(user_line().about(", ".join(sorted(self.variables))))
+            if is_alone:
+                factors = [monomial[0].build()]
+            elif factor != 1 or not monomial:
+                factors.append(constant(factor, torch.int64))
+            parts.append(functools.reduce(operator.mul, factors))
+        result = recording.scope.extents[self.key] = functools.reduce(operator.add, parts)
+        recording.builder.set_line(user_line())
+        recording.extent_by_stamp[result.value.stamp] = self
+        return result
+
+    def as_number(self) -> Number:
+        """Returns one object for equal extents, so that two shapes compare equal without their values."""
+        numbers = current().scope.size_numbers
+        if self.key not in numbers:
+            numbers[self.key] = Number.holding(self.array())
+        number: Number = numbers[self.key]
+        return number
+
+    def as_real(self) -> Real:
+        return Real(self.highest, lambda: self.array().to(torch.float64))
+
+    def __add__(self, other: "Extent | int") -> "Extent":
+        terms = dict(self.terms)
+        for monomial, factor in Extent.of(other).terms.items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return Extent(terms)
+
+    def __neg__(self) -> "Extent":
+        return self * -1
+
+    def __sub__(self, other: "Extent | int") -> "Extent":
+        return self + -Extent.of(other)
+
+    def __mul__(self, other: "Extent | int") -> "Extent":
+        terms: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in Extent.of(other).terms.items():
+                monomial = tuple(sorted(left + right, key=hash))
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        return Extent(terms)
+
+    __rmul__ = __mul__
+
+    def divided_exactly(self, divisor: "Extent") -> "Extent | None":
+        if len(divisor.terms) != 1:
+            return Extent.constant(1) if divisor.terms and self == divisor else None
+        ((atoms, scale),) = divisor.terms.items()
+        terms = {}
+        for monomial, factor in self.terms.items():
+            if factor % scale or any(atoms.count(atom) > monomial.count(atom) for atom in atoms):
+                return None
+            left = list(monomial)
+            for atom in atoms:
+                left.remove(atom)
+            terms[tuple(left)] = factor // scale
+        return Extent(terms)
+
+    def __floordiv__(self, other: "Extent | int") -> "Extent":
+        divisor = Extent.of(other)
+        if (exact := self.divided_exactly(divisor)) is not None:
+            return exact
+        if not (divisor.known and divisor.known > 0 and math.isfinite(self.highest - self.lowest)):
+            return Extent.derived("//", arithmetic.floor_divide, (self, divisor))
+        ends = self.lowest // divisor.known, self.highest // divisor.known
+        return Extent.derived("//", arithmetic.floor_divide, (self, divisor), *ends, is_usual=self.is_usual)
+
+    def __mod__(self, other: "Extent | int") -> "Extent":
+        return self - self // other * other
+
+    def min(self, other: "Extent | int") -> "Extent":
+        other = Extent.of(other)
+        if (is_less := self.compare("le", other).known) is not None:
+            return self if is_less else other
+        if other.compare("le", self).known:
+            return other
+        ends = min(self.lowest, other.lowest), min(self.highest, other.highest)
+        return Extent.derived("min", Array.min, (self, other), *ends, is_usual=self.is_usual and other.is_usual)
+
+    def max(self, other: "Extent | int") -> "Extent":
+        other = Extent.of(other)
+        if (is_less := self.compare("le", other).known) is not None:
+            return other if is_less else self
+        if other.compare("le", self).known:
+            return self
+        ends = max(self.lowest, other.lowest), max(self.highest, other.highest)
+        return Extent.derived("max", Array.max, (self, other), *ends, is_usual=self.is_usual and other.is_usual)
+
+    def compare(self, name: str, other: "Extent | int") -> Condition:
+        right = Extent.of(other)
+        if name in ("ne", "gt", "ge"):
+            return ~self.compare({"ne": "eq", "gt": "le", "ge": "lt"}[name], right)
+        function: Any = getattr(operator, name)
+        gap = self - right
+        is_open = (
+            gap.lowest <= 0 <= gap.highest and gap.lowest < gap.highest
+            if name == "eq"
+            else function(gap.lowest, 0) != function(gap.highest, 0)
+        )
+        if not is_open:
+            return Condition.constant(function(gap.lowest, 0))
+        build = Array.eq if name == "eq" else function
+        return Condition(None, function(self.highest, right.highest), lambda: build(self.array(), right.array()))

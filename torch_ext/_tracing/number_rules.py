@@ -1,0 +1,190 @@
+"""Python's arithmetic on int64 and float64. Where Python would raise or outgrow int64, the program raises."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from torch_ext._base.errors import DivisionByZeroError, NumberRangeError, OperandError
+from torch_ext._ir import arithmetic
+from torch_ext._ir.array import Array, apply, check
+
+_INT64_LIMIT = 2.0**63
+_OVERFLOW = ("An integer outgrew int64, in which compiled code counts", "Use a float, or reduce it modulo something.")
+
+
+class Span(NamedTuple):
+    """A guess at the values of an integer. It chooses the type of a power, and the program checks it there."""
+
+    lowest: float
+    highest: float
+
+
+COUNT = Span(0, math.inf)  # integers of unknown origin are usually counts
+_ANY = Span(-math.inf, math.inf)
+
+
+class Quantity(NamedTuple):
+    array: Array
+    span: Span = COUNT
+    is_literal: bool = False
+
+    @property
+    def is_float(self) -> bool:
+        return self.array.dtype is torch.float64
+
+    @property
+    def as_float(self) -> Array:
+        return self.array.to(torch.float64)
+
+
+Rule = Callable[[Quantity, Quantity], Quantity]
+
+
+def widen(x: Quantity) -> Quantity:
+    return Quantity(x.array.to(torch.int64), Span(0, 1)) if x.array.dtype is torch.bool else x
+
+
+def _common(a: Quantity, b: Quantity) -> tuple[Array, Array]:
+    dtype = torch.float64 if a.is_float or b.is_float else torch.int64
+    return a.array.to(dtype), b.array.to(dtype)
+
+
+def _require_exact(result: Array, estimate: Array) -> None:
+    # A result that has wrapped is off by at least 2**64.
+    check(abs(estimate - result.to(torch.float64)) < _INT64_LIMIT, NumberRangeError, *_OVERFLOW)
+
+
+def _ring(name: str) -> Rule:
+    function = getattr(operator, name)
+
+    def rule(a: Quantity, b: Quantity) -> Quantity:
+        result = apply(name, *_common(a, b))
+        if result.dtype is torch.float64:
+            return Quantity(result)
+        a, b = widen(a), widen(b)
+        corners = [function(x, y) for x in a.span for y in b.span]
+        corners = [corner for corner in corners if corner == corner] or [0]
+        _require_exact(result, apply(name, a.as_float, b.as_float))
+        return Quantity(result, Span(min(corners), max(corners)))
+
+    return rule
+
+
+def _require_divisor(b: Quantity) -> None:
+    if not (b.is_literal and b.span.lowest):
+        check(b.array.ne(0), DivisionByZeroError, "Division of a number by zero")
+
+
+def _true_divide(a: Quantity, b: Quantity) -> Quantity:
+    _require_divisor(b)
+    return Quantity(a.as_float / b.as_float)
+
+
+def _floor_divide(a: Quantity, b: Quantity) -> Quantity:
+    _require_divisor(b)
+    is_negative = a.span.lowest < 0 or b.span.lowest < 0
+    return Quantity(arithmetic.floor_divide(*_common(a, b)), _ANY if is_negative else a.span._replace(lowest=0))
+
+
+def _modulo(a: Quantity, b: Quantity) -> Quantity:
+    _require_divisor(b)
+    return Quantity(
+        arithmetic.floor_remainder(*_common(a, b)), _ANY if b.span.lowest < 0 else b.span._replace(lowest=0)
+    )
+
+
+def _power(a: Quantity, b: Quantity) -> Quantity:
+    """Raises to a power.
+
+    In Python an int to a negative power is a float. A recorded value has one type, chosen by the span.
+    """
+    a, b = widen(a), widen(b)
+    estimate = apply("pow", a.as_float, b.as_float)
+    if a.is_float or b.is_float or b.span.lowest < 0:
+        check(a.array.ne(0) | (b.array >= 0) | b.array.ne(b.array), DivisionByZeroError, "Zero to a negative power")
+        is_real = estimate.eq(estimate) | a.array.ne(a.array) | b.array.ne(b.array)
+        check(is_real, OperandError, "A negative number to a fractional power is complex")
+        return Quantity(estimate)
+    check(b.array >= 0, OperandError, "An int to the power {} is a float", "Make the base a float.", detail=b.array)
+    result = apply("pow", a.array, b.array)
+    _require_exact(result, estimate)
+    return Quantity(result, _ANY if a.span.lowest < 0 else COUNT)
+
+
+def _integers(symbol: str, *operands: Quantity) -> list[Array]:
+    if any(x.is_float for x in operands):
+        raise OperandError.at(f"{symbol} takes integers, but received a float")
+    return [x.array.to(torch.int64) for x in operands]
+
+
+def _bitwise(name: str, symbol: str) -> Rule:
+    def rule(a: Quantity, b: Quantity) -> Quantity:
+        if a.array.dtype is b.array.dtype is torch.bool:
+            return Quantity(apply(name, a.array, b.array))
+        return Quantity(apply(name, *_integers(symbol, a, b)))
+
+    return rule
+
+
+def _shift(symbol: str) -> Rule:
+    def rule(a: Quantity, b: Quantity) -> Quantity:
+        value, distance = _integers(symbol, a, b)
+        check(distance >= 0, OperandError, "Negative shift count {}", detail=distance)
+        if symbol == ">>":
+            return Quantity(value >> distance)
+        check(((value << distance) >> distance).eq(value), NumberRangeError, *_OVERFLOW)
+        return Quantity(value << distance)
+
+    return rule
+
+
+def _comparison(name: str, *, swapped: bool = False) -> Rule:
+    return lambda a, b: Quantity(apply(name, *(_common(b, a) if swapped else _common(a, b))))
+
+
+def negate(x: Quantity) -> Quantity:
+    x = widen(x)
+    # Also where `i` is only ever 0, so that the type of 2 ** -i does not depend on the bounds.
+    return Quantity(-x.array, Span(-max(x.span.highest, 1) if x.span.lowest >= 0 else -x.span.highest, -x.span.lowest))
+
+
+def absolute(x: Quantity) -> Quantity:
+    x = widen(x)
+    return Quantity(abs(x.array), Span(0, max(map(abs, x.span))))
+
+
+def invert(x: Quantity) -> Quantity:
+    return Quantity(~_integers("~", x)[0], _ANY)
+
+
+def to_integer(rounding: str) -> Callable[[Quantity], Quantity]:
+    def rule(x: Quantity) -> Quantity:
+        if not x.is_float:
+            return widen(x)
+        check(abs(x.array) < _INT64_LIMIT, NumberRangeError, "A float that is NaN or beyond int64 is made an integer")
+        return Quantity((x.array if rounding == "trunc" else apply(rounding, x.array)).to(torch.int64))
+
+    return rule
+
+
+COMPARISONS: dict[str, Rule] = {
+    **{name: _comparison(name) for name in ("eq", "ne", "lt", "le")},
+    "gt": _comparison("lt", swapped=True),
+    "ge": _comparison("le", swapped=True),
+}
+BINARY: dict[str, Rule] = {
+    **{name: _ring(name) for name in ("add", "sub", "mul")},
+    "truediv": _true_divide,
+    "floordiv": _floor_divide,
+    "mod": _modulo,
+    "pow": _power,
+    "and": _bitwise("and", "&"),
+    "or": _bitwise("or", "|"),
+    "xor": _bitwise("xor", "^"),
+    "lshift": _shift("<<"),
+    "rshift": _shift(">>"),
+    **COMPARISONS,
+}

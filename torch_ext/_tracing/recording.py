@@ -1,0 +1,390 @@
+"""The state of one recording: its graph, its open scopes, and the real tensors that it has met."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from torch_ext import _C
+from torch_ext import _torch_private as private
+from torch_ext._base import limits
+from torch_ext._base.errors import ArgumentError, UnsupportedError, user_line
+from torch_ext._ir import overlaps
+from torch_ext._ir.array import Array, Shape, concat, constant, graph, literal
+from torch_ext._ir.dtypes import NATIVE, code_of
+from torch_ext._ir.sources import Captured, Lifted, RandomState, Source, geometry_of, shardings
+from torch_ext._ir.strides import Geometry, dense_strides
+from torch_ext._storage.cells import CPU, Cell, Scope, View, escaped_error
+from torch_ext._storage.history import Edge, History, InputNode, edge_of, gradient_error, replace_history, with_history
+from torch_ext._storage.tensor import RecordedTensor
+from torch_ext._torch_private import autograd
+from torch_ext._tracing.autograd_state import AutogradState
+from torch_ext._tracing.device import HOST, Device, device_of, known_device
+from torch_ext._tracing.retrace import Retrace, Specialisation
+
+_MAX_CONSTANTS = 1024
+
+
+class Input(NamedTuple):
+    """A cell that stands for memory outside the program."""
+
+    cell: Cell
+    leaf: Array
+    source: Source
+
+
+class Handle(NamedTuple):
+    """A tensor through which the recorded code reaches an input."""
+
+    tensor: torch.Tensor
+    view: View
+    source: Source  # the same tensor, when the program runs
+    edge: Edge | None  # the tensor's, before the recorded code could change it
+
+
+class Epilogue(Protocol):
+    """Python state that a run changes, such as a `.grad`."""
+
+    device: torch.device
+
+    def finals(self) -> list[Array]: ...
+    def commit(self, arguments: Sequence[Any], finals: Sequence[torch.Tensor]) -> None: ...
+
+
+class _Active(threading.local):
+    recording: "Recording | None" = None
+
+
+active = _Active()
+
+
+def current() -> "Recording":
+    if active.recording is None:
+        raise escaped_error()
+    return active.recording
+
+
+def require_plain(tensor: torch.Tensor) -> None:
+    if tensor.device.type != "cpu":
+        raise ArgumentError.at(f"Compiled code cannot read a tensor on {tensor.device}", "Move it to the CPU.")
+    if tensor.layout is not torch.strided or tensor.is_nested or private.has_own_dispatch(tensor):
+        kind = (
+            "nested" if tensor.is_nested else type(tensor).__name__ if tensor.layout is torch.strided else tensor.layout
+        )
+        raise UnsupportedError.at(f"Compiled code cannot read a {kind} tensor", "Make it a dense tensor first.")
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """Turns autocast's cache off.
+
+    Autocast keeps its casts of weights. A recording must neither capture a real one nor leave its own.
+    """
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+def _from_constants(tensor: torch.Tensor) -> Array:
+    """Returns the tensor from scalar constants, which are the only ones that the IR has."""
+    if tensor.dtype not in NATIVE or not 0 < tensor.numel() <= _MAX_CONSTANTS:
+        raise UnsupportedError.at(
+            f"A decomposition can hold a table of 1 to {_MAX_CONSTANTS} real numbers", "Pass it as an operand."
+        )
+    return concat([constant(number, tensor.dtype).reshape([1]) for number in tensor.flatten().tolist()], 0).reshape(
+        tensor.shape
+    )
+
+
+class Recording:
+    def __init__(self, *, is_reused: bool, specialisation: Specialisation | None = None) -> None:
+        # A recording that runs again must not rely on what captured tensors hold now.
+        self.is_reused = is_reused
+        self.builder = _C.Builder()
+        self.scopes = [Scope()]  # those that are open, outermost first
+        self._all_scopes = list(self.scopes)
+        self.inputs: list[Input] = []
+        self.device: Device = HOST  # that runs it
+        self.is_closed = False  # it may have no parameter but those declared, as a decomposition
+        self.device_inputs: Any = None  # what its device keeps of the tensors that it has met
+        # While this is false the modes let ops through, so torch_ext's own code sees plain torch.
+        self.is_user_code = False
+        # Set while a torch function is tried again because it could not work with a recorded number.
+        self.wants_real_numbers = False
+        # What a reused recording must verify before each run, given its arguments.
+        self.assumptions: list[Callable[[Sequence[Any]], bool]] = []
+        self.epilogues: list[Epilogue] = []
+        self.autograd = AutogradState()
+        self.float_sources: list[Source] = []
+        self.uses_storage_offsets = False
+        self.has_dynamic_sizes = False
+        self.extent_by_stamp: dict[tuple[int, int], Any] = {}  # the Extent that each such node computes
+        self.handles: dict[int, Handle] = {}  # by the tensor's id
+        self.specialisation = specialisation or Specialisation()
+        self._by_memory: dict[object, View] = {}
+        self._random_state: Cell | None = None
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    @contextlib.contextmanager
+    def activated(self) -> Iterator[None]:
+        outer = active.recording, graph.builder
+        active.recording, graph.builder = self, self.builder
+        try:
+            yield
+        finally:
+            active.recording, graph.builder = outer
+            self.scopes[0].close()
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Goes on with a finished recording, to add its backward pass."""
+        root = self.scope
+        root.is_open, root.successors, root.overwritten = True, [], []
+        root.first_writes.clear()
+        self.device_inputs = None
+        self.builder.take_effects()
+        with self.activated(), autograd.replaying_views():
+            yield
+
+    @contextlib.contextmanager
+    def running(self, *, user_code: bool) -> Iterator[None]:
+        before, self.is_user_code = self.is_user_code, user_code
+        try:
+            yield
+        finally:
+            self.is_user_code = before
+
+    def start_op(self) -> None:
+        """Gives the next nodes the line that the user's code is at."""
+        if self.builder.size > limits.MAX_NODES:
+            raise limits.size_error()
+        self.builder.set_line(user_line())
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls the user's code, recording its ops."""
+        with self.running(user_code=True), _without_autocast_cache():
+            return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        """Records into the region of a new scope, or goes on with that of a closed one.
+
+        On leaving, its writes to outer tensors and to their histories are undone, and its effects are kept in it.
+        """
+        if len(self.scopes) > limits.MAX_NESTING:
+            raise limits.nesting_error()
+        if scope.is_open:
+            self._all_scopes.append(scope)
+        else:
+            scope.reopen()
+            for base, _, edge in scope.histories.values():
+                if isinstance(base, RecordedTensor):
+                    replace_history(base, edge)
+        self.scopes.append(scope)
+        self.builder.open_region()
+        try:
+            yield
+        finally:
+            self._restore_histories(scope)
+            self.scopes.pop().close()
+            scope.effects += self.builder.take_effects()
+            self.builder.close_region([])
+
+    def region_of(self, scope: Scope, results: Sequence[Array], *, is_template: bool = False) -> _C.Region:
+        """Returns the region of a closed scope, which cannot be entered again."""
+        region = _C.gradient.region_of([x.value for x in results], scope.effects, self.builder.depth + 1)
+        scope.effects, scope.after = [], {}
+        if scope.successors and not is_template:
+            self.builder.open_region()
+            merged = _C.gradient.replay(self.builder, region, (), scope.successors, _C.gradient.Effects.ALL)
+            region = self.builder.close_region(merged)
+        return region
+
+    def record_region(self, fill: Callable[[Scope], Sequence[Array]], *, is_template: bool = False) -> _C.Region:
+        """Returns the region whose results `fill` gives."""
+        scope = Scope()
+        with self.inside(scope):
+            results = fill(scope)
+        return self.region_of(scope, results, is_template=is_template)
+
+    def _restore_histories(self, scope: Scope) -> None:
+        for key, (base, before, _) in list(scope.histories.items()):
+            after = edge_of(base)
+            if after == before:
+                del scope.histories[key]
+            elif isinstance(base, RecordedTensor):
+                scope.histories[key] = History(base, before, after)
+                replace_history(base, before)
+
+    def scope_of(self, tensor: torch.Tensor) -> Scope:
+        """Returns the scope in which this tensor object was made. A view's memory may have another."""
+        if not isinstance(tensor, RecordedTensor):
+            return self.scopes[0]
+        return tensor.made_in or tensor.cell.scope
+
+    def note_write(self, tensor: torch.Tensor, *, is_differentiable: bool) -> None:
+        """Notes the history of a tensor that is about to be written, before autograd replaces it."""
+        base = autograd.base_of(tensor)
+        if is_differentiable and not isinstance(base, RecordedTensor):
+            if any(base is real for real in self.specialisation.rewritten):
+                raise gradient_error("This write, with a gradient, to a captured tensor")
+            self.specialisation.rewritten.append(base)
+            raise Retrace(self.specialisation)
+        home = self.scope_of(base)
+        for scope in reversed(self.scopes):
+            if scope is home and id(base) not in self.handles:
+                break
+            if id(base) not in scope.histories:
+                scope.histories[id(base)] = History(base, edge_of(base))
+
+    def set_history(self, tensor: torch.Tensor, edge: Edge | None) -> None:
+        """Sets the history of the tensor's whole base, which a loop or a branch has written."""
+        base = autograd.base_of(self.tracked(tensor))
+        self.note_write(base, is_differentiable=True)
+        replace_history(base, edge)
+
+    def tracked(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor that has this one's history here."""
+        if not self.autograd.stand_ins:
+            return tensor
+        with self.running(user_code=True):
+            stand_in: torch.Tensor = self.autograd.stand_in_for(tensor)
+        return stand_in
+
+    def edge_of(self, leaf: object) -> Edge | None:
+        if not isinstance(leaf, torch.Tensor):
+            return None
+        if not isinstance(leaf, RecordedTensor):
+            self.view_of(leaf)  # so that a gradient can leave the recording through it
+        return edge_of(self.tracked(leaf))
+
+    def release(self) -> None:
+        """Breaks the cycles between scopes and cells, so that the inputs are freed now and not at a later collection."""
+        for scope in self._all_scopes:
+            scope.last_reads.clear()
+            scope.first_writes.clear()
+            scope.size_numbers.clear()
+            scope.histories.clear()
+
+    def forget_tensors(self) -> None:
+        """Drops the references to real tensors' histories.
+
+        A result's history holds the recording. If an input were given that history, neither would be freed.
+        """
+        for source in [x.source for x in self.inputs] + [x.source for x in self.handles.values()]:
+            if isinstance(source, Captured):
+                source.tensor = source.tensor.detach()
+        self.handles, self._by_memory, self.specialisation = {}, {}, Specialisation()
+
+    def add_input(self, source: Source, like: torch.Tensor, geometry: Geometry) -> View:
+        """Returns a view of memory outside the program, which is arranged as `geometry` says."""
+        # Where elements overlap, as after unfold, the whole stretch of memory is read.
+        stored = geometry if geometry.is_nested else Geometry((geometry.span,), (1,), geometry.offset)
+        is_known = not stored.sizes and like.dtype in NATIVE and isinstance(source, Captured) and not self.is_reused
+        with private.plain_torch():
+            number = like.item() if is_known else 0
+        origin = _C.Origin.SCALAR_TENSOR if is_known else _C.Origin.TENSOR
+        value = self.builder.data((code_of(like.dtype), stored.sizes), origin, number, stored.strides, source)
+        leaf = Array(value, like.dtype, stored.sizes)
+        cell = Cell(leaf, stored, self.scopes[0])
+        cell.sharding = shardings.get(like) if shardings and stored is geometry else None
+        if stored.repeats or like.is_conj() or like.is_neg():
+            cell.why_read_only = ("An expanded or lazily conjugated input is written in place", "Clone it first.")
+        self.inputs.append(Input(cell, leaf, source))
+        return View(cell, geometry, like.dtype)
+
+    def view_of(self, tensor: torch.Tensor) -> View:
+        if isinstance(tensor, RecordedTensor):
+            return tensor.recorded_view
+        handle = self.handles.get(id(tensor))
+        if handle is None:
+            with private.plain_torch():
+                view = device_of([tensor]).view_of(self, tensor)
+                handle = self.handles[id(tensor)] = Handle(tensor, view, Captured(tensor), edge_of(tensor))
+                self.autograd.reals[id(tensor)] = tensor
+                self.autograd.real_nodes.add(tensor.grad_fn)
+        return handle.view
+
+    def cell_of(self, tensor: torch.Tensor) -> Cell:
+        return tensor.cell if isinstance(tensor, RecordedTensor) else self.view_of(tensor).cell
+
+    def capture(self, tensor: torch.Tensor) -> View:
+        """Makes a CPU tensor an input."""
+        require_plain(tensor)
+        geometry = geometry_of(tensor)
+        whole = next((cover for cover in self.specialisation.covers if overlaps.lies_inside(tensor, cover)), tensor)
+        # `p` and `p.data` are one input.
+        memory = (whole.data_ptr() or id(whole), whole.dtype, geometry_of(whole), whole.is_conj(), whole.is_neg())
+        if memory not in self._by_memory:
+            self._by_memory[memory] = self.add_input(Captured(whole), whole, geometry_of(whole))
+        return self._by_memory[memory]._replace(geometry=geometry)
+
+    def stand_in(self, real: torch.Tensor, view: View, source: Source) -> torch.Tensor:
+        """Returns a recorded tensor for an input, whose history starts here."""
+        with private.plain_torch():
+            edge = Edge(InputNode(), 0) if real.requires_grad else None
+        tensor = with_history(RecordedTensor.over(view), edge)
+        self.handles[id(tensor)] = Handle(tensor, view, source, edge)
+        self.autograd.reals[id(tensor)] = real
+        return tensor
+
+    def captured_tensors(self) -> list[torch.Tensor]:
+        return [x.tensor for x in self.handles.values() if not isinstance(x.tensor, RecordedTensor)]
+
+    def input_cells(self) -> list[Cell]:
+        """Returns the cells that stand for memory outside the program, on any device."""
+        return [*(x.cell for x in self.inputs), *(self.device_inputs.cells() if self.device_inputs else ())]
+
+    def read(self, tensor: torch.Tensor) -> Array:
+        return self.view_of(tensor).read(self.scope)
+
+    def new_view(self, value: Array, strides: Shape | None = None, *, device: torch.device = CPU) -> View:
+        if device is not CPU and device != CPU:
+            self.device = known_device(device)
+        geometry = Geometry(value.shape, dense_strides(value.shape) if strides is None else strides)
+        return View(Cell(value, geometry, self.scope, device), geometry, value.dtype)
+
+    def new_tensor(self, value: Array, strides: Shape | None = None, *, device: torch.device = CPU) -> torch.Tensor:
+        return RecordedTensor.over(self.new_view(value, strides, device=device), self.scope)
+
+    def rebind(self, tensor: torch.Tensor, view: View, what: str) -> None:
+        """Makes the tensor object itself another view, as `t_`, `resize_` and `t.data = ...` do."""
+        if type(tensor) is not RecordedTensor or tensor.made_in is not self.scope:
+            raise UnsupportedError.at(
+                f"{what} changes the shape or the storage of a tensor from outside the body",
+                "Use the form that returns a new tensor, or copy_ to change only the values.",
+            )
+        with private.plain_torch(), torch.inference_mode(tensor.is_inference()):
+            tensor.data = RecordedTensor.over(view)
+        tensor.recorded_view = view
+
+    def lift(self, tensor: torch.Tensor, *, device: torch.device = CPU) -> torch.Tensor:
+        """Returns a new tensor that starts, at each step, with the values of a real one that nobody else holds."""
+        with private.plain_torch():
+            if tensor.ndim == 0 and tensor.dtype in NATIVE:
+                return self.new_tensor(literal(tensor.item(), tensor.dtype), device=device)
+            if self.is_closed:
+                return self.new_tensor(_from_constants(tensor))
+            dtype, shape, source = tensor.dtype, tuple(tensor.shape), Lifted(tensor.contiguous())
+        leaf = self.builder.data((code_of(dtype), shape), _C.Origin.TENSOR, 0, (), source)
+        return self.new_tensor(Array(leaf, dtype, shape), device=device)
+
+    def next_random_state(self) -> Array:
+        """Returns an int64 that differs for every draw."""
+        if self._random_state is None:
+            with private.plain_torch():
+                like = torch.empty((), dtype=torch.int64, device="cpu")
+            self._random_state = self.add_input(RandomState(), like, Geometry((), ())).cell
+        state = self.scope.read(self._random_state)
+        self.scope.write(self._random_state, state + 1)
+        return state

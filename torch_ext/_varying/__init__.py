@@ -1,1 +1,0 @@
-"""Tensors whose sizes only the running program knows, such as `x[:i]`."""
