@@ -1,5 +1,7 @@
 """Builds torch_ext._C. It needs pybind11 and a C++20 compiler, but not torch."""
 
+import collections
+import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -36,22 +38,25 @@ class UnityBuild(build_ext):
     def build_extension(self, ext: Any) -> None:
         compile_files, units = self.compiler.compile, Path(self.build_temp, "units")
 
-        def compile_folder(folder: Path, options: dict[str, Any]) -> str:
-            unit = units / f"{folder.name}.cpp"
-            text = "".join(f'#include "{folder.name}/{path.name}"\n' for path in sorted(folder.glob("*.cpp")))
+        def compile_unit(name: str, text: str, options: dict[str, Any]) -> str:
+            unit = units / f"{name}.cpp"
             if not unit.exists() or unit.read_text() != text:
                 unit.write_text(text)
             (built,) = self.compiler.object_filenames([str(unit)], strip_dir=False, output_dir=options["output_dir"])
             if is_stale(Path(built)):
-                flags = [*options["extra_postargs"], *FOLDER_FLAGS.get(folder.name, [])]
+                flags = [*options["extra_postargs"], *FOLDER_FLAGS.get(name, [])]
                 compile_files([str(unit)], **options | {"extra_postargs": flags})
             return built
 
         def compile_folders(sources: list[str], **options: Any) -> list[str]:
             # By name, which starts with the bindings, the slowest unit.
-            folders = sorted({Path(source).parent for source in sources})
+            texts: dict[str, str] = collections.defaultdict(str)
+            for source in map(Path, sorted(sources)):
+                texts[source.parent.name] += f'#include "{source.parent.name}/{source.name}"\n'
+            digest = hashlib.sha256(b"".join(Path(path).read_bytes() for path in sorted([*sources, *ext.depends])))
+            texts["build_id"] = f'extern const char kBuildId[] = "{digest.hexdigest()}";\n'
             with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or 0) or os.cpu_count()) as pool:
-                return list(pool.map(lambda folder: compile_folder(folder, options), folders))
+                return list(pool.map(lambda name: compile_unit(name, texts[name], options), texts))
 
         units.mkdir(parents=True, exist_ok=True)
         self.compiler.compile = compile_folders

@@ -155,6 +155,7 @@ void bind_ir(py::module_& module) {
   py::class_<Value>(module, "Value")
       .def_property_readonly("shape", &Value::shape)
       .def_property_readonly("dtype", [](const Value& value) { return static_cast<int>(value.dtype()); })
+      .def_property_readonly("depth", [](const Value& value) { return value.node->depth; })
       .def_property_readonly("is_leaf", [](const Value& value) { return value.op() == Op::Data; })
       .def_property_readonly("source", [](const Value& value) { return from_payload(value.node->payload); })
       .def_property_readonly("number", &number_in)

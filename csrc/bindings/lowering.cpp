@@ -41,12 +41,13 @@ void bind_lowering(py::module_& module) {
       .def(py::init<int, int, bool, bool>(), "vector_bytes"_a, "vector_registers"_a, "has_fma"_a, "has_avx512"_a)
       .def(
           "with_options",
-          [](Target target, int64_t local_bytes, bool checks_memory) {
+          [](Target target, int64_t local_bytes, bool checks_memory, bool is_exact) {
             target.local_bytes = local_bytes;
             target.checks_memory = checks_memory;
+            target.is_exact = is_exact;
             return target;
           },
-          "local_bytes"_a, "checks_memory"_a);
+          "local_bytes"_a, "checks_memory"_a, "is_exact"_a);
 
   py::class_<kernel::Program>(module, "Program")
       .def_readonly("arena_bytes", &kernel::Program::arena_bytes)
@@ -79,7 +80,7 @@ void bind_lowering(py::module_& module) {
       .def("text", [](const Computation& computation) { return print(computation); })
       .def("dot", &to_dot)
       .def("outline", &outline)
-      .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, "is_for_cpu"_a,
+      .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, "is_for_cpu"_a, "is_exact"_a,
            py::call_guard<py::gil_scoped_release>())
       .def("stablehlo", &stablehlo::export_text, "inline_composites"_a, py::call_guard<py::gil_scoped_release>())
       .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true), "policy"_a.none(true),

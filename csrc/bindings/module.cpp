@@ -1,11 +1,15 @@
 #include "bindings/bindings.h"
 #include "support/error.h"
 
+// A digest of the sources, which setup.py writes. Unlike the file on disk, it is that of the code which is running.
+extern const char kBuildId[];
+
 PYBIND11_MODULE(_C, module) {
   using namespace tx::bindings;
   module.doc() = "The compiler and runtime of torch_ext.";
   py::register_exception<tx::RuleError>(module, "RuleError");
   py::register_exception<tx::InternalError>(module, "InternalError");
+  module.attr("BUILD_ID") = std::string(kBuildId);
   bind_source_lines(module);
   bind_ir(module);
   bind_device(module);

@@ -59,7 +59,7 @@ runtime::Pacer::Clock::time_point moment(int64_t nanoseconds) {
 }  // namespace
 
 void bind_runtime(py::module_& module) {
-  module.def("connect_aten", &runtime::connect_aten, "library_path"_a);
+  module.def("connect_aten", &runtime::connect_aten, "library_path"_a, "max_threads"_a);
 
   py::class_<runtime::Invocation>(module, "Invocation")
       .def(py::init([](uintptr_t entry, int64_t arena_bytes, const Values& parameters, bool checks_memory) {

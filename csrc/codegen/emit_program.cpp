@@ -41,7 +41,7 @@ class ProgramEmitter {
     out_.line("ret i32 0");
     out_.label("failed");
     out_.line("ret i32 1");
-    out_.finish("i32 @run(ptr noalias readonly %pointers, ptr %arena, ptr noalias readonly %services)");
+    out_.finish("i32 @run(ptr noalias readonly %pointers, ptr %arena, ptr %services)");
     return module_.finish();
   }
 

@@ -8,6 +8,17 @@
 #include "support/error.h"
 
 namespace tx {
+namespace {
+
+bool reads_changing_carry(const Region& cond, const Values& arguments, const Values& next) {
+  const ValueMap<int> uses = count_uses(cond);
+  for (size_t k = 0; k < std::min(arguments.size(), next.size()); ++k) {
+    if (next[k] != arguments[k] && uses.contains(arguments[k])) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 std::shared_ptr<Node> Builder::start(Op op, Values operands, Attributes attributes, int depth) {
   static std::atomic<uint64_t> clock;
@@ -80,6 +91,8 @@ NodePtr Builder::loop(Values initial, Values arguments, Region cond, Region body
   TX_ASSERT(initial.size() == arguments.size(), "a loop needs one initial value for each argument");
   auto node = start(Op::While, std::move(initial), {}, depth());
   node->types = types_of(arguments);
+  // One whose condition never changes may never end, so it must run although nothing needs its results.
+  node->has_effects = !cond.has_effects() && !reads_changing_carry(cond, arguments, body.results);
   node->arguments = std::move(arguments);
   return finish_control(std::move(node), {std::move(cond), std::move(body)});
 }

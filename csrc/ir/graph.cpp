@@ -101,6 +101,16 @@ Values matching_nodes(const Values& values, const std::function<bool(const Node&
   return found;
 }
 
+bool combines_two_products(const Node& node) {
+  const auto is_product = [](const Value& term) {
+    const Value* value = &term;
+    while (value->op() == Op::Neg || kind_of(value->op()) == OpKind::View) value = &value->operand(0);
+    return value->op() == Op::Mul;
+  };
+  return (node.op == Op::Add || node.op == Op::Sub) && is_float(node.type().dtype) &&
+         std::ranges::all_of(node.operands, is_product);
+}
+
 bool has_side_effect(const Node& node) {
   return is_or_holds(node, [](const Node& inner) {
     return inner.op == Op::Composite && !inner.attributes.texts[kSideEffect].empty();

@@ -167,6 +167,10 @@ bool is_or_holds(const Node& node, const Matches& matches) {
 // The nodes behind `values` that match, and the loops, branches and composites that hold such a node.
 Values matching_nodes(const Values& values, const std::function<bool(const Node&)>& matches);
 
+// Whether it adds or subtracts two float products, up to views and signs. With one of them fused, and so not rounded,
+// equal products would no longer cancel.
+bool combines_two_products(const Node& node);
+
 // Whether it is, or holds, a composite that is declared to have a side effect.
 bool has_side_effect(const Node& node);
 

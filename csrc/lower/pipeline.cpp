@@ -34,7 +34,7 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
   step("hoist_invariants", hoist_invariants(computation));
   step("simplify", simplify(computation));
   // Last, as it would hide a product that is invariant or shared.
-  step("fuse_multiply_adds", fuse_multiply_adds(computation));
+  if (!target.is_exact) step("fuse_multiply_adds", fuse_multiply_adds(computation));
 
   kernel::Program program = kernel::build_program(computation, target, policy);
   kernel::share_alike(program);

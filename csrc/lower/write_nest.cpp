@@ -40,8 +40,9 @@ Tile spread(const Tile& tile, const Axis& axis, const Index& start, int64_t coun
 
 class NestWriter {
  public:
-  NestWriter(const Nest& nest, const ValueMap<Place>& places)
-      : nest_(nest),
+  NestWriter(const Nest& nest, const ValueMap<Place>& places, const Target& target)
+      : may_fuse_(!target.is_exact),
+        nest_(nest),
         context_{places, {}, {nest.destination.buffer}},
         builder_(context_.builder),
         extents_(nest.reduction ? nest.reduction->operands[0].shape() : nest.value.shape()) {}
@@ -376,7 +377,7 @@ class NestWriter {
   // The factors of a float sum's terms, if they are a product that is computed here.
   const Node* fused_product() const {
     const Value& terms = nest_.reduction->operands[0];
-    const bool fuses = nest_.reduction->attributes.combiner == Op::Add && terms.op() == Op::Mul &&
+    const bool fuses = may_fuse_ && nest_.reduction->attributes.combiner == Op::Add && terms.op() == Op::Mul &&
                        is_float(terms.dtype()) && !context_.places.contains(terms);
     return fuses ? terms.node.get() : nullptr;
   }
@@ -412,6 +413,7 @@ class NestWriter {
     }
   }
 
+  const bool may_fuse_;
   const Nest& nest_;
   KernelContext context_;
   KernelBuilder& builder_;
@@ -425,7 +427,8 @@ class NestWriter {
 
 std::pair<Kernel, std::vector<BufferId>> build_kernel(const Nest& nest, const ValueMap<Place>& places,
                                                       const Target& target) {
-  return NestWriter(nest, places).write(choose_schedule(NestWriter(nest, places).access_pattern(), target));
+  return NestWriter(nest, places, target)
+      .write(choose_schedule(NestWriter(nest, places, target).access_pattern(), target));
 }
 
 }  // namespace tx::kernel

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -29,6 +30,8 @@ struct {
   int32_t (*float32)();
   int32_t (*float64)();
   int32_t (*cpu)();
+  void* library;
+  int max_threads;
 } aten;
 
 using Tensor = std::unique_ptr<void, int32_t (*)(void*)>;
@@ -103,13 +106,15 @@ uint64_t stack_word(Words& words, void* const*& operands) {
 
 }  // namespace
 
-void connect_aten(const std::string& library_path) {
+void connect_aten(const std::string& library_path, int max_threads) {
   void* const library = dlopen(library_path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (!library) throw std::runtime_error(str("torch has not loaded ", library_path));
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(library, name));
     if (!function) throw std::runtime_error(str("this torch lacks ", name, "; torch_ext needs torch 2.11 or later"));
   };
+  aten.library = library;
+  aten.max_threads = max_threads;
   find(aten.from_blob, "aoti_torch_create_tensor_from_blob");
   find(aten.release, "aoti_torch_delete_tensor_object");
   find(aten.mm_out, "aoti_torch_cpu_mm_out");
@@ -129,8 +134,10 @@ void connect_aten(const std::string& library_path) {
 
 int aten_thread_count() {
   uint32_t count = 1;
-  return aten.thread_count(&count) == 0 ? static_cast<int>(count) : 1;
+  return aten.thread_count(&count) == 0 ? std::min(static_cast<int>(count), aten.max_threads) : 1;
 }
+
+void* aten_library() { return aten.library; }
 
 void aten_multiply(void* const* buffers, const int64_t* description) {
   const auto dtype = static_cast<DType>(description[0]);

@@ -7,7 +7,9 @@
 namespace tx::runtime {
 
 // Finds the functions in libtorch_cpu, which must be loaded already. Call it before the others.
-void connect_aten(const std::string& library_path);
+// No run will use more than `max_threads`.
+void connect_aten(const std::string& library_path, int max_threads);
+void* aten_library();
 
 int aten_thread_count();
 

@@ -12,6 +12,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "runtime/aten.h"
+
 namespace tx::runtime {
 namespace {
 
@@ -28,9 +30,7 @@ constexpr size_t kMaxPacers = 64;
 
 void relax(int spins) {
   if (spins % kSpinsPerYield == 0) return std::this_thread::yield();
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#endif
+  spin_hint();
 }
 
 }  // namespace
@@ -42,19 +42,23 @@ struct alignas(128) Worker {
   std::atomic<int> state = kIdle;
   std::atomic<int> is_asleep = false;
   std::atomic<bool> should_rest = false;
+  uint32_t control = 0;  // the caller's, so that results do not depend on who runs a share
   KernelFunction kernel = nullptr;
   void* const* slots = nullptr;
   int64_t begin = 0, end = 0;
 
-  bool try_to_run() {
+  bool try_to_run(uint32_t& own_control) {
     int offered = kOffered;
     if (!state.compare_exchange_strong(offered, kRunning)) return false;
+    if (control != own_control) set_float_control(own_control = control);
     kernel(slots, begin, end);
     state.store(kIdle, std::memory_order_release);
     return true;
   }
 
   void serve() {
+    unbind_from_openmp_place(aten_library());
+    uint32_t own_control = float_control();
     for (;;) {
       Clock::time_point idle_since;
       for (int spins = 1; state.load(std::memory_order_relaxed) != kOffered; ++spins) {
@@ -66,7 +70,7 @@ struct alignas(128) Worker {
           idle_since = {};
         }
       }
-      try_to_run();
+      try_to_run(own_control);
     }
   }
 
@@ -77,7 +81,8 @@ struct alignas(128) Worker {
     is_asleep = false;
   }
 
-  void offer(KernelFunction function, void* const* pointers, int64_t first, int64_t last) {
+  void offer(KernelFunction function, void* const* pointers, int64_t first, int64_t last, uint32_t settings) {
+    control = settings;
     kernel = function;
     slots = pointers;
     begin = first;
@@ -158,7 +163,7 @@ void Team::share(KernelFunction kernel, void* const* slots, int64_t count, int t
   const int helpers = can_share(threads) && !pool_->is_contended() ? pool_->grow_to(threads - 1) : 0;
   if (helpers == 0) return kernel(slots, 0, count);
   const auto boundary = [&](int share) { return (count * share + helpers) / (helpers + 1); };
-  for (int k = 0; k < helpers; ++k) pool_->workers[k].offer(kernel, slots, boundary(k + 1), boundary(k + 2));
+  for (int k = 0; k < helpers; ++k) pool_->workers[k].offer(kernel, slots, boundary(k + 1), boundary(k + 2), control_);
   const Clock::time_point start = Clock::now();
   kernel(slots, 0, boundary(1));
   Clock::time_point waiting_since;
@@ -166,7 +171,7 @@ void Team::share(KernelFunction kernel, void* const* slots, int64_t count, int t
     Worker& worker = pool_->workers[k];
     for (int spins = 1;; ++spins) {
       const int state = worker.state.load(std::memory_order_acquire);
-      if (state == kIdle || (state == kOffered && worker.try_to_run())) break;
+      if (state == kIdle || (state == kOffered && worker.try_to_run(control_))) break;
       if (spins == kSpinsPerYield && waiting_since == Clock::time_point()) waiting_since = Clock::now();
       relax(spins);
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/abi.h"
+#include "runtime/cpu.h"
 #include "runtime/pacer.h"
 
 namespace tx::runtime {
@@ -32,6 +33,7 @@ class Team {
   bool can_share(int threads);
 
   Entry program_;
+  uint32_t control_ = float_control();
   ThreadPool* pool_ = nullptr;
   Pacer* pacer_ = nullptr;
   int paced_threads_ = 0;  // in this lap

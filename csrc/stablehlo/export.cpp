@@ -206,7 +206,8 @@ std::string export_text(const Computation& computation, bool inline_composites) 
   return Exporter(inline_composites, "").run(computation).text;
 }
 
-BackendModules export_for_backend(const Computation& original, const std::string& callback_target, bool is_for_cpu) {
+BackendModules export_for_backend(const Computation& original, const std::string& callback_target, bool is_for_cpu,
+                                  bool is_exact) {
   const auto write = [&](const Computation& computation) {
     const bool has_status = computation.body.has_effects();
     BackendModule module =
@@ -216,7 +217,7 @@ BackendModules export_for_backend(const Computation& original, const std::string
   };
   // Hoisting is left to XLA, which would store in full a broadcast that it finds outside the loop.
   Computation computation = simplify(resolve_composites(original, "xla"));
-  if (is_for_cpu) computation = avoid_cpu_faults(computation);
+  if (is_for_cpu) computation = avoid_cpu_faults(computation, is_exact);
   bool is_sharded = false;
   for_each_node(computation.body, [&](const NodePtr& node) { is_sharded |= node->op == Op::Shard; });
   if (!is_for_cpu || is_sharded) return {write(computation)};

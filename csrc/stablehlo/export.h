@@ -26,6 +26,7 @@ struct BackendModules {
   std::optional<BackendModule> for_long_runs;
   std::vector<CountedWork> counted;
 };
-BackendModules export_for_backend(const Computation& computation, const std::string& callback_target, bool is_for_cpu);
+BackendModules export_for_backend(const Computation& computation, const std::string& callback_target, bool is_for_cpu,
+                                  bool is_exact);
 
 }  // namespace tx::stablehlo

@@ -12,7 +12,7 @@ class MultiplyAddFuser : public Rewriter {
   Value rewrite(const Node& node, Values operands) override {
     // A float64 scalar may stand for a Python float, whose last bit can decide how long a loop runs.
     const bool may_fuse = (node.op == Op::Add || node.op == Op::Sub) && is_float(node.type().dtype) &&
-                          node.type() != Type{DType::Float64, {}};
+                          node.type() != Type{DType::Float64, {}} && !combines_two_products(node);
     for (int side = 1; may_fuse && side >= 0; --side) {
       const Value& product = node.operands[side];
       if (product.op() != Op::Mul || product.node->depth != node.depth || uses_.at(product) != 1) continue;

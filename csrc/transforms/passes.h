@@ -33,8 +33,8 @@ Computation lower_layouts(const Computation& computation);
 // Divides a long reduction with few results into a fixed number of parts, which threads can share.
 Computation split_reductions(const Computation& computation);
 
-// Joins a float add with a product that nothing else reads. Deciding this here, not in LLVM, gives a value
-// the same bits in every kernel that computes it.
+// Joins a float add with a product that nothing else reads, unless its other term is a product too. Deciding this here,
+// not in LLVM, gives a value the same bits in every kernel that computes it.
 Computation fuse_multiply_adds(const Computation& computation);
 
 }  // namespace tx

@@ -42,9 +42,10 @@ class Simplifier : public Rewriter {
     const Values& next = node.regions[1].results;
     Values initial, arguments, kept_next, results;
     std::vector<size_t> kept;
+    const std::vector<bool> is_live = live_carries(node);
     for (size_t k = 0; k < next.size(); ++k) {
       results.push_back(replacement(node.operands[k]));
-      if (next[k] == node.arguments[k] || is_unused(node, k)) {
+      if (next[k] == node.arguments[k] || !is_live[k]) {
         replacements_[node.arguments[k]] = results.back();
         continue;
       }
@@ -67,15 +68,56 @@ class Simplifier : public Rewriter {
       rewrite_nodes(taken);
       return replacements(taken.results);
     }
-    Region on_true = rewrite_scope(node, node.regions[0], node.regions[0].results);
-    Region on_false = rewrite_scope(node, node.regions[1], node.regions[1].results);
-    return results_of(builder_.cond(predicate, std::move(on_true), std::move(on_false)));
+    Values results, kept[2];
+    std::vector<size_t> positions;
+    for (size_t k = 0; k < node.types.size(); ++k) {
+      const Value &first = node.regions[0].results[k], &second = node.regions[1].results[k];
+      // Nothing reads what stands for an unused result.
+      results.push_back(first == second && first.node->depth <= node.depth ? replacement(first) : predicate);
+      if (!is_used(node, k) || (first == second && first.node->depth <= node.depth)) continue;
+      positions.push_back(k);
+      kept[0].push_back(first);
+      kept[1].push_back(second);
+    }
+    Region on_true = rewrite_scope(node, node.regions[0], kept[0]);
+    Region on_false = rewrite_scope(node, node.regions[1], kept[1]);
+    const NodePtr cond = builder_.cond(predicate, std::move(on_true), std::move(on_false));
+    for (int k = 0; k < std::ssize(positions); ++k) results[positions[k]] = {cond, k};
+    return results;
   }
 
-  bool is_unused(const Node& loop, size_t carry) const {
+  bool is_used(const Node& node, size_t result) const {
     // A pointer that owns nothing is enough to look the result up.
-    const Value result{NodePtr(NodePtr(), &loop), static_cast<int>(carry)};
-    return !uses_.contains(result) && !uses_.contains(loop.arguments[carry]);
+    return uses_.contains({NodePtr(NodePtr(), &node), static_cast<int>(result)});
+  }
+
+  // Those that are used after the loop, by its condition or by an effect, and those that they are computed from.
+  std::vector<bool> live_carries(const Node& loop) const {
+    const Region &cond = loop.regions[0], &body = loop.regions[1];
+    ValueMap<size_t> positions;
+    Values pending = cond.results;
+    for (size_t k = 0; k < loop.arguments.size(); ++k) {
+      positions[loop.arguments[k]] = k;
+      if (is_used(loop, k)) pending.push_back(loop.arguments[k]);
+    }
+    for (const Region& region : loop.regions) {
+      for (const NodePtr& node : region.nodes) {
+        if (node->has_effects) pending.push_back({node});
+      }
+    }
+    std::vector<bool> is_live(loop.arguments.size());
+    std::unordered_set<const Node*> seen;
+    while (!pending.empty()) {
+      const Value value = std::move(pending.back());
+      pending.pop_back();
+      if (value.node->depth < body.depth || !seen.insert(value.node.get()).second) continue;
+      pending.insert(pending.end(), value.node->operands.begin(), value.node->operands.end());
+      if (const auto found = positions.find(value); found != positions.end()) {
+        is_live[found->second] = true;
+        pending.push_back(body.results[found->second]);
+      }
+    }
+    return is_live;
   }
 
   // What a region defines is forgotten when it ends.

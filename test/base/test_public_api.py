@@ -36,7 +36,8 @@ FUNCTIONS = {
     "metrics.counter": "(name)",
     "metrics.report": "()",
     "metrics.reset": "()",
-    "options": "(*, backend=None, special_scalars=None, loop_allocations=None, l1_bytes=Ellipsis, eager=None)",
+    "options": "(*, backend=None, special_scalars=None, loop_allocations=None, l1_bytes=Ellipsis, eager=None, "
+    "exact=None)",
     "planner.Buffer": "(id, lower, upper, size, alignment=1, offset=None, gaps=())",
     "planner.plan": "(buffers, capacity=None, time_limit=None)",
     "planner.read_csv": "(path)",

@@ -156,11 +156,6 @@ def test_rebinding_in_a_branch():
         tx.cond(torch.tensor(False), hit, lambda: None)
 
 
-def test_seeding():
-    with pytest.raises(tx.Error, match="seeds"):
-        tx.fori_loop(0, 3, lambda i, c: (torch.manual_seed(5), c + torch.rand(1))[1], torch.zeros(1))
-
-
 def test_a_log_is_filled_only_while_recording(capsys):
     log = []
 

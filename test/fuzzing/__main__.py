@@ -30,7 +30,9 @@ def _show(seed):
         print(differential.compare(seed))
     except Exception:
         traceback.print_exc()
-        if seed % 5:
+        if seed % 5 == 1:
+            print(differential.meaning_program(seed)[0])
+        elif seed % 5:
             print(differential.shrunk_source(seed))
 
 

@@ -9,7 +9,9 @@ import ways
 from oracle import Python, assert_agrees, assert_same
 
 import torch_ext as tx
+from fuzzing import meaning_programs
 from fuzzing.exact_programs import NAMES, NoLayouts, exact_program
+from fuzzing.meaning_programs import meaning_program
 from fuzzing.smooth_programs import random_program
 from torch_ext._base.errors import AliasError
 from torch_ext._base.options import overridden
@@ -61,8 +63,40 @@ def compare_source(source, runs, seed, with_xla=True):
     return outcome
 
 
+def compare_meaning(seed, with_xla=True):
+    source, arguments = meaning_program(seed)
+    names = dict(meaning_programs.NAMES)
+    exec(compile(source, f"<program {seed}>", "exec"), names)
+
+    def outcome(cf, around_forward, around_backward):
+        tensors = [x.clone().requires_grad_() for x in arguments[:3]]
+
+        def both(*given):
+            first, second = around_forward(lambda *inner: names["program"](cf, *inner))(*given)
+            if first.requires_grad:
+                first.sum().backward()
+            return first, second
+
+        first, second = around_backward(both)(*tensors, arguments[3])
+        seen = first.detach().clone()
+        first.detach().zero_()
+        return seen, second, [x.grad for x in tensors]
+
+    def plain(function):
+        return function
+
+    expected = outcome(Python, plain, plain)
+    for backend in ["native", "xla"][: 1 + with_xla]:
+        with overridden(backend=backend):
+            arounds = (tx.compile, plain) if random.Random(f"{seed}{backend}").random() < 0.5 else (plain, tx.compile)
+            assert_same(outcome(tx, *arounds), expected, tolerance=1e-9)
+    return "agreed"
+
+
 def compare(seed, with_xla=True):
     """Raises if the program of this seed differs anywhere."""
+    if seed % 5 == 1:
+        return compare_meaning(seed, with_xla)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         if seed % 5:
             return compare_source(*exact_program(seed), seed, with_xla)

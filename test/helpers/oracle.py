@@ -39,7 +39,9 @@ class Python:
 
 
 def _unshared(tree):
-    return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, tree)
+    """The results of a loop are copies, but one tensor that is returned twice stays one."""
+    copies = {}
+    return tree_map(lambda x: copies.setdefault(id(x), x.clone()) if isinstance(x, torch.Tensor) else x, tree)
 
 
 def _as_tensor(leaf):
@@ -55,7 +57,7 @@ def assert_same(actual, expected, tolerance=1e-5):
     wanted, structure = tree_flatten(expected)
     for got, want in zip(structure.flatten_up_to(actual), wanted, strict=True):
         if not isinstance(want, torch.Tensor | int | float):
-            assert got == want
+            assert got is None if want is None else got == want, f"{got} is not {want}"
             continue
         got, want = _as_tensor(got).detach().cpu(), _as_tensor(want).detach()
         if want.is_floating_point() or want.is_complex():

@@ -52,6 +52,7 @@ SPELLINGS = {
     "inclusive end": "buffer,start,End,size\na,0,2,2048\né,2,8,4\n",
     "formatted numbers": 'id,lower,upper,size\n"a",0.0,3.00,"2,048"\né,+2,09,4\n',
     "european numbers": "id;lower;upper;size\na;0;3,0;2 048\né;2;9;4\n",
+    "exponents": "id,lower,upper,size\na,0E+00,3e0,2.048E+03\né,2,9,4\n",
     "empty options": "id,lower,upper,size,alignment,offset,hint,gaps\na,0,3,2048,,,,\né,2,9,4,1,,-1\n",
 }
 
@@ -97,7 +98,8 @@ def test_hints_are_followed_only_where_they_do_no_harm(saved):
         ("b,1,2,5\nTotal,1,5,9", "line 5, column 1 .*looks like a row of sums"),
         ("b,0,3,4,0", r"column 5 \(alignment\): must be at least 1"),
         ("b,0,3,4,1,1-", r"column 6 \(gaps\): '1-' is neither"),
-        ("b,0,3,4,1,2-9", r"column 6 \(gaps\): has \[2, 9\)"),
+        ("b,0,3,4,1,2-1", r"column 6 \(gaps\): has \[2, 1\)"),
+        ("b,0,3,1.5E+00", "is not a whole number"),
         ("b,0,3,4,1,,7", "line 4, column 7: '7' lies beyond"),
         ('"b,0,3,4\nc,0,3,4', "line 4: .* quotation mark"),
     ],
@@ -113,6 +115,7 @@ def test_a_bad_row_is_named(saved, row, message):
     [
         ("", "is empty"),
         ("a,0,3,4\n", "has no header"),
+        ("id,lower,upper,size\n,(step),(step),(bytes)\na,0,3,4\n", "line 2.*a row of units"),
         ("title\nid,lower,upper,bytes\n", "line 2: the header has no column size"),
         ("id,lower,upper,size,end\n", r"column 5 \(end\): means the same as column 3"),
         (b"PK\x03\x04\x00\x00", "is not text"),
@@ -252,3 +255,8 @@ def test_progress_on_a_terminal_and_ctrl_c(saved):
         process.kill()
         os.close(screen)
     assert os.listdir() == ["in.csv"]
+
+
+def test_a_gap_counts_where_it_meets_the_lifetime(saved):
+    (buffer,) = read_csv(saved("id,lower,upper,size,gaps\na,2,8,1E+06,0-3@0:4 5-11 20-30\n"))
+    assert buffer == Buffer("a", 2, 8, 10**6, gaps=[(2, 3, 0, 4), (5, 8)])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from torch_ext import _torch_private as private
-from torch_ext._torch_private import dynamo
+from torch_ext._torch_private import patches
 
 aten = torch.ops.aten
 
@@ -90,8 +90,8 @@ def test_modes():
 
 
 def test_compilation_is_announced_until_the_last_recording_ends():
-    with dynamo.reporting_compilation():
-        with dynamo.reporting_compilation():
+    with patches.COMPILING_FLAG.applied():
+        with patches.COMPILING_FLAG.applied():
             assert torch.compiler.is_compiling()
         assert torch.compiler.is_compiling()
     assert not torch.compiler.is_compiling()

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from torch_ext import _torch_private as private
-from torch_ext._autograd.engine import made_before, total_of, vjp
+from torch_ext._autograd.cotangent import Cotangent, Cotangents, total_of
+from torch_ext._autograd.engine import made_before, vjp
 from torch_ext._dispatch.function_mode import FunctionMode
-from torch_ext._storage.history import AutogradNode, Edge, Gradients, edge_of, with_history
+from torch_ext._storage.history import AutogradNode, Edge, edge_of, with_history
 from torch_ext._torch_private import autograd
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import current
@@ -30,7 +31,7 @@ class CompositeBackward(AutogradNode):
     def edges(self) -> Sequence[Edge | None]:
         return self._edges
 
-    def backward(self, gradients: dict[int, torch.Tensor], needed: Sequence[bool]) -> Gradients:
+    def backward(self, gradients: dict[int, Cotangent], needed: Sequence[bool]) -> Cotangents:
         is_outside = made_before(autograd.next_sequence_number())
         with torch.enable_grad(), FunctionMode(current()):
             operands = [with_history(restore(), edge) for restore, edge in zip(self._saved, self._edges, strict=True)]

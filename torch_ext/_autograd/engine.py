@@ -3,7 +3,6 @@
 torch's own engine cannot do it: it would not stop at the edge of a loop's body, and it would write to real `.grad`s.
 """
 
-import functools
 import heapq
 import itertools
 from collections import Counter, defaultdict
@@ -12,15 +11,14 @@ from typing import Any
 
 import torch
 
-from torch_ext import _C
+from torch_ext._autograd.cotangent import Cotangent, Cotangents, any_present, total_of
 from torch_ext._dispatch.function_mode import FunctionMode, saving_values
-from torch_ext._ir.array import Array
-from torch_ext._storage.history import AutogradNode, Edge, Gradients, InputNode, Leaf, edge_to, gradient_error
+from torch_ext._storage.history import AutogradNode, Edge, InputNode, Leaf, edge_to, gradient_error
 from torch_ext._torch_private import autograd
-from torch_ext._tracing.dynamic_tensor import as_extent, new_tensor, read, sizes_of
+from torch_ext._tracing.dynamic_tensor import as_extent, sizes_of
 from torch_ext._tracing.recording import current
 
-Seeds = Iterable[tuple[Edge | None, torch.Tensor | None]]
+Seeds = Iterable[tuple[Edge | None, Cotangent | None]]
 IsOutside = Callable[[Any], bool]
 
 
@@ -35,7 +33,11 @@ def made_before(moment: int) -> IsOutside:
 
 
 def _edges_of(vertex: Any) -> Sequence[Edge | None]:
-    return vertex.edges() if isinstance(vertex, AutogradNode) else [edge_to(*pair) for pair in vertex.next_functions]
+    return (
+        vertex.edges()
+        if isinstance(vertex, AutogradNode)
+        else [edge_to(*pair, sees_accumulation=not current().is_finished) for pair in vertex.next_functions]
+    )
 
 
 class Subgraph:
@@ -71,24 +73,6 @@ class Subgraph:
         return found
 
 
-def add_arrays(total: Array, addend: Array) -> Array:
-    recording = current()
-    if total.dtype in (torch.float32, torch.float64):
-        return Array.of(_C.gradient.accumulate(recording.builder, total.value, addend.value))
-    return recording.read(recording.new_tensor(total) + recording.new_tensor(addend))
-
-
-def _add(total: torch.Tensor, addend: torch.Tensor) -> torch.Tensor:
-    sizes = sizes_of(total)
-    if total.requires_grad or addend.requires_grad or sizes != sizes_of(addend):
-        return total + addend
-    return new_tensor(add_arrays(read(total), read(addend)), sizes, device=total.device)
-
-
-def total_of(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    return functools.reduce(_add, parts)
-
-
 def _fitted(gradient: torch.Tensor, result: Any) -> torch.Tensor:
     """Undoes the broadcasting and the promotion of a forward op."""
     sizes, wanted = sizes_of(gradient), [as_extent(size) for size in result.shape]
@@ -112,33 +96,46 @@ def _zeros_for(result: Any) -> torch.Tensor | None:
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
-def _run_node(node: autograd.Node, gradients: dict[int, torch.Tensor]) -> Gradients:
+def _run_node(node: autograd.Node, cotangents: dict[int, Cotangent]) -> Cotangents:
+    # A scatter into zeros is added to a sum in place, which a select after it would prevent. So that comes first.
+    is_linear = len(cotangents) > 1 or autograd.keeps_zeros(node)
+    gradients = {k: x.zeroed() if is_linear else x.tensor for k, x in cotangents.items()}
     results = autograd.forward_results(node)
     if autograd.is_module_hook(node):
         raise gradient_error("A module's backward hook in compiled code")
+    before, after = autograd.hooks_of_node(node)
+    given = tuple(map(gradients.get, range(len(results))))
+    for hook in before:
+        given = _call_hook(hook, given) or given
     if autograd.is_python_node(node):
-        given = [gradients[k] if k in gradients else _zeros_for(result) for k, result in enumerate(results)]
+        filled = [_zeros_for(result) if x is None else x for x, result in zip(given, results, strict=True)]
         with FunctionMode(current()):
-            produced = autograd.run_node(node, given)
+            produced = autograd.run_node(node, filled)
     else:
-        produced = saving_values(autograd.run_node, node, [gradients.get(k) for k in range(len(results))])
-    return [
-        None
-        if gradient is None or after is None
-        else saving_values(_fitted, gradient, autograd.forward_results(after)[k])
-        for gradient, (after, k) in zip(produced, node.next_functions, strict=True)
-    ]
+        produced = saving_values(autograd.run_node, node, given)
+    produced = tuple(
+        None if x is None or following is None else saving_values(_fitted, x, autograd.forward_results(following)[k])
+        for x, (following, k) in zip(produced, node.next_functions, strict=True)
+    )
+    for hook in after:
+        produced = _call_hook(hook, produced, given) or produced
+    present, is_zeroed = any_present(cotangents.values()), autograd.keeps_zeros(node) and not (before or after)
+    return [None if x is None else Cotangent(x, present, is_zeroed) for x in produced]
 
 
-def after_hooks(hooks: Iterable[Callable[[torch.Tensor], Any]], gradient: torch.Tensor) -> torch.Tensor:
+def _call_hook(hook: Callable[..., Any], *gradients: Any) -> Any:
+    with FunctionMode(current()):
+        return hook(*gradients)
+
+
+def after_hooks(hooks: Iterable[Callable[[torch.Tensor], Any]], gradient: Cotangent) -> Cotangent:
     for hook in list(hooks):
-        with FunctionMode(current()):
-            changed = hook(gradient)
-        gradient = gradient if changed is None else changed
+        if (changed := _call_hook(hook, gradient.zeroed())) is not None:
+            gradient = Cotangent(changed, gradient.present)
     return gradient
 
 
-def vjp(seeds: Seeds, is_outside: IsOutside, targets: Collection[Edge] | None = None) -> dict[Edge, list[torch.Tensor]]:
+def vjp(seeds: Seeds, is_outside: IsOutside, targets: Collection[Edge] | None = None) -> dict[Edge, list[Cotangent]]:
     """Returns the terms of the gradient at each target that one reaches. By default the targets are all the exits."""
     recording = current()
     given = [(edge, gradient) for edge, gradient in seeds if edge is not None and gradient is not None]
@@ -146,11 +143,11 @@ def vjp(seeds: Seeds, is_outside: IsOutside, targets: Collection[Edge] | None = 
     targets = graph.exits if targets is None else targets
     useful = graph.leading_to(targets)
     waits = Counter(edge.vertex for vertex in useful for edge in graph.edges[vertex] if edge)
-    terms: dict[Any, dict[int, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
+    terms: dict[Any, dict[int, list[Cotangent]]] = defaultdict(lambda: defaultdict(list))
     for edge, gradient in given:
         terms[edge.vertex][edge.position].append(gradient)
 
-    def summed(vertex: Any) -> dict[int, torch.Tensor]:
+    def summed(vertex: Any) -> dict[int, Cotangent]:
         for position, parts in terms[vertex].items():
             parts[:] = [after_hooks(recording.autograd.hooks.get(Edge(vertex, position), {}).values(), total_of(parts))]
         return {position: parts[0] for position, parts in terms[vertex].items()}
@@ -163,7 +160,7 @@ def vjp(seeds: Seeds, is_outside: IsOutside, targets: Collection[Edge] | None = 
         vertex = heapq.heappop(ready)[2]
         edges, gradients = graph.edges[vertex], summed(vertex)
         needed = [edge is not None and (edge in targets or edge.vertex in useful) for edge in edges]
-        produced: Gradients = [None] * len(edges)
+        produced: Cotangents = [None] * len(edges)
         if gradients:
             produced = (
                 vertex.backward(gradients, needed) if isinstance(vertex, AutogradNode) else _run_node(vertex, gradients)

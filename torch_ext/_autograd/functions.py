@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from torch_ext._autograd.engine import after_hooks, total_of, vjp
-from torch_ext._autograd.grad_attribute import grad_state
+from torch_ext._autograd.cotangent import Cotangent, total_of
+from torch_ext._autograd.engine import after_hooks, vjp
+from torch_ext._autograd.grad_attribute import Reader, grad_state
 from torch_ext._base.errors import OperandError
 from torch_ext._dispatch.function_mode import FunctionMode
+from torch_ext._ir.array import check
 from torch_ext._ops.table import Function, Rules
 from torch_ext._storage.history import Edge, InputNode, Leaf, gradient_error
 from torch_ext._storage.tensor import RecordedTensor
@@ -40,7 +42,7 @@ def _edge(recording: Recording, tensor: Tensor, role: str) -> Edge | None:
 
 def _gradients_at(
     recording: Recording, outputs: Any, given: Any, targets: Sequence[Edge | None] | None, create_graph: bool
-) -> dict[Edge, Tensor]:
+) -> dict[Edge, Cotangent]:
     if autograd.is_engine_running():
         raise gradient_error("Computing a gradient in compiled code that a backward pass calls")
     outputs = _listed(outputs)
@@ -54,7 +56,7 @@ def _gradients_at(
             seeds.append(
                 (
                     _edge(recording, output, "outputs"),
-                    torch.ones_like(output) if seed is None else seed.to(output.dtype),
+                    Cotangent(torch.ones_like(output) if seed is None else seed.to(output.dtype)),
                 )
             )
         found = vjp(seeds, lambda _: False, None if targets is None else dict.fromkeys(filter(None, targets)))
@@ -69,7 +71,7 @@ def _tensor_at(recording: Recording, edge: Edge) -> Tensor | None:
     return next((handle.tensor for handle in recording.handles.values() if handle.edge == edge), None)
 
 
-def _after_exit_hooks(recording: Recording, edge: Edge, gradient: Tensor) -> Tensor:
+def _after_exit_hooks(recording: Recording, edge: Edge, gradient: Cotangent) -> Cotangent:
     if not isinstance(edge.vertex, Leaf | InputNode):
         return gradient
     tensor = _tensor_at(recording, edge)
@@ -92,12 +94,23 @@ def _grad(
         raise gradient_error("is_grads_batched in compiled code")
     edges = [_edge(recording, tensor, "inputs") for tensor in inputs]
     found = _gradients_at(recording, outputs, grad_outputs, edges, bool(options.get("create_graph")))
+    unused = "One of the inputs was not used in the graph", "Pass allow_unused=True if that is meant."
     if not (options.get("allow_unused") or all(edge in found for edge in edges)):
-        raise OperandError.at("One of the inputs was not used in the graph", "Pass allow_unused=True if that is meant.")
-    return tuple(
-        found[edge] if edge in found else torch.zeros_like(tensor) if options.get("materialize_grads") else None
-        for edge, tensor in zip(edges, inputs, strict=True)
-    )
+        raise OperandError.at(*unused)
+
+    def result(edge: Edge | None, tensor: Tensor) -> Any:
+        if edge not in found:
+            return torch.zeros_like(tensor) if options.get("materialize_grads") else None
+        with torch.set_grad_enabled(bool(options.get("create_graph"))):
+            gradient, present = found[edge].zeroed(), found[edge].present
+        if present is None or options.get("materialize_grads"):
+            return gradient
+        if options.get("allow_unused"):
+            return recording.optional(present, gradient)
+        check(present, OperandError, *unused)
+        return gradient
+
+    return tuple(map(result, edges, inputs))
 
 
 @rules.handles(torch.autograd.backward)
@@ -130,16 +143,20 @@ def _backward_of(recording: Recording, func: Function, tensor: Tensor, gradient:
     _backward(recording, func, tensor, gradient, **options)
 
 
-def _is_called_by_zero_grad() -> bool:
+def _reader_of_grad() -> Reader:
     frame: Any = sys._getframe(1)
     while frame.f_globals.get("__name__", "").startswith("torch_ext."):
         frame = frame.f_back
-    return bool(frame.f_code.co_name == "zero_grad" and frame.f_code.co_filename.startswith(_TORCH_FOLDER))
+    if not frame.f_code.co_filename.startswith(_TORCH_FOLDER):
+        return Reader.ANY
+    if frame.f_code.co_name == "zero_grad":
+        return Reader.CLEARS
+    return Reader.TAKES_ZEROS if frame.f_globals["__name__"] == "torch.nn.utils.clip_grad" else Reader.ANY
 
 
 @rules.handles(Tensor.grad.__get__)  # type: ignore[union-attr]
 def _get_grad(recording: Recording, func: Function, tensor: Tensor) -> Tensor | None:
-    return grad_state(recording, tensor).get(is_for_clearing=_is_called_by_zero_grad())
+    return grad_state(recording, tensor).get(_reader_of_grad())
 
 
 @rules.handles(Tensor.grad.__set__, Tensor.grad.__delete__)  # type: ignore[union-attr]
@@ -161,4 +178,4 @@ def _register_hook(recording: Recording, func: Function, tensor: Tensor, hook: F
 @rules.handles(Tensor.retain_grad)
 def _retain_grad(recording: Recording, func: Function, tensor: Tensor) -> None:
     if not tensor.is_leaf:
-        _register_hook(recording, func, tensor, grad_state(recording, tensor).add)
+        _register_hook(recording, func, tensor, lambda gradient: grad_state(recording, tensor).add(Cotangent(gradient)))

@@ -1,5 +1,6 @@
 """`.grad` while recording: a tensor and whether it is there, each in a cell, so that loops and branches carry them."""
 
+import enum
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,9 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
-from torch_ext._autograd.engine import add_arrays
-from torch_ext._base.errors import AliasError, OperandError, StateError
-from torch_ext._ir.array import Array, check, constant, literal, zeros
+from torch_ext._autograd.cotangent import Cotangent, add_arrays
+from torch_ext._base.errors import AliasError, OperandError
+from torch_ext._ir.array import Array, constant, literal, zeros
 from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.sources import Source
 from torch_ext._ir.strides import Geometry
@@ -19,6 +20,14 @@ from torch_ext._storage.history import gradient_error
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._torch_private import autograd
 from torch_ext._tracing.recording import Recording
+
+
+class Reader(enum.Enum):
+    """What the code that reads a `.grad` does with it."""
+
+    ANY = enum.auto()
+    CLEARS = enum.auto()  # which does no harm to one that is absent
+    TAKES_ZEROS = enum.auto()  # it treats zeros as it treats None
 
 
 class Zeros(Source):
@@ -68,6 +77,7 @@ class GradState:
         handle = recording.handles.get(id(tensor))
         self._owner = handle.source if handle else None
         self._was_replaced = False
+        self.is_assumed_present = False  # inside a branch on `uncertain_flag`
         with private.plain_torch():
             real = recording.autograd.reals.get(id(tensor))
             self._real_grad = real.grad if real is not None and real.is_leaf else None
@@ -109,19 +119,21 @@ class GradState:
             self._recording.assumptions.append(lambda arguments: _has_grad(owner.fetch(arguments)) == was_present)
         return was_present
 
-    def get(self, *, is_for_clearing: bool) -> torch.Tensor | None:
-        """Returns the gradient, or None.
-
-        To clear a gradient that is not there does no harm, so that needs no answer.
-        """
+    def get(self, reader: Reader) -> Any:
+        """Returns the gradient, or None."""
         scope = self._recording.scope
-        is_present = None if is_for_clearing and self._owner and scope is self._flag.scope else self._is_present()
-        if is_present is None and not is_for_clearing:
-            cause = "A .grad is read that is None at some steps or in some branches, and a tensor in others"
-            check(scope.read(self._flag), StateError, cause, "Call backward first, or give it zeros before the loop.")
-        return (
-            None if is_present is False else RecordedTensor.over(View(self._value, self._geometry, self._dtype), scope)
-        )
+        needs_answer = not (reader is Reader.CLEARS and self._owner and scope is self._flag.scope)
+        is_present = self._is_present() if needs_answer else None
+        if is_present is False:
+            return None
+        tensor = RecordedTensor.over(View(self._value, self._geometry, self._dtype), scope)
+        if is_present is None and reader is Reader.ANY and not self.is_assumed_present:
+            return self._recording.optional(scope.read(self._flag), tensor)
+        return tensor
+
+    def uncertain_flag(self) -> Array | None:
+        """Returns whether there is a gradient, if only the running program knows."""
+        return self._recording.scope.read(self._flag) if self._is_present() is None else None
 
     def _write(self, value: Array, is_present: bool) -> None:
         scope = self._recording.scope
@@ -157,10 +169,16 @@ class GradState:
             self._value.tensors = [weakref.ref(gradient)]
         return None
 
-    def add(self, gradient: torch.Tensor) -> None:
-        flag, term = self._flag.value.value, self._recording.read(gradient)
-        is_absent = flag.is_constant and not flag.number
-        self._write(term if is_absent else add_arrays(self._recording.scope.read(self._value), term), True)
+    def add(self, gradient: Cotangent) -> None:
+        scope, flag, term = self._recording.scope, self._flag.value, self._recording.read(gradient.zeroed())
+        is_known = flag.value.is_constant
+        scope.write(
+            self._value, term if is_known and not flag.value.number else add_arrays(scope.read(self._value), term)
+        )
+        if gradient.present is None or (is_known and flag.value.number):
+            scope.write(self._flag, constant(True, torch.bool))
+        else:
+            scope.write(self._flag, gradient.present if is_known else scope.read(self._flag) | gradient.present)
 
     def finals(self) -> list[Array]:
         recording = self._recording

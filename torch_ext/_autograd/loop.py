@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-from torch_ext._autograd.engine import Subgraph, add_arrays, total_of, vjp
+from torch_ext._autograd.cotangent import Cotangent, Cotangents, add_arrays, any_present, total_of
+from torch_ext._autograd.engine import Subgraph, vjp
 from torch_ext._autograd.regions import RegionBackward
 from torch_ext._autograd.tape import ForwardLoop, Tape, row_of
-from torch_ext._ir.array import Array, Shape, zeros
+from torch_ext._ir.array import Array, Shape, constant, zeros
 from torch_ext._storage.cells import Scope
-from torch_ext._storage.history import Edge, Gradients, InputNode
+from torch_ext._storage.history import Edge, InputNode
 from torch_ext._tracing.dynamic_tensor import Sizes, new_tensor, read, sizes_of
 from torch_ext._tracing.recording import current
+from torch_ext._tracing.retrace import Retrace, record_until_stable
 
 
 class CarriedGradient(NamedTuple):
@@ -35,6 +37,8 @@ class Stacked(NamedTuple):
 
 class _Total(NamedTuple):
     argument: Array
+    flag: Array  # a carry that says whether any step has added to it
+    is_certain: bool  # every step does
     sizes: Sizes
     device: torch.device
 
@@ -63,43 +67,79 @@ class LoopBackward(RegionBackward):
             roots = [self._flows[k].exit for k in fresh]
         return sorted(active)
 
-    def reverse(self, gradients: dict[int, torch.Tensor], needed: Sequence[bool]) -> Gradients:
-        recording, count = current(), len(self._flows)
-        active = {k: self._flows[k] for k in self._active_flows(sorted(gradients))}
-        nothing = {k: zeros(flow.shape, flow.dtype) for k, flow in active.items()}
-        incoming = {k: recording.read(gradient) for k, gradient in gradients.items()}
+    def reverse(self, gradients: dict[int, Cotangent], needed: Sequence[bool]) -> Cotangents:
+        count = len(self._flows)
         if self._loop.steps == 0:
             return [gradients.get(k) for k in range(count)] + [None] * len(self.outer_edges)
         outer = [edge for edge, is_needed in zip(self.outer_edges, needed[count:], strict=True) if is_needed]
+        # The carries that have a gradient at every step, until a step shows otherwise.
+        certain = {k for k, gradient in gradients.items() if k < count and gradient.present is None}
+        return record_until_stable(certain, lambda: self._reverse(gradients, outer, certain))
+
+    def _reverse(self, gradients: dict[int, Cotangent], outer: list[Edge], certain: set[int]) -> Cotangents:
+        recording, count = current(), len(self._flows)
+        active = {k: self._flows[k] for k in self._active_flows(sorted(gradients))}
+        nothing, absent = {k: zeros(flow.shape, flow.dtype) for k, flow in active.items()}, zeros((), torch.bool)
+        incoming = {k: recording.read(gradient.zeroed()) for k, gradient in gradients.items()}
         carried = {k: self._argument_like(nothing[k]) for k in active}
+        flags = {k: self._argument_like(absent) for k in active if k not in certain}
         totals: dict[Edge, _Total] = {}
+        given_by_each_step: set[int] = set()
 
         def fill() -> list[Array]:
-            seeds = [(flow.exit, recording.new_tensor(carried[k], device=flow.device)) for k, flow in active.items()]
+            seeds = [
+                (flow.exit, Cotangent(recording.new_tensor(carried[k], device=flow.device), flags.get(k), True))
+                for k, flow in active.items()
+            ]
             seeds += [
-                (edge, recording.new_tensor(row_of(incoming[k], row), device=gradients[k].device))
+                (
+                    edge,
+                    Cotangent(recording.new_tensor(row_of(incoming[k], row), device=x.tensor.device), x.present, True),
+                )
                 for k, (edge, row) in enumerate(self._stacked, count)
-                if k in gradients
+                if (x := gradients.get(k))
             ]
             entries = {k: Edge(flow.entry, 0) for k, flow in active.items()}
             found = vjp(seeds, self.is_outside, dict.fromkeys([*entries.values(), *outer]))
-            results = [
-                recording.read(total_of(found[edge])) if edge in found else nothing[k] for k, edge in entries.items()
-            ]
+            earlier = {k: total_of(found[edge]) for k, edge in entries.items() if edge in found}
+            given_by_each_step.update(k for k, total in earlier.items() if total.present is None)
+            if not certain <= given_by_each_step:
+                certain.intersection_update(given_by_each_step)
+                raise Retrace(certain)
+            results = [recording.read(earlier[k].zeroed()) if k in earlier else nothing[k] for k in active]
+            results += [earlier[k].flag() if k in earlier else absent for k in flags]
             for edge in filter(found.__contains__, outer):
-                first = found[edge][0]
-                totals[edge] = _Total(self._argument_like(read(first)), sizes_of(first), first.device)
-                results.append(totals[edge].argument)
+                first, present = found[edge][0].tensor, any_present(found[edge])
+                total = totals[edge] = _Total(
+                    self._argument_like(read(first)),
+                    self._argument_like(absent),
+                    present is None,
+                    sizes_of(first),
+                    first.device,
+                )
+                value = total.argument
                 for term in found[edge]:
-                    results[-1] = add_arrays(results[-1], read(term, totals[edge].sizes))
+                    value = add_arrays(value, read(term.zeroed(), total.sizes))
+                results += [value, constant(True, torch.bool) if present is None else total.flag | present]
             return results
 
         step = self.record_template(self._body, fill)
-        sums = [total.argument for total in totals.values()]
-        initial = [*(incoming.get(k, nothing[k]) for k in active), *(zeros(x.shape, x.dtype) for x in sums)]
-        finals = iter(Tape(self._loop, step).reverse([*carried.values(), *sums], initial))
-        of_flows = {k: recording.new_tensor(next(finals), device=flow.device) for k, flow in active.items()}
-        of_edges = {edge: new_tensor(next(finals), x.sizes, device=x.device) for edge, x in totals.items()}
+        sums = [array for total in totals.values() for array in (total.argument, total.flag)]
+        initial = [incoming.get(k, nothing[k]) for k in active]
+        initial += [gradients[k].flag() if k in gradients else absent for k in flags]
+        initial += [zeros(x.shape, x.dtype) for x in sums]
+        finals = iter(Tape(self._loop, step).reverse([*carried.values(), *flags.values(), *sums], initial))
+        tensors = {k: recording.new_tensor(next(finals), device=flow.device) for k, flow in active.items()}
+        present = {k: next(finals) for k in flags}
+        runs = self._loop.runs
+        of_flows = {
+            k: Cotangent(x, None if runs and k in given_by_each_step else present.get(k), True)
+            for k, x in tensors.items()
+        }
+        of_edges = {}
+        for edge, total in totals.items():
+            tensor, flag = new_tensor(next(finals), total.sizes, device=total.device), next(finals)
+            of_edges[edge] = Cotangent(tensor, None if runs and total.is_certain else flag, True)
         return [*map(of_flows.get, range(count)), *map(of_edges.get, self.outer_edges)]
 
     def _argument_like(self, value: Array) -> Array:

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from torch_ext import _C
-from torch_ext._autograd.engine import after_hooks, made_before, total_of, vjp
+from torch_ext._autograd.cotangent import Cotangent, total_of
+from torch_ext._autograd.engine import after_hooks, made_before, vjp
 from torch_ext._autograd.regions import Effects, values_of
 from torch_ext._backend.runner import Runner
 from torch_ext._base.errors import StateError, user_line
@@ -23,6 +24,7 @@ from torch_ext._dispatch.dynamic_mode import DynamicShapeMode
 from torch_ext._ir.array import Array
 from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.sources import Source, TensorArgument, strided_copy
+from torch_ext._storage.cells import CPU
 from torch_ext._storage.history import ANCHOR, Edge, Gradients, gradient_error
 from torch_ext._torch_private import autograd
 from torch_ext._tracing.device import Output, Program
@@ -51,6 +53,7 @@ class _Plan(NamedTuple):
     forward: Runner  # gives the outputs, then the residuals
     backward: Runner  # takes the residuals, then the gradients
     reached: Sequence[int]  # the inputs for which it gives one
+    uncertain: Sequence[int]  # those of them for which it then gives a flag, as the gradient may be absent
 
 
 def _on_own_thread(line: _C.SourceLine, function: Callable[[], _T]) -> _T:
@@ -146,6 +149,13 @@ class _Overwrite(torch.autograd.Function):
         return torch.zeros_like(gradient) if ctx.needs_input_grad[0] else None, gradient
 
 
+def _present_only(
+    reached: Sequence[int], uncertain: Sequence[int], made: Sequence[torch.Tensor]
+) -> dict[int, torch.Tensor]:
+    absent = {k for k, flag in zip(uncertain, made[len(reached) :], strict=True) if not flag}
+    return {k: gradient for k, gradient in zip(reached, made, strict=False) if k not in absent}
+
+
 class Differentiable:
     def __init__(self, forward: Forward, what: str) -> None:
         self._forward, self._what = forward, what
@@ -198,49 +208,55 @@ class Differentiable:
             inputs = call.inputs_for(plan.forward, self._forward.written)
             residuals = plan.forward.without_prints()((), inputs)[len(self._forward.outputs) :]
         given = [x.resolve_conj().resolve_neg().contiguous() for x in gradients if x is not None]
-        results = dict(
-            zip(plan.reached, plan.backward([*residuals, *given], call.inputs_for(plan.backward)), strict=True)
-        )
+        made = plan.backward([*residuals, *given], call.inputs_for(plan.backward))
+        results = _present_only(plan.reached, plan.uncertain, made)
         return [results.get(k) for k in range(len(needed))]
 
-    def _vjp(self, gradients: Gradients, needed: Sequence[bool]) -> dict[int, torch.Tensor]:
+    def _vjp(self, gradients: Gradients, needed: Sequence[bool]) -> tuple[list[int], list[int], list[Output]]:
+        """Returns `reached` and `uncertain` as in a plan, and the gradients followed by the flags."""
         forward, recording = self._forward, self._forward.recording
         if recording.autograd.host_draw:
             raise gradient_error(
-                f"backward through compiled code in which {recording.autograd.host_draw} runs as a fallback"
+                f"backward through compiled code in which {recording.autograd.host_draw} has a generator"
             )
-        seeds = [(forward.exits[k], gradient) for k, gradient in zip(self._positions, gradients, strict=True)]
+        seeds = [
+            (forward.exits[k], Cotangent(x)) for k, x in zip(self._positions, gradients, strict=True) if x is not None
+        ]
         targets = {edge: k for k, edge in enumerate(forward.inputs) if needed[k]}
         found = vjp(seeds, made_before(0), targets)
         if recording.autograd.grad_states or not recording.scope.first_writes.keys().isdisjoint(
             recording.input_cells()
         ):
             raise gradient_error("A backward function or hook that writes to a tensor outside the compiled code")
-        return {
+        totals = {
             targets[edge]: after_hooks(recording.autograd.hooks.get(edge, {}).values(), total_of(x))
             for edge, x in found.items()
         }
+        flags = {k: Output(x.present, CPU) for k, x in totals.items() if x.present is not None}
+        values = [Output(recording.read(x.tensor), x.tensor.device) for x in totals.values()]
+        return list(totals), list(flags), [*values, *flags.values()]
 
     def _defer_backward(self, gradients: Gradients, needed: Sequence[bool]) -> dict[int, torch.Tensor]:
         recording = self._forward.recording
         with recording.resumed(), DynamicShapeMode(recording), recording.running(user_code=True), torch.no_grad():
             recording.scope.merges_loops = False
-            found = self._vjp(gradients, needed)
-            outputs = [Output(recording.read(x), x.device) for x in found.values()]
+            reached, uncertain, outputs = self._vjp(gradients, needed)
         effects = recording.builder.take_effects()
         values = [output.value.value for output in outputs]
         close = functools.partial(_C.LoweringContext, self._forward.policy, values, effects, [], [], [])
         results = recording.device.load(recording, Program(self._what, outputs, effects, [], close))((), None)
         recording.release()
-        return dict(zip(found, results, strict=True))
+        return _present_only(reached, uncertain, results)
 
     def _make_plan(self, gradients: Gradients, needed: Sequence[bool]) -> _Plan:
-        contexts, residuals, found, scratch = _on_own_thread(self._line, lambda: self._record_plan(gradients, needed))
+        contexts, residuals, found, scratch, *positions = _on_own_thread(
+            self._line, lambda: self._record_plan(gradients, needed)
+        )
         forward = self._forward
         return _Plan(
             Runner(contexts[0], [*forward.outputs, *residuals], forward.written, f"{self._what}, saving for backward"),
-            Runner(contexts[1], list(found.values()), scratch, f"the backward pass of {self._what}"),
-            list(found),
+            Runner(contexts[1], found, scratch, f"the backward pass of {self._what}"),
+            *positions,
         )
 
     def _record_plan(self, gradients: Gradients, needed: Sequence[bool]) -> Any:
@@ -259,10 +275,11 @@ class Differentiable:
                 else recording.new_tensor(leaf((code_of(x.dtype), x.shape), TensorArgument(next(places))))
                 for x in gradients
             ]
-            found = {k: recording.read(x) for k, x in self._vjp(given, needed).items()}
+            reached, uncertain, outputs = self._vjp(given, needed)
+            found = [output.value for output in outputs]
             successors, overwritten = recording.scope.successors, recording.scope.overwritten
 
-            results = [*values_of(list(found.values())), *(after for _, after in overwritten)]
+            results = [*values_of(found), *(after for _, after in overwritten)]
             backward = _C.gradient.region_of(results, builder.take_effects(), 0)
             read = _C.gradient.residuals_of_program(backward, forward.end, [later for _, later in successors])
             residuals = [Array.of(value) for value in read if not value.is_leaf]
@@ -279,4 +296,4 @@ class Differentiable:
             results = _C.gradient.replay(builder, saving, (), successors, Effects.ALL)
             writes = [(before, after) for (before, _), after in zip(forward.writes, results[count:], strict=True)]
             first = _C.LoweringContext(forward.policy, results[:count], builder.take_effects(), [], writes, [])
-        return (first, second), residuals, found, [before.source for before, _ in scratch]
+        return (first, second), residuals, found, [before.source for before, _ in scratch], reached, uncertain

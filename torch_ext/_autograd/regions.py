@@ -8,19 +8,11 @@ from typing import NamedTuple
 import torch
 
 from torch_ext import _C
+from torch_ext._autograd.cotangent import Cotangent, Cotangents
 from torch_ext._autograd.engine import Subgraph, made_before
 from torch_ext._ir.array import Array
 from torch_ext._storage.cells import Scope
-from torch_ext._storage.history import (
-    AutogradNode,
-    Edge,
-    ErrorNode,
-    Gradients,
-    InputNode,
-    edge_of,
-    gradient_error,
-    with_history,
-)
+from torch_ext._storage.history import AutogradNode, Edge, ErrorNode, InputNode, edge_of, gradient_error, with_history
 from torch_ext._tracing.recording import current
 
 Effects = _C.gradient.Effects
@@ -86,16 +78,20 @@ class RegionBackward(AutogradNode):
             region = current().record_region(fill_scope, is_template=True)
         return Template(region, scopes[0].successors)
 
-    def reverse(self, gradients: dict[int, torch.Tensor], needed: Sequence[bool]) -> Gradients:
+    def reverse(self, gradients: dict[int, Cotangent], needed: Sequence[bool]) -> Cotangents:
         raise NotImplementedError
 
-    def backward(self, gradients: dict[int, torch.Tensor], needed: Sequence[bool]) -> Gradients:
+    def backward(self, gradients: dict[int, Cotangent], needed: Sequence[bool]) -> Cotangents:
         if current().builder.depth != self.depth:
             raise gradient_error("backward in a loop or a branch, through another that ran outside it,")
         produced = self.reverse(gradients, needed)
         if not torch.is_grad_enabled():
             return produced
         refusal = ErrorNode(
-            "A second derivative through a loop or a branch", [*self.edges(), *map(edge_of, gradients.values())]
+            "A second derivative through a loop or a branch",
+            [*self.edges(), *(edge_of(x.tensor) for x in gradients.values())],
         )
-        return [None if term is None else with_history(term, Edge(refusal, k)) for k, term in enumerate(produced)]
+        return [
+            None if term is None else term._replace(tensor=with_history(term.tensor, Edge(refusal, k)))
+            for k, term in enumerate(produced)
+        ]

@@ -31,6 +31,7 @@ class ForwardLoop(NamedTuple):
     body: _C.Region
     results: Sequence[_C.Value]
     steps: int | None  # where the program's structure says how many it takes
+    runs: bool  # whether it is known to take one
 
 
 def array_loop(initial: Arrays, cond: Callable[..., Array], body: Callable[..., Arrays]) -> list[Array]:

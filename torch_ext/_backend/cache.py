@@ -29,7 +29,7 @@ def program_for(context: _C.LoweringContext, what: str) -> Program:
     structure = context.structure()
     options = current_options()
     adapts = options.special_scalars == "unless_parameter"
-    settings = options.backend, options.loop_allocations, local_capacity(), options.checks_memory
+    settings = options.backend, options.loop_allocations, local_capacity(), options.checks_memory, options.exact
     with _lock:
         earlier = _steady_literals.get(structure)
         if adapts and earlier is not None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_ext import _C
+from torch_ext._backend.cpu_quota import cpu_quota
 from torch_ext._base.errors import ArgumentError
 from torch_ext._base.locks import lock_that_delays_fork
 from torch_ext._base.versions import require_version
@@ -16,6 +17,9 @@ from torch_ext._base.versions import require_version
 _LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3")
 # A linker keeps some 9 KB for each library that it ever made, until it is freed itself.
 _LINKS_PER_LINKER = 64
+# Taken as the module loads: by the first compile, an upgrade may have replaced the file.
+_SOURCE_DIGEST = hashlib.sha256(Path(__file__).read_bytes()).digest()
+
 _lock = lock_that_delays_fork()
 
 
@@ -70,10 +74,9 @@ class Jit:
     @functools.cached_property
     def identity(self) -> bytes:
         """Returns a digest of all that turns a graph into machine code: this build of torch_ext, LLVM and the CPU."""
-        digest = hashlib.sha256(repr((self._description, torch.__version__)).encode())
-        for path in (_C.__file__, __file__):
-            digest.update(Path(path).read_bytes())
-        return digest.digest()
+        return hashlib.sha256(
+            repr((self._description, torch.__version__, _SOURCE_DIGEST, _C.BUILD_ID)).encode()
+        ).digest()
 
     def compile(self, llvm_ir: str) -> bytes:
         """Compiles the module to an object file."""
@@ -104,7 +107,7 @@ class Jit:
 
 @functools.cache
 def host_jit() -> Jit:
-    _C.connect_aten(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"))))
+    _C.connect_aten(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"))), cpu_quota())
     cpu = os.environ.get("TORCH_EXT_CPU") or None
     if cpu not in (None, *_LEVELS):
         raise ArgumentError.at(

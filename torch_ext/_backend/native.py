@@ -53,7 +53,9 @@ def to_kernels(computation: _C.Computation) -> _C.Program:
     is_verbose = counters.debug_level() >= 2
     if is_verbose:
         log("lowering", computation.text())
-    target = jit.host_jit().target.with_options(local_capacity(), current_options().checks_memory)
+    target = jit.host_jit().target.with_options(
+        local_capacity(), current_options().checks_memory, current_options().exact
+    )
     try:
         return computation.to_kernels(target, log if is_verbose else None, _place)
     except _C.layout.CapacityError as error:

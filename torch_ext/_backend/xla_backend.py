@@ -14,6 +14,7 @@ import torch
 from torch_ext import _C
 from torch_ext._backend import xla
 from torch_ext._base.errors import UnsupportedError
+from torch_ext._base.options import current_options
 from torch_ext._ir.dtypes import DTYPES
 from torch_ext._ir.sources import Lifted, Source, as_parameter
 
@@ -96,7 +97,7 @@ class _Compiled:
 class XlaProgram:
     def __init__(self, computation: _C.Computation) -> None:
         try:
-            self._modules = computation.for_xla(xla.callback_target(), is_for_cpu=xla.is_on_cpu())
+            self._modules = computation.for_xla(xla.callback_target(), xla.is_on_cpu(), current_options().exact)
         except _C.RuleError as error:
             raise UnsupportedError.at(f"The program cannot run on XLA: {error}") from None
         if "complex<f16>" in self._modules.usual.text:

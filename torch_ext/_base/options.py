@@ -18,6 +18,7 @@ class Options(NamedTuple):
     loop_allocations: str = "relax"
     l1_bytes: int | None = None
     eager: bool = False
+    exact: bool = False
     checks_memory: bool = os.environ.get("TORCH_EXT_CHECK", "") not in ("", "0")
 
 
@@ -26,6 +27,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "special_scalars": ("unless_parameter", "inline", "device_data"),
     "loop_allocations": ("relax", "keep", "error"),
     "eager": (False, True),
+    "exact": (False, True),
 }
 _DEFAULTS = Options()
 _current = contextvars.ContextVar("torch_ext.options", default=_DEFAULTS)
@@ -70,6 +72,7 @@ def options(
     loop_allocations: str | None = None,
     l1_bytes: int | EllipsisType | None = ...,
     eager: bool | None = None,
+    exact: bool | None = None,
 ) -> Iterator[None]:
     """Changes the given settings inside a `with` block. The others stay as they are.
 
@@ -82,12 +85,14 @@ def options(
             maximum outside the loop, "keep" allocates it at every step, with a warning, and "error" refuses it.
         l1_bytes: the capacity of each thread's local memory. None takes it from the CPU's cache.
         eager: run loops and compiled functions as plain Python, for a debugger.
+        exact: round after every op: no multiply-add is fused, and nothing but a reduction is reordered.
     """
     given = {
         "backend": backend,
         "special_scalars": special_scalars,
         "loop_allocations": loop_allocations,
         "eager": eager,
+        "exact": exact,
     }
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     for name, value in changes.items():

@@ -1,8 +1,8 @@
 """Records a choice between two branches as one `cond` node. Each branch runs once, and is completed afterwards."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,13 +12,101 @@ from torch_ext._base.errors import user_line
 from torch_ext._control import leaves
 from torch_ext._control.leaves import LeafType
 from torch_ext._control.python_state import StateWatch
-from torch_ext._ir.array import Array
-from torch_ext._storage.cells import Scope
+from torch_ext._ir.array import Array, constant, zeros
+from torch_ext._ir.strides import Geometry, dense_strides, share_elements, strides_after
+from torch_ext._storage.aliases import link, links_of
+from torch_ext._storage.cells import Cell, Scope, View
 from torch_ext._storage.history import Edge
-from torch_ext._tracing.recording import Recording
+from torch_ext._tracing.dynamic_tensor import DynamicTensor
+from torch_ext._tracing.number import Number
+from torch_ext._tracing.recording import Recording, current
 
 _CAUSE = "cond's branches must return the same"
 Scopes = Sequence[Scope]
+
+
+class _Side(NamedTuple):
+    """One branch's part of the node."""
+
+    values: list[Array]
+    edges: list[Edge | None]
+    # For each result that may be older memory: its position, that view, and the condition if it is not always.
+    aliases: list[tuple[int, View | int, Array | None, bool]]
+
+
+def _aliases_of(recording: Recording, scope: Scope, results: Sequence[Any]) -> list[Any]:
+    """Returns the `aliases` of a `_Side`. An int stands for all of an earlier result of the same node."""
+    found: list[tuple[int, View | int, Array | None, bool]] = []
+    seen: dict[Cell, tuple[int, View]] = {}
+
+    def follow(position: int, view: View, holds: Array | None, is_exact: bool) -> None:
+        if view.cell.scope is not scope:
+            found.append((position, view, holds, is_exact))
+            return
+        for older in links_of(view.cell):
+            both = older.holds if holds is None else holds & older.holds
+            follow(position, older.view, both, is_exact and older.is_exact and view.is_whole)
+
+    for position, leaf in enumerate(results):
+        if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Number):
+            continue
+        is_dynamic = isinstance(leaf, DynamicTensor)
+        view = leaf.frame if isinstance(leaf, DynamicTensor) else recording.view_of(leaf)
+        follow(position, view, None, not is_dynamic and view.recast is None)
+        if view.cell.scope is scope and view.cell in seen:
+            earlier, other = seen[view.cell]
+            if view.picks or other.picks or share_elements(view.geometry, other.geometry):
+                is_same_order = view.is_same(other) or _are_both_row_major(view, other)
+                found.append((position, earlier, None, not is_dynamic and is_same_order))
+        seen.setdefault(view.cell, (position, view))
+    return found
+
+
+def _are_both_row_major(first: View, second: View) -> bool:
+    """Returns whether the two are the same elements in the same order, so that one is a reshape of the other."""
+    places = [(view.geometry.offset, view.geometry.span) for view in (first, second)]
+    return places[0] == places[1] and all(
+        not view.picks and view.recast is None and view.geometry.strides == dense_strides(view.geometry.sizes)
+        for view in (first, second)
+    )
+
+
+def _scalars_of(side: _Side) -> list[Array]:
+    """Returns the values that describe its aliases, which must leave the region with the results."""
+    scalars = []
+    for _, target, holds, is_exact in side.aliases:
+        scalars.append(constant(True, torch.bool) if holds is None else holds)
+        scalars += [pick.position for pick in target.picks] if isinstance(target, View) and is_exact else []
+    return scalars
+
+
+def _link_results(merged: Sequence[torch.Tensor], side: _Side, scalars: Iterator[Array]) -> None:
+    for position, target, _, is_exact in side.aliases:
+        holds, cell = next(scalars), current().cell_of(merged[position])
+        if isinstance(target, int):
+            other = current().cell_of(merged[target])
+            is_exact &= other.geometry.sizes == cell.geometry.sizes or other.geometry == Geometry.dense(
+                other.geometry.sizes
+            )
+            geometry = (
+                other.geometry if other.geometry.sizes == cell.geometry.sizes else Geometry.dense(cell.geometry.sizes)
+            )
+            target = View(other, geometry, other.value.dtype)
+        elif is_exact:
+            target = target._replace(picks=tuple(pick._replace(position=next(scalars)) for pick in target.picks))
+        link(cell, target, holds, is_exact=is_exact)
+
+
+def _result_of(
+    recording: Recording, value: Array, kind: LeafType, edge: Edge | None, given: Sequence[Any]
+) -> torch.Tensor:
+    views = [recording.view_of(x) for x in given if type(x) is not Number and isinstance(x, torch.Tensor)]
+    strides = [strides_after(value.shape, [view.geometry]) for view in views]
+    result = leaves.own(recording, leaves.leaf_holding(recording, value, kind, edge, strides[0] if strides else None))
+    recording.cell_of(result).has_unknown_strides = any(
+        leaves.has_other_strides(view, recording.view_of(result).geometry) for view in views
+    )
+    return result
 
 
 def merge_branches(
@@ -30,24 +118,33 @@ def merge_branches(
     """
     written = list(dict.fromkeys(cell for scope in scopes for cell in scope.outer_writes()))
     rewritten = scopes[0].histories | scopes[1].histories
-    regions, exits = [], []
+    sides = []
     for scope, own in zip(scopes, results, strict=True):
         with recording.inside(scope):
             values = [leaves.array_of(recording, leaf, kind) for leaf, kind in zip(own, kinds, strict=True)]
             values += [cell.value for cell in written]
-            edges = list(map(recording.edge_of, own))
-        edges += [scope.histories[key].after if key in scope.histories else x.before for key, x in rewritten.items()]
-        regions.append(recording.region_of(scope, values))
-        exits.append(edges)
+            sides.append(_Side(values, list(map(recording.edge_of, own)), _aliases_of(recording, scope, own)))
+        sides[-1].edges.extend(
+            scope.histories[key].after if key in scope.histories else x.before for key, x in rewritten.items()
+        )
+    scalars = list(map(_scalars_of, sides))
+    absent = [[zeros((), x.dtype) for x in own] for own in scalars]
+    regions = [
+        recording.region_of(scopes[0], [*sides[0].values, *scalars[0], *absent[1]]),
+        recording.region_of(scopes[1], [*sides[1].values, *absent[0], *scalars[1]]),
+    ]
     made = iter(map(Array.of, recording.builder.cond(predicate.value, *regions)))
+    exits = [side.edges for side in sides]
     node = CondBackward(predicate, scopes, exits) if any(map(any, exits)) else None
     edges = [Edge(node, k) if any(either) else None for k, either in enumerate(zip(*exits, strict=True))]
     merged = [
-        leaves.own(recording, leaves.leaf_holding(recording, next(made), kind, edge))
-        for kind, edge in zip(kinds, edges, strict=False)
+        _result_of(recording, next(made), kind, edge, given)
+        for kind, edge, given in zip(kinds, edges, zip(*results, strict=True), strict=False)
     ]
     for cell in written:
-        recording.scope.write(cell, next(made))
+        recording.scope.write(cell, next(made), updates_aliases=False)
+    for side in sides:
+        _link_results(merged, side, made)
     for history, edge in zip(rewritten.values(), edges[len(kinds) :], strict=True):
         recording.set_history(history.base, edge)
     for scope in scopes:
@@ -90,6 +187,10 @@ def record_cond(
             flats.append(flat)
             kinds.append([leaves.type_of(recording, leaf, path) for leaf, path in zip(flat, paths, strict=True)])
     common = _common_kinds(paths, flats, kinds)
+    # A tensor that both give is the result itself.
+    common = [
+        None if a is b and isinstance(a, torch.Tensor) else kind for kind, a, b in zip(common, *flats, strict=True)
+    ]
     data = [[leaf for leaf, kind in zip(flat, common, strict=True) if kind] for flat in flats]
     merged = iter(merge_branches(recording, predicate, scopes, list(filter(None, common)), data))
     flat = [next(merged) if kind else leaf for leaf, kind in zip(flats[0], common, strict=True)]

@@ -1,15 +1,24 @@
 """A compiled loop carries values, and a Python loop carries references. Writes in place show the difference.
 
-This module refuses the loops in which it would show inside the body, and finds the writes that reach the
-tensors which the caller passed as `init`.
+This module refuses the loops in which it would show inside the body. For the others it carries a number for each
+tensor that says which memory it is, so that writes reach the tensors in `init` and results share as Python's would.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from torch_ext._base.errors import AliasError
+from torch_ext._control.appender import Appender
+from torch_ext._ir.array import Array, constant, literal, where, zeros
+from torch_ext._ir.strides import share_elements
+from torch_ext._storage.aliases import ancestors, link, links_of
 from torch_ext._storage.cells import Cell, Scope, View
+from torch_ext._tracing.recording import Recording
+
+_UNKNOWN = -1  # some view of another carry
 
 
 class CarriedTensor(NamedTuple):
@@ -26,20 +35,30 @@ def _refuse(written: str, other: str) -> Exception:
     )
 
 
-def _aliased_pairs(carries: Sequence[CarriedTensor]) -> set[frozenset[Cell]]:
+def _sharing(view: View | None) -> set[Cell]:
+    return set() if view is None else view.cell.aliases.sharing(view.cell) if view.cell.aliases else {view.cell}
+
+
+def _sources(view: View | None) -> set[Cell]:
+    return set() if view is None else set(ancestors(view.cell))
+
+
+def _aliased_pairs(carries: Sequence[CarriedTensor], body: Scope) -> set[frozenset[Cell]]:
     """Returns the pairs of cells, each a carry's or an outer one, that are the same memory in some step."""
     own = {carry.cell for carry in carries}
-    starts = {carry.cell: carry.initial.cell for carry in carries if carry.initial}
-    sources = {carry.cell: carry.returned.cell for carry in carries if carry.returned}
+    sources = {carry.cell: _sources(carry.returned) for carry in carries}
     pairs = set()
-    for origins in (starts, sources):
-        pairs |= {
-            frozenset((cell, origin)) for cell, origin in origins.items() if origin not in own and origin.scope.is_open
-        }
-        pairs |= {frozenset((a, b)) for a, b in itertools.combinations(origins, 2) if origins[a] is origins[b]}
+    for origins in ({carry.cell: _sharing(carry.initial) for carry in carries}, sources):
+        holders: dict[Cell, list[Cell]] = {}
+        for cell, found in origins.items():
+            for origin in found:
+                pairs |= {frozenset((cell, other)) for other in holders.setdefault(origin, [])}
+                holders[origin].append(cell)
+                if origin.scope is not body and origin.scope.is_open:
+                    pairs.add(frozenset((cell, origin)))
 
     def successors(cell: Cell) -> list[Cell]:
-        return [successor for successor, source in sources.items() if source is cell] + ([] if cell in own else [cell])
+        return [other for other, found in sources.items() if cell in found] + ([] if cell in own else [cell])
 
     pending = list(pairs)
     while pending:
@@ -56,7 +75,7 @@ def refuse_visible_aliases(carries: Sequence[CarriedTensor], body: Scope, cond: 
     if not body.first_writes:
         return
     names = {carry.cell: carry.path for carry in carries}
-    for pair in _aliased_pairs(carries):
+    for pair in _aliased_pairs(carries, body):
         for written, other in itertools.permutations(pair):
             if written not in body.first_writes:
                 continue
@@ -66,36 +85,151 @@ def refuse_visible_aliases(carries: Sequence[CarriedTensor], body: Scope, cond: 
                 if other in names
                 else other in body.last_reads or other in cond.last_reads
             )
-            if is_seen:
+            is_lost = other not in names and written in names and _is_handed_in(other, written, carries)
+            if is_seen or is_lost:
                 outer = "a tensor from outside the loop"
                 raise _refuse(names.get(written, outer), names.get(other, outer))
 
 
-def written_alias_chains(carries: Sequence[CarriedTensor], body: Scope) -> list[tuple[list[int], bool]]:
-    """Traces each initial tensor that some step writes through the carries.
+def _is_handed_in(outer: Cell, written: Cell, carries: Sequence[CarriedTensor]) -> bool:
+    """Returns whether the body puts an outer tensor in the carry, where a later step writes to it."""
+    first = [k for k, carry in enumerate(carries) if outer in _sources(carry.returned)]
+    return any(carries[k].cell is written for k in _reached_from(first, carries))
 
-    Each result has the carries that hold it in steps 0, 1, ..., and whether it then returns to the first.
+
+def _reached_from(first: Iterable[int], carries: Sequence[CarriedTensor]) -> list[int]:
+    """Returns the carries that, in some step, hold what these hold."""
+    reached = list(first)
+    for k in reached:
+        reached += [j for j, x in enumerate(carries) if j not in reached and carries[k].cell in _sources(x.returned)]
+    return reached
+
+
+class Identities:
+    """Which memory each carried tensor is. Make it at the end of the body, and call `finish` after the loop.
+
+    An outer view has a small number. A tensor that a step makes gets one from the count of steps. Where nothing reads
+    them, as is usual, these carries are dropped.
     """
-    if not any(carry.cell in body.first_writes for carry in carries):
-        return []
-    successors = [
-        [k for k, successor in enumerate(carries) if successor.returned and successor.returned.cell is carry.cell]
-        for carry in carries
-    ]
-    alias_chains = []
-    for first, carry in enumerate(carries):
-        family = [first]
-        for member in family:
-            family += [successor for successor in successors[member] if successor != first]
-        written = [k for k in family if carries[k].cell in body.first_writes]
-        if not written or carry.initial is None:
-            continue
-        is_cycle = first in successors[family[-1]]
-        if not is_cycle:
-            del family[family.index(written[-1]) + 1 :]
-        for member in family if is_cycle else family[:-1]:
-            returned = carries[successors[member][0]].returned if successors[member] else None
-            if len(successors[member]) != 1 or returned is None or not returned.is_whole:
-                raise _refuse(carries[written[0]].path, f"another view of {carry.path}")
-        alias_chains.append((family, is_cycle))
-    return alias_chains
+
+    def __init__(self, recording: Recording, carries: Sequence[CarriedTensor], appender: Appender) -> None:
+        self._recording, self._carries, self._body = recording, carries, recording.scope
+        self._outer: list[View] = []
+        self._fresh: list[View] = []
+        self._pairs = _aliased_pairs(carries, self._body)
+        self._first = len(appender.arguments)
+        self._starts = [None if carry.initial is None else self._number_of(carry.initial) for carry in carries]
+        self._steps = appender.declare(constant(0, torch.int64).type, lambda: literal(0, torch.int64))
+        self._given = {
+            carry.cell: appender.declare(self._steps.type, lambda k=k: self._initial_identity(k))  # type: ignore[misc]
+            for k, carry in enumerate(carries)
+        }
+        after = [self._identity(carry.returned, k) for k, carry in enumerate(carries)]
+        appender.next += [self._steps + 1, *after]
+        # For each initial tensor that some step writes: its position, who may hold it, and where a copy is kept.
+        self.written: list[tuple[int, list[int], int | None]] = []
+        for k, start in enumerate(self._starts):
+            holders = _reached_from([k], carries)
+            if start is not None and any(carries[j].cell in self._body.first_writes for j in holders):
+                self.written.append((k, holders, self._keep_when_dropped(k, holders, after, appender)))
+
+    def _initial_identity(self, position: int) -> Array:
+        start = self._starts[position]
+        return constant(-2 - position if start is None else start, torch.int64)
+
+    def _number_of(self, view: View) -> int:
+        known = next((k for k, other in enumerate(self._outer) if other.is_same(view)), None)
+        if known is None:
+            self._outer.append(view)
+        return len(self._outer) - 1 if known is None else known
+
+    def _identity(self, view: View | None, position: int) -> Array:
+        if view is None:
+            return constant(-2 - position, torch.int64)
+        if view.cell in self._given:
+            return self._given[view.cell] if view.is_whole else constant(_UNKNOWN, torch.int64)
+        if view.cell.scope is not self._body:
+            return constant(self._number_of(view), torch.int64)
+        if not any(view.is_same(other) for other in self._fresh):
+            self._fresh.append(view)
+        identity = ((self._steps + 1) << 20) + next(k for k, other in enumerate(self._fresh) if other.is_same(view))
+        for found in links_of(view.cell):
+            other = self._identity(found.view, position) if found.is_exact and view.is_whole else _UNKNOWN
+            identity = where(found.holds, other, identity)
+        return identity
+
+    def _keep_when_dropped(self, first: int, holders: list[int], after: list[Array], appender: Appender) -> int | None:
+        carries, start = self._carries, self._starts[first]
+        assert start is not None
+        written = {k for k in holders if carries[k].cell in self._body.first_writes}
+        is_always_held = True
+        for k in holders:
+            heirs = [j for j, x in enumerate(carries) if carries[k].cell in _sources(x.returned)]
+            is_always_held &= any(
+                x.returned and x.returned.cell is carries[k].cell and x.returned.is_whole for x in carries
+            )
+            for j in heirs:
+                if not _is_whole(carries[j].returned) and not written.isdisjoint(_reached_from([j], carries)):
+                    raise _refuse(carries[min(written)].path, f"another view of {carries[first].path}")
+        if is_always_held:
+            return None
+        is_held = constant(False, torch.bool)
+        for k in holders:
+            is_held |= after[k].eq(start)
+        like = carries[first].cell.value
+        kept = appender.declare(like.type, lambda: zeros(like.shape, like.dtype))
+        # Of two carries that are one tensor, the one that is written comes last.
+        for k in sorted(holders, key=written.__contains__):
+            if carries[k].cell.value.type == like.type:
+                kept = self._choose(self._given[carries[k].cell].eq(start) & ~is_held, carries[k].cell.value, kept)
+        appender.next.append(kept)
+        return len(appender.arguments) - 1 - self._first
+
+    def _choose(self, predicate: Array, on_true: Array, on_false: Array) -> Array:
+        # A cond rather than a select, so that the other steps copy nothing.
+        regions = [self._recording.record_region(lambda _, x=x: [x]) for x in (on_false, on_true)]  # type: ignore[misc]
+        return Array.of(self._recording.builder.cond((~predicate).value, *regions)[0])
+
+    def finish(self, appended: list[Array], results: Sequence[Cell], *, shares_with_inputs: bool) -> None:
+        """Takes its own carries off the end of `appended`, writes the initial tensors, and links the results."""
+        own = appended[self._first :]
+        del appended[self._first :]
+        steps, finals = own[0], own[1 : 1 + len(results)]
+        for first, holders, kept in self.written:
+            value = results[first].value if kept is None else own[kept]
+            for k in holders:
+                if results[k].value.type == value.type:
+                    value = where(finals[k].eq(self._initial_identity(first)), results[k].value, value)
+            initial = self._carries[first].initial
+            assert initial is not None
+            initial.write(self._recording.scope, value)
+        for a, b in itertools.combinations(range(len(results)), 2):
+            if frozenset((self._carries[a].cell, self._carries[b].cell)) in self._pairs:
+                self._link_pair(a, b, steps, finals, results)
+        for k, cell in enumerate(results) if shares_with_inputs else ():
+            for number, view in enumerate(self._outer):
+                if frozenset((self._carries[k].cell, view.cell)) in self._pairs:
+                    is_exact = all(pick.position.value.depth <= self._recording.builder.depth for pick in view.picks)
+                    link(cell, view, finals[k].eq(number), is_exact=is_exact)
+                    if not _is_whole(self._carries[k].returned):
+                        link(cell, view, finals[k].eq(_UNKNOWN), is_exact=False)
+
+    def _link_pair(self, a: int, b: int, steps: Array, finals: list[Array], results: Sequence[Cell]) -> None:
+        older, newer = results[a], results[b]
+        whole = View(older, older.geometry, older.value.dtype)
+        is_same = finals[a].eq(finals[b]) & finals[a].ne(_UNKNOWN)
+        if older.value.type == newer.value.type:
+            link(newer, whole, is_same)
+        first, second = self._carries[a].returned, self._carries[b].returned
+        if first is None or second is None or first.cell is not second.cell or first.is_same(second):
+            return
+        if first.picks or second.picks or share_elements(first.geometry, second.geometry):
+            if first.is_whole and first.geometry == older.geometry and not second.picks and second.recast is None:
+                link(newer, whole._replace(geometry=second.geometry), steps > 0)
+            else:
+                link(newer, whole, steps > 0, is_exact=False)
+
+
+def _is_whole(view: View | None) -> bool:
+    """Returns whether the view is all of each cell that it may be."""
+    return view is not None and view.is_whole and all(x.is_exact and _is_whole(x.view) for x in links_of(view.cell))

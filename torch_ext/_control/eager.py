@@ -14,11 +14,15 @@ Function = Callable[..., Any]
 
 
 def _as_result(tree: Any) -> Any:
+    copies: dict[int, torch.Tensor] = {}
+
     def convert(leaf: Any) -> Any:
         number = as_python_number(leaf)
         if number is not None:
             return torch.tensor(number, dtype=NUMBER_DTYPES[type(number)])
-        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+        if isinstance(leaf, torch.Tensor) and id(leaf) not in copies:
+            copies[id(leaf)] = leaf.clone()
+        return copies.get(id(leaf), leaf)
 
     return private.tree_map(convert, tree)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torch_ext import _C
@@ -12,8 +13,9 @@ from torch_ext._ir.array import Array, Shape, literal
 from torch_ext._ir.dtypes import COMPUTED, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
 from torch_ext._ir.fallback import call_aten
 from torch_ext._ir.layout import Layout
+from torch_ext._ir.strides import Geometry
 from torch_ext._ir.tiled import stored_as
-from torch_ext._storage.cells import CPU
+from torch_ext._storage.cells import CPU, View
 from torch_ext._storage.history import Edge, with_history
 from torch_ext._storage.layout_views import layout_in
 from torch_ext._storage.tensor import RecordedTensor
@@ -68,6 +70,17 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
     return bool(lowest <= number <= highest and number == int(number))
 
 
+def is_exact_in(number: Any, dtype: torch.dtype) -> bool:
+    """Returns whether a tensor of this dtype can stand for the number in arithmetic."""
+    if dtype.itemsize >= 8:
+        return True
+    if isinstance(number, Number):
+        return False
+    return dtype.itemsize == 4 and (
+        dtype is not torch.float32 or number != number or float(np.float32(number)) == number
+    )
+
+
 def joined(first: LeafType, first_leaf: Any, second: LeafType, second_leaf: Any) -> LeafType | None:
     """Returns the type that holds both, or None. A number takes the type of a tensor."""
     if first.is_number and second.is_number:
@@ -110,6 +123,13 @@ def leaf_holding(
     view = recording.new_view(value, strides, device=kind.device)
     view.cell.layout = kind.layout
     return with_history(RecordedTensor.over(view), edge)
+
+
+def has_other_strides(view: View, geometry: Geometry) -> bool:
+    """Returns whether `reshape` or `contiguous` may copy one and not the other."""
+    triples = zip(view.geometry.sizes, view.geometry.strides, geometry.strides, strict=False)
+    differs = view.cell.has_unknown_strides or any(size > 1 and a != b for size, a, b in triples)
+    return differs and len(geometry.sizes) > 1
 
 
 def as_recorded_number(leaf: Any) -> Any:

@@ -13,15 +13,18 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
-from torch_ext._autograd.loop import CarriedGradient, LoopBackward, Stacked
+from torch_ext._autograd.loop import CarriedGradient, LoopBackward
 from torch_ext._autograd.tape import ForwardLoop
 from torch_ext._base.errors import StateError, user_line
 from torch_ext._control import leaves
-from torch_ext._control.carry_aliases import CarriedTensor, refuse_visible_aliases, written_alias_chains
+from torch_ext._control.appender import Appender
+from torch_ext._control.branch import record_cond
+from torch_ext._control.carry_aliases import CarriedTensor, Identities, refuse_visible_aliases
 from torch_ext._control.hints import LoopHints
 from torch_ext._control.leaves import LeafType
 from torch_ext._control.python_state import StateWatch
-from torch_ext._ir.array import Array, constant, literal, where, zeros
+from torch_ext._ir.array import Array, constant
+from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.strides import strides_after
 from torch_ext._storage.cells import Scope, View
 from torch_ext._storage.history import AutogradNode, Edge, ErrorNode, InputNode, gradient_error
@@ -34,33 +37,18 @@ _SPARE_ATTEMPTS = 8
 Appended = list[tuple[Array, Edge | None]]
 
 
-class Appender:
-    """Lets a body add carries while it is recorded, for values whose types it learns only then."""
-
-    def __init__(self, recording: Recording) -> None:
-        self._builder = recording.builder
-        self._depth = recording.builder.depth
-        self.arguments: list[Array] = []
-        self.initial: list[Callable[[], Array]] = []  # called outside the loop
-        self.next: list[Array] = []
-        self.stacked: dict[int, Stacked] = {}  # those that are outputs with a gradient, by position
-
-    def add(
-        self, like: tuple[int, Sequence[int]], initial: Callable[[], Array], update: Callable[[Array], Array]
-    ) -> None:
-        self.arguments.append(Array.of(self._builder.argument(like, self._depth)))
-        self.initial.append(initial)
-        self.next.append(update(self.arguments[-1]))
-
-
 class LoopSpec(NamedTuple):
     name: str
     watched: list[tuple[str, Any]]  # the user's functions
     counters: list[Array]  # carries of the loop's own, which the user does not see
     cond: Callable[[list[Array], Any], Array]  # counters, carry
-    body: Callable[[list[Array], Any, Appender], tuple[list[Array], Any]]
+    step: Callable[[list[Array], Any], Any]  # the user's code, given the counters and the carry
+    # From the counters and the step's result, to the next counters and carry.
+    advance: Callable[[list[Array], Any, Appender], tuple[list[Array], Any]]
     steps: int | None = None  # if the program's structure fixes it
     index_name: str = "i"
+    runs: bool = False  # whether it is known to take a step
+    shares_with_inputs: bool = False  # whether a result is the tensor from outside that it is in Python, or a copy
     on_cond_write: Callable[[], NoReturn] | None = None  # a cond region can only read
 
     @property
@@ -74,6 +62,7 @@ class _Slot:
     initial: Any
     kind: LeafType | None  # None: not carried. The body gets `initial` itself, and must return it.
     needs_grad: bool
+    has_unknown_strides: bool = False
     is_parameter: bool = False  # backward() in the body reaches it, so it must be one tensor at every step
 
 
@@ -86,7 +75,7 @@ class _Step:
     given: list[Any]
     returned: Sequence[Any]
     appender: Appender
-    alias_chains: list[tuple[list[int], bool]]
+    identities: Identities | None
     exits: list[Edge | None]  # of `returned`
     entries: dict[object, InputNode]  # by slot, and by the id of an outer tensor whose history changes
     is_final: bool
@@ -109,6 +98,7 @@ class _LoopRecorder:
         self.hinted = set(self.written)  # until a recording of the body shows whether they are written
         self.rewritten: dict[int, torch.Tensor] = {}  # the outer tensors whose history the body changes, by id
         self.entries: dict[object, InputNode] = {}
+        self.is_first: Array | None = None  # a carry, if the first step differs
         self.watch = StateWatch(f"{spec.name}'s body", spec.watched)
 
     def record(self) -> tuple[Appended, Any]:
@@ -163,6 +153,7 @@ class _LoopRecorder:
         types = [counter.type for counter in self.spec.counters]
         types += [slot.kind.code for slot in self.slots if slot.kind is not None]
         types += [cell.value.type for cell in self.written]
+        types += [(code_of(torch.bool), ())] * bool(self._rounded_slots())
         self.arguments = [Array.of(builder.argument(kind, builder.depth)) for kind in types]
 
     def _enter(self, scope: Scope) -> tuple[list[Array], list[Any]]:
@@ -180,13 +171,52 @@ class _LoopRecorder:
         scope.variables = [(name, argument.value) for name, argument in zip(names, self.arguments, strict=False)]
         for cell in self.written:
             scope.bind(cell, next(arguments))
+        self.is_first = next(arguments, None)
         return counters, given
 
     def _leaf(self, slot: _Slot, value: Array, vertex: AutogradNode | None, position: int) -> torch.Tensor:
         assert slot.kind is not None
         like = [self.recording.view_of(slot.initial).geometry] if _is_tensor(slot.initial) else []
         edge = Edge(vertex, position) if vertex else None
-        return leaves.leaf_holding(self.recording, value, slot.kind, edge, strides_after(value.shape, like))
+        leaf = leaves.leaf_holding(self.recording, value, slot.kind, edge, strides_after(value.shape, like))
+        self.recording.cell_of(leaf).has_unknown_strides = slot.has_unknown_strides
+        return leaf
+
+    def _note_strides(self, given: list[Any], returned: Sequence[Any]) -> bool:
+        """Marks the carries whose strides change from step to step. Returns whether there is a new one."""
+        is_new = False
+        for slot, before, after in zip(self.slots, given, returned, strict=True):
+            if slot.kind is not None and _is_tensor(before) and not slot.has_unknown_strides:
+                geometry = self.recording.view_of(before).geometry
+                views = [self.recording.view_of(x) for x in (slot.initial, after) if _is_tensor(x)]
+                slot.has_unknown_strides = any(leaves.has_other_strides(view, geometry) for view in views)
+                is_new |= slot.has_unknown_strides
+        return is_new
+
+    def _rounded_slots(self) -> list[_Slot]:
+        """Returns the carries that start as a number which their dtype might not compute with as Python does."""
+        return [
+            slot
+            for slot in self.slots
+            if slot.kind
+            and not slot.kind.is_number
+            and not _is_tensor(slot.initial)
+            and not leaves.is_exact_in(slot.initial, slot.kind.dtype)
+        ]
+
+    def _call(self, function: Callable[[Any], Any], given: list[Any]) -> Any:
+        """Calls the user's code on the carry. The first step gets each rounded number as the number that it is."""
+
+        def later() -> Any:
+            return function(private.tree_unflatten(given, self.structure))
+
+        def first() -> Any:
+            rounded = self._rounded_slots()
+            pairs = zip(self.slots, given, strict=True)
+            flat = [leaves.as_recorded_number(slot.initial) if slot in rounded else leaf for slot, leaf in pairs]
+            return function(private.tree_unflatten(flat, self.structure))
+
+        return later() if self.is_first is None else record_cond(self.recording, self.is_first, first, later, ())
 
     def _record_cond(self) -> tuple[_C.Region, Scope]:
         scopes = []
@@ -194,7 +224,8 @@ class _LoopRecorder:
         def fill(scope: Scope) -> list[Array]:
             scopes.append(scope)
             counters, given = self._enter(scope)
-            predicate = self.spec.cond(counters, private.tree_unflatten(given, self.structure))
+            verdict = self._call(lambda carry: Number.holding(self.spec.cond(counters, carry)), given)
+            predicate = self.recording.read(verdict)
             cells = {self.recording.view_of(leaf).cell for leaf in given if _is_tensor(leaf)}
             if scope.outer_writes() or not cells.isdisjoint(scope.first_writes):
                 assert self.spec.on_cond_write is not None
@@ -212,21 +243,27 @@ class _LoopRecorder:
             for key, base in self.rewritten.items():
                 self.entries[key] = self._input_node(None)
                 self.recording.set_history(base, Edge(self.entries[key], 0))
-            counters, carry = self.spec.body(counters, private.tree_unflatten(given, self.structure), appender)
+            result = self._call(lambda carry: self.spec.step(counters, carry), given)
+            counters, carry = self.spec.advance(counters, result, appender)
             self.recording.builder.set_line(self.line)
             returned = self._flatten(carry)
             kinds = self._kinds_after(given, returned)
             is_final = set(scope.outer_writes()) <= set(self.written) and kinds == [slot.kind for slot in self.slots]
             exits = list(map(self.recording.edge_of, returned))
             is_final = is_final and not self._gains_grad(exits) and not self._unchanged(scope, given, returned)
+            # Strides matter only to a body that writes, so another need not be recorded again for them.
+            is_final = not (self._note_strides(given, returned) and scope.first_writes) and is_final
             results = [
                 leaves.array_of(self.recording, leaf, kind)
                 for leaf, kind in zip(returned, kinds, strict=True)
                 if kind is not None
             ]
-            alias_chains = self._follow_initial_tensors(scope, given, returned, appender) if is_final else []
-            parts.extend((scope, given, returned, appender, alias_chains, exits, self.entries, is_final))
-            return [*counters, *results, *(cell.value for cell in self.written), *appender.next]
+            not_first = [] if self.is_first is None else [constant(False, torch.bool)]
+            identities = (
+                Identities(self.recording, self._carried_tensors(given, returned), appender) if is_final else None
+            )
+            parts.extend((scope, given, returned, appender, identities, exits, self.entries, is_final))
+            return [*counters, *results, *(cell.value for cell in self.written), *not_first, *appender.next]
 
         with self.hints.in_body():
             return _Step(self.recording.record_region(fill), *parts)
@@ -321,29 +358,6 @@ class _LoopRecorder:
             for k in self._tensor_positions()
         ]
 
-    def _follow_initial_tensors(
-        self, scope: Scope, given: list[Any], returned: Sequence[Any], appender: Appender
-    ) -> list[tuple[list[int], bool]]:
-        """Adds a count of the steps, and a carry for each written initial tensor that the body drops."""
-        carries = self._carried_tensors(given, returned)
-        alias_chains = written_alias_chains(carries, scope)
-        if not alias_chains:
-            return []
-        appender.add(constant(0, torch.int64).type, lambda: literal(0, torch.int64), lambda steps: steps + 1)
-        steps = appender.arguments[-1]
-        for family, is_cycle in alias_chains:
-            if not is_cycle:
-                self._keep_after_step(carries[family[-1]].cell.value, steps.eq(len(family) - 1), appender)
-        return alias_chains
-
-    def _keep_after_step(self, value: Array, is_the_step: Array, appender: Appender) -> None:
-        # A cond rather than a select, so that the other steps copy nothing.
-        def update(kept: Array) -> Array:
-            branches = self.recording.record_region(lambda _: [kept]), self.recording.record_region(lambda _: [value])
-            return Array.of(self.recording.builder.cond((~is_the_step).value, *branches)[0])
-
-        appender.add(value.type, lambda: zeros(value.shape, value.dtype), update)
-
     def _finish(self, step: _Step, cond: _C.Region, cond_scope: Scope) -> tuple[Appended, Any]:
         recording, scope, appender = self.recording, self.recording.scope, step.appender
         recording.builder.set_line(self.line)
@@ -351,21 +365,21 @@ class _LoopRecorder:
             *self.spec.counters,
             *(leaves.array_of(recording, slot.initial, slot.kind) for slot in self.slots if slot.kind is not None),
             *(scope.read(cell) for cell in self.written),
+            *([] if self.is_first is None else [constant(True, torch.bool)]),
             *(make() for make in appender.initial),
         ]
         arguments = self.arguments + appender.arguments
         made = recording.builder.loop(self._values(initial), self._values(arguments), cond, step.region)
         node, positions = self._autograd_node(
-            step, ForwardLoop(initial, arguments, cond, step.region, made, self.spec.steps)
+            step, ForwardLoop(initial, arguments, cond, step.region, made, self.spec.steps, self.spec.runs)
         )
         results = iter(map(Array.of, made[len(self.spec.counters) :]))
         finals = [None if slot.kind is None else next(results) for slot in self.slots]
         for cell in self.written:
-            scope.write(cell, next(results))
+            scope.write(cell, next(results), updates_aliases=False)
         for key, base in self.rewritten.items():
             recording.set_history(base, Edge(node, positions[key]))
-        appended = list(results)
-        self._write_initial_tensors(step, finals, appended, node)
+        appended = list(results)[self.is_first is not None :]
         scope.inherit_reads(step.scope)
         scope.inherit_reads(cond_scope)
 
@@ -377,6 +391,7 @@ class _LoopRecorder:
                 carry.append(leaves.own(recording, leaf))
             else:
                 carry.append(recording.call(torch.clone, slot.initial) if _is_tensor(slot.initial) else slot.initial)
+        self._resolve_aliases(step, carry, appended, node)
         first = len(positions)
         edges = {k: Edge(node, position) for position, k in enumerate(appender.stacked, first)}
         return [(value, edges.get(k)) for k, value in enumerate(appended)], private.tree_unflatten(
@@ -401,27 +416,15 @@ class _LoopRecorder:
         node = LoopBackward(loop, step.scope, list(flows.values()), stacked) if flows or stacked else None
         return node, {key: position for position, key in enumerate(flows)}
 
-    def _write_initial_tensors(
-        self, step: _Step, finals: list[Any], appended: list[Array], node: AutogradNode | None
-    ) -> None:
-        """Takes what `_follow_initial_tensors` added off the end of `appended`."""
-        if not step.alias_chains:
-            return
+    def _resolve_aliases(self, step: _Step, carry: list[Any], appended: list[Array], node: AutogradNode | None) -> None:
+        assert step.identities is not None
         positions = self._tensor_positions()
-        first_added = len(appended) - 1 - sum(not is_cycle for _, is_cycle in step.alias_chains)
-        steps, *kept = appended[first_added:]
-        del appended[first_added:]
-        for family, is_cycle in step.alias_chains:
-            holders = [finals[positions[k]] for k in family]
-            turn = steps.rem(len(family)) if is_cycle else steps
-            value = holders[0] if is_cycle else kept.pop(0)
-            for number, holder in enumerate(holders):
-                value = where(turn.eq(number), holder, value)
-            tensor = self.slots[positions[family[0]]].initial
-            self.recording.view_of(tensor).write(self.recording.scope, value)
-            if node and any(self.recording.edge_of(step.given[positions[k]]) for k in family):
+        results = [self.recording.cell_of(carry[k]) for k in positions]
+        step.identities.finish(appended, results, shares_with_inputs=self.spec.shares_with_inputs)
+        for first, holders, _ in step.identities.written if node else ():
+            if node and any(self.recording.edge_of(step.given[positions[k]]) for k in holders):
                 what = "A gradient through a tensor of init that the body overwrites and then replaces"
-                self.recording.set_history(tensor, Edge(ErrorNode(what, node.edges()), 0))
+                self.recording.set_history(self.slots[positions[first]].initial, Edge(ErrorNode(what, node.edges()), 0))
 
 
 def _earlier_steps_error(what: str) -> Exception:

@@ -11,9 +11,11 @@ from torch_ext import _torch_private as private
 from torch_ext._autograd.loop import Stacked
 from torch_ext._base.errors import AliasError, ArgumentError
 from torch_ext._control import leaves
-from torch_ext._control.loop import Appender, LoopSpec, record_loop
+from torch_ext._control.appender import Appender
+from torch_ext._control.loop import LoopSpec, record_loop
 from torch_ext._dispatch.indexing import is_scalar_index, pick
 from torch_ext._ir.array import Array, constant, emit, literal, zeros
+from torch_ext._storage.aliases import ancestors
 from torch_ext._storage.cells import Cell
 from torch_ext._tracing.number import Number, as_python_number
 from torch_ext._tracing.number_rules import COUNT, Span
@@ -43,14 +45,17 @@ def _is_below_bound(counters: list[Array], _carry: Any) -> Array:
     return counters[0] < counters[1]
 
 
+def _count_up(counters: list[Array], carry: Any, _: Appender) -> tuple[list[Array], Any]:
+    return [counters[0] + 1, counters[1]], carry
+
+
 def record_fori_loop(recording: Recording, lower: Any, upper: Any, body: Function, init: Any) -> Any:
-    def step(counters: list[Array], carry: Any, _: Appender) -> tuple[list[Array], Any]:
-        index, bound = counters
-        carry = recording.call(body, Number.holding(index, _index_span(lower, upper)), carry)
-        return [index + 1, bound], carry
+    def step(counters: list[Array], carry: Any) -> Any:
+        return recording.call(body, Number.holding(counters[0], _index_span(lower, upper)), carry)
 
     counters = [_bound(recording, lower, "lower"), _bound(recording, upper, "upper")]
-    spec = LoopSpec("fori_loop", [("body", body)], counters, _is_below_bound, step)
+    runs = not any(isinstance(bound, torch.Tensor) for bound in (lower, upper)) and lower < upper
+    spec = LoopSpec("fori_loop", [("body", body)], counters, _is_below_bound, step, _count_up, runs=runs)
     if inspect.isfunction(body) and body.__code__.co_argcount:
         spec = spec._replace(index_name=body.__code__.co_varnames[0])
     return record_loop(recording, spec, init)[1]
@@ -68,12 +73,19 @@ def record_while_loop(recording: Recording, cond: Function, body: Function, init
         raise Retrace(holds)
 
     # A cond that writes or draws random numbers runs at the end of the body, and its result is carried.
-    def step(_: list[Array], carry: Any, __: Appender) -> tuple[list[Array], Any]:
-        carry = recording.call(body, carry)
+    def advance(_: list[Array], carry: Any, __: Appender) -> tuple[list[Array], Any]:
         return [holds([], carry)] if cond_writes else [], carry
 
     def attempt() -> Any:
-        spec = LoopSpec("while_loop", [("cond", cond), ("body", body)], [], holds, step, on_cond_write=note_cond_write)
+        spec = LoopSpec(
+            "while_loop",
+            [("cond", cond), ("body", body)],
+            [],
+            holds,
+            lambda _, carry: recording.call(body, carry),
+            advance,
+            on_cond_write=note_cond_write,
+        )
         if cond_writes:
             first = holds([], private.tree_map(leaves.as_recorded_number, init))
             spec = spec._replace(counters=[first], cond=lambda counters, _: counters[0])
@@ -118,7 +130,9 @@ def _written_later(recording: Recording, given: list[Any], structure: private.Tr
     ]
     later = set(scope.outer_writes())
     for _ in pairs if scope.first_writes else ():
-        later |= {after for before, after in pairs if before in scope.first_writes or before in later}
+        later |= {
+            x for before, after in pairs if before in scope.first_writes or before in later for x in ancestors(after)
+        }
     return later
 
 
@@ -131,7 +145,7 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         kind = leaves.type_of(recording, y, path)
         if kind is None:
             return
-        if isinstance(y, torch.Tensor) and recording.view_of(y).cell in overwritten:
+        if isinstance(y, torch.Tensor) and not overwritten.isdisjoint(ancestors(recording.view_of(y).cell)):
             raise AliasError.at(f"scan's {path} is a tensor that later steps write in place", "Return a clone of it.")
         shape = (length, *kind.shape)
         value = leaves.array_of(recording, y, kind).reshape((1, *kind.shape))
@@ -144,13 +158,20 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
             lambda rows: emit("update_slice", [rows, value, *starts], steps=[1] * len(shape)) if length else rows,
         )
 
-    def body(counters: list[Array], carry: Any, appender: Appender) -> tuple[list[Array], Any]:
-        count, bound = counters
-        row = length - 1 - count if reverse else count
-        given_leaves, structure = private.tree_flatten(carry)
+    given: list[Any] = []
+
+    def row_at(count: Array) -> Array:
+        return length - 1 - count if reverse else count
+
+    def call_step(counters: list[Array], carry: Any) -> Any:
+        given[:] = private.tree_flatten(carry)
         with recording.running(user_code=True):
-            rows = private.tree_map(lambda x: None if x is None else pick(x, 0, row), xs)
-        carry, y = scan_pair(recording.call(step, carry, rows))
+            rows = private.tree_map(lambda x: None if x is None else pick(x, 0, row_at(counters[0])), xs)
+        return scan_pair(recording.call(step, carry, rows))
+
+    def advance(counters: list[Array], result: Any, appender: Appender) -> tuple[list[Array], Any]:
+        (count, bound), (carry, y), (given_leaves, structure) = counters, result, given
+        row = row_at(count)
         overwritten = _written_later(recording, given_leaves, structure, carry) - scanned
         outputs[:] = [y]
         for leaf, path in zip(private.tree_leaves(y), private.leaf_paths(y), strict=True):
@@ -158,7 +179,17 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         return [count + 1, bound], carry
 
     counters = [literal(count, torch.int64, _C.Origin.DEVICE_DATA) for count in (0, length)]
-    spec = LoopSpec("scan", [("step", step)], counters, _is_below_bound, body, steps=length, index_name="x")
+    spec = LoopSpec(
+        "scan",
+        [("step", step)],
+        counters,
+        _is_below_bound,
+        call_step,
+        advance,
+        steps=length,
+        runs=length > 0,
+        index_name="x",
+    )
     stacked, carry = record_loop(recording, spec, init)
 
     def stack(leaf: Any) -> Any:

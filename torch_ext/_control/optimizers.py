@@ -13,8 +13,8 @@ import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from torch_ext import _C
-from torch_ext._autograd.grad_attribute import Zeros, root_leaf
-from torch_ext._base.errors import StateError
+from torch_ext._autograd.grad_attribute import Zeros, grad_state, root_leaf
+from torch_ext._base.errors import StateError, UnsupportedError
 from torch_ext._control.branch import record_cond
 from torch_ext._ir.array import Array, constant, literal
 from torch_ext._ir.strides import Geometry
@@ -23,6 +23,7 @@ from torch_ext._storage.cells import CPU, Cell, Scope, View
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._torch_private import autograd, tree_leaves
 from torch_ext._tracing.recording import Recording, active
+from torch_ext._tracing.retrace import Retrace
 
 rules = Rules()
 
@@ -57,6 +58,15 @@ def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _call_step(recording: Recording, optimizer: Optimizer) -> None:
+    """Calls `step` without the hooks around it."""
+    recording.autograd.is_stepping = True
+    try:
+        type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+    finally:
+        recording.autograd.is_stepping = False
+
+
 class _NewState:
     """What the first step of one optimizer adds to its state."""
 
@@ -75,11 +85,7 @@ class _NewState:
         for (parameter, name), value in added.items():
             state[parameter][name] = value
         before = {(id(p), name): value for p, entries in state.items() for name, value in entries.items()}
-        self._recording.autograd.is_stepping = True
-        try:
-            type(self._optimizer).step.__wrapped__(_copy_of(_one_at_a_time(self._optimizer), state=state))  # type: ignore[attr-defined]
-        finally:
-            self._recording.autograd.is_stepping = False
+        _call_step(self._recording, _copy_of(_one_at_a_time(self._optimizer), state=state))
         entries = {(p, name): value for p, named in state.items() for name, value in named.items()}
         return {key: value for key, value in entries.items() if before.get((id(key[0]), key[1]), before) is not value}
 
@@ -147,26 +153,65 @@ class _NewState:
                 self._optimizer.state[parameter][name] = value
 
 
+def _step_alone(recording: Recording, optimizer: Optimizer, key: object) -> None:
+    """Records the step of an optimizer, or of a copy with one parameter. `key` names its state."""
+    states = recording.autograd.optimizer_states
+    if key not in states and not all(optimizer.state.get(parameter) for parameter in _parameters_of(optimizer)):
+        states[key] = _NewState(recording, optimizer)
+        states[key].discover()
+        if not states[key].views:
+            del states[key]
+    if key in states:
+        states[key].step()
+    else:
+        _call_step(recording, _one_at_a_time(optimizer))
+
+
+def _step_each_parameter(recording: Recording, optimizer: Optimizer) -> None:
+    """Steps each parameter only in the runs in which it has a gradient."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            single = _copy_of(optimizer, param_groups=[group | {"params": [parameter]}])
+            step = functools.partial(_step_alone, recording, single, (id(optimizer), id(parameter)))
+            with recording.running(user_code=False):
+                gradient = grad_state(recording, parameter)
+                flag = gradient.uncertain_flag()
+                gradient.is_assumed_present = True
+                try:
+                    recording.call(step) if flag is None else record_cond(recording, flag, step, lambda: None, ())
+                finally:
+                    gradient.is_assumed_present = False
+
+
+def _has_uncertain_gradient(recording: Recording, optimizer: Optimizer) -> bool:
+    known = (recording.autograd.grad_states.get(id(parameter)) for parameter in _parameters_of(optimizer))
+    return any(state.uncertain_flag() is not None for state in known if state)
+
+
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Takes the step itself where it makes state, and leaves torch an optimizer with nothing to do."""
     recording = active.recording
     if recording is None or not recording.is_user_code or recording.autograd.is_stepping:
         return None
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UnsupportedError.at("LBFGS cannot take a step in compiled code", "Compile its closure instead.")
     settings = _settings_of(optimizer)
     recording.assumptions.append(lambda _: _settings_of(optimizer) == settings)
-    if all(optimizer.state.get(parameter) for parameter in _parameters_of(optimizer)):
+    # torch's own treat each parameter alone. Another optimizer may not.
+    is_separable = type(optimizer).__module__.startswith("torch.optim.")
+    if not is_separable and all(optimizer.state.get(parameter) for parameter in _parameters_of(optimizer)):
         return (_one_at_a_time(optimizer), *args[1:]), kwargs
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     with torch.enable_grad():
         loss = closure() if closure else None
-    if id(optimizer) not in recording.autograd.optimizer_states:
-        state = recording.autograd.optimizer_states[id(optimizer)] = _NewState(recording, optimizer)
-        state.discover()
-    state = recording.autograd.optimizer_states[id(optimizer)]
-    if not state.views:
-        del recording.autograd.optimizer_states[id(optimizer)]
-        return (_one_at_a_time(optimizer),), {"closure": lambda: loss}
-    state.step()
+    specialisation = recording.specialisation
+    if is_separable and not specialisation.steps_each_parameter and _has_uncertain_gradient(recording, optimizer):
+        specialisation.steps_each_parameter = True
+        raise Retrace(specialisation)
+    if is_separable and specialisation.steps_each_parameter:
+        _step_each_parameter(recording, optimizer)
+    else:
+        _step_alone(recording, optimizer, id(optimizer))
     return (_copy_of(optimizer, param_groups=[]),), {"closure": lambda: loss}
 
 

@@ -59,7 +59,6 @@ class StateWatch:
         return result
 
     def _watch(self, record_once: Callable[[], _T]) -> tuple[_T, list[_Change]]:
-        seed = torch.initial_seed()
         try:
             result = record_once()
         except BaseException:
@@ -71,8 +70,6 @@ class StateWatch:
                 ]
             )
             raise
-        if torch.initial_seed() != seed:
-            raise StateError.at(f"{self._what} seeds the random generator", "Call torch.manual_seed before it.")
         changes = self._changes()
         if forbidden := [change for change in changes if self._is_forbidden(change)]:
             self._undo(changes)

@@ -31,7 +31,11 @@ def _scan(combine: Function, init: Sequence[Any], xs: Sequence[Any], additional_
     return (*carry, *ys)
 
 
-FORMS: dict[str, Function] = {"while_loop": _while_loop, "cond": _cond, "scan": _scan}
+def _map(function: Function, xs: Sequence[Any], extra: Sequence[Any]) -> Any:
+    return api.scan(lambda _, rows: (None, function(*rows, *extra)), None, list(xs))[1]
+
+
+FORMS: dict[str, Function] = {"while_loop": _while_loop, "cond": _cond, "scan": _scan, "map_impl": _map}
 
 
 @rules.handles(*map(private.higher_order_op, FORMS))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import warnings
 from typing import Any
 
 import torch
@@ -79,6 +80,10 @@ def _register() -> list[torch.library.Library]:
     """Returns the libraries, since the kernels last as long as they do."""
     if (taken := private.custom_device_name()) is not None:
         raise UnsupportedError.at(f"torch has room for one extension device, and {taken!r} has taken it")
+    if torch.cuda.is_available():
+        # pytorch/pytorch#161129
+        message = "Registering the ext device may break backward passes on CUDA tensors in this process."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     _C.connect_tensors(torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__)
     private_device.register_device(storages.NAME, _DeviceModule(), _C.answer_despite_error)
     private_device.intercept_new_storage(storages.NAME, _new_storage)

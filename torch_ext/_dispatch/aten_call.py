@@ -9,11 +9,13 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import UnsupportedError
-from torch_ext._ir.array import Array
+from torch_ext._ir.array import Array, WeakScalar
 from torch_ext._ir.dtypes import MASK_DTYPES, NUMBER_DTYPES
 from torch_ext._ir.fallback import ResultTypes, record_call
 from torch_ext._ir.strides import Geometry
+from torch_ext._ops.random import fresh_key
 from torch_ext._ops.table import op_info
+from torch_ext._torch_private.patches import is_default_generator
 from torch_ext._tracing.concrete import evaluate
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import Recording
@@ -105,7 +107,8 @@ def record_aten_call(
         arguments = private.tree_unflatten(filled, structure)
         if "device" in schema.parameters:
             arguments["device"] = next((x.device for x in real if isinstance(x, torch.Tensor)), "cpu")
-        results, result_structure = private.tree_flatten(_call(op, arguments))
+        with _seeded_by(real[-1]) if is_keyed else contextlib.nullcontext():
+            results, result_structure = private.tree_flatten(_call(op, arguments))
         result_types.structure = result_structure, [isinstance(x, torch.Tensor) for x in results]
         fresh = [] if any(schema.returned) else [x for x in results if isinstance(x, torch.Tensor)]
         return written_in(arguments) + fresh
@@ -117,16 +120,20 @@ def record_aten_call(
         return recording.read(tensor), geometry
 
     values = [operand(tensor) for tensor in operands]
+    draws = torch.Tag.nondeterministic_seeded in op.tags
+    # A draw from the default generator is seeded by the recorded random state, and so can be repeated.
+    is_keyed = draws and is_default_generator(named.get("generator"))
+    if is_keyed:
+        values.append((WeakScalar(fresh_key().value, torch.int64, ()), Geometry((), ())))
+    elif draws:
+        recording.autograd.host_draw = str(op)
     # Another library's op may be defined again, or have results that depend on its own state.
     is_pure = op.namespace == "aten"
     kinds = tuple((type(x), x.dtype, geometry.sizes, geometry.strides) for x, geometry in values)
     constants = tuple((type(x), x) for x in template)
     signature: Any = op, repr(structure), constants, tuple(wiring), kinds, torch.get_default_dtype()
     result_types = _result_types_for(signature) if is_pure else ResultTypes()
-    draws = torch.Tag.nondeterministic_seeded in op.tags
-    with (
-        _keeping_random_state(named.get("generator") or torch.default_generator) if draws else contextlib.nullcontext()
-    ):
+    with _keeping_random_state(named["generator"]) if draws and not is_keyed else contextlib.nullcontext():
         results = record_call(str(op), function, values, is_pure=is_pure, result_types=result_types)
 
     targets = written_in(named)
@@ -156,6 +163,13 @@ def _keeping_random_state(generator: torch.Generator) -> Iterator[None]:
     finally:
         with private.plain_torch():
             generator.set_state(state)
+
+
+@contextlib.contextmanager
+def _seeded_by(key: int) -> Iterator[None]:
+    with _keeping_random_state(torch.default_generator):
+        torch.default_generator.manual_seed(key)
+        yield
 
 
 def _call(op: private.OpOverload, arguments: dict[str, Any]) -> Any:

@@ -11,8 +11,9 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
-from torch_ext._base.errors import OperandError
+from torch_ext._base.errors import OperandError, UnsupportedError
 from torch_ext._dispatch.aten_call import record_aten_call, with_known_masks
+from torch_ext._dispatch.function_mode import needs_gradient
 from torch_ext._dispatch.placement import is_dense_in, result_device, result_strides
 from torch_ext._ir.array import Array, NotLoweredError, zeros
 from torch_ext._ir.dtypes import COMPUTED, MASK_DTYPES, python_type
@@ -23,7 +24,8 @@ from torch_ext._ops.lowering import Lowering
 from torch_ext._ops.table import Kind, op_info
 from torch_ext._storage.self_overlap import refuse_crossing
 from torch_ext._storage.tensor import RecordedTensor
-from torch_ext._tracing.concrete import evaluate
+from torch_ext._torch_private.patches import is_default_generator
+from torch_ext._tracing.concrete import evaluate, is_knowable
 from torch_ext._tracing.device import find_device
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import Recording
@@ -46,6 +48,8 @@ decomposing = _Decomposing()
 
 
 class AtenMode(private.DispatchMode):
+    _has_unknown_strides = False  # of an operand of the op that is being lowered
+
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording
@@ -71,6 +75,10 @@ class AtenMode(private.DispatchMode):
             return handler(self, op, args, kwargs)
         except _C.RuleError as error:
             raise OperandError.at(f"{op} refuses its operands: {error}") from None
+        except NotLoweredError:
+            if decomposing.ops:
+                raise
+            raise UnsupportedError.at(f"This use of {op} is not supported in compiled code") from None
 
     def recording_inner_ops(self) -> contextlib.AbstractContextManager[Any]:
         """Returns the context in which to call a decomposition."""
@@ -83,6 +91,7 @@ class AtenMode(private.DispatchMode):
                 return value.array()
             view = self.recording.view_of(value)
             geometries.append(view.geometry)
+            self._has_unknown_strides |= view.cell.has_unknown_strides
             return view.read(self.recording.scope)
         if type(value) in (list, tuple):
             return [self._operand(item, geometries) for item in value]
@@ -122,18 +131,20 @@ class AtenMode(private.DispatchMode):
         return self._lower(lowering, op, args, kwargs, result_device(op, args, kwargs))
 
     def _call_aten(self, op: Op, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            self.recording.autograd.host_draw = str(op)
         return record_aten_call(self.recording, op, args, kwargs, device)
 
     def _lower(self, lowering: Lowering, op: Op, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
         schema = private.schema_of(op)
         geometries: list[Geometry] = []
+        self._has_unknown_strides = False
         operands = [self._operand(value, geometries) for value in args]
         keywords = {name: self._operand(value, geometries) for name, value in kwargs.items() if name not in schema.outs}
+        if is_default_generator(keywords.get("generator")):
+            keywords.pop("generator", None)
         memory_format = keywords.pop("memory_format", None)
         if lowering.asks_if_contiguous:
             keywords["is_contiguous"] = is_dense_in(geometries[0], None)
+        follows_unknown = self._has_unknown_strides and (lowering.is_elementwise or lowering.keeps_strides)
         result = lowering(operands, keywords)
         results = result if isinstance(result, tuple) else (result,)
 
@@ -153,6 +164,9 @@ class AtenMode(private.DispatchMode):
             else self.recording.new_tensor(x, result_strides(x, lowering, geometries, memory_format), device=device)
             for x in results
         ]
+        for tensor in tensors if follows_unknown and memory_format in (None, torch.preserve_format) else ():
+            if isinstance(tensor, RecordedTensor):
+                tensor.cell.has_unknown_strides = True
         return (tuple(tensors) or None) if isinstance(result, tuple) else tensors[0]
 
     def _fit(self, value: Array, target: torch.Tensor, op: Op, lowering: Lowering) -> Array:
@@ -222,6 +236,10 @@ class AtenMode(private.DispatchMode):
         return self.compute(op, (tensor, with_known_masks(self.recording, indices)), kwargs)
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if not isinstance(args[0], torch.Tensor):  # a Python number that autograd has saved
+            with private.plain_torch():
+                number = torch.tensor(args[0], dtype=torch.complex128 if type(args[0]) is complex else torch.float64)
+            args = self.recording.lift(number), *args[1:]
         if op is torch.ops.aten.select.int and (position := aliases.position_in(args[2])) is not None:
             return aliases.record_pick(self.recording, args[0], args[1], position)
         if private.is_composite(op):  # as reshape, which may copy
@@ -254,7 +272,9 @@ class AtenMode(private.DispatchMode):
     def _item(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """Gives torch's C++ a Scalar for a tensor, as for `alpha=t` or `torch.full(shape, i)`."""
         value = self.recording.read(args[0])
-        if value.dtype not in COMPUTED or self.recording.wants_real_numbers:
+        # torch's backward formulas compute with their Scalars, and by then it is too late to fix a float argument.
+        is_saved = needs_gradient(self.recording.operands) and is_knowable(value)
+        if value.dtype not in COMPUTED or self.recording.wants_real_numbers or is_saved:
             known = evaluate(self.recording, value, "This use of a tensor as a number")
             with private.plain_torch():
                 return known.item()

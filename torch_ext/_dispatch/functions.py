@@ -8,12 +8,14 @@ from torch import Tensor
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import DataDependenceError, OperandError
 from torch_ext._dispatch import indexing
+from torch_ext._dispatch.function_mode import needs_gradient
 from torch_ext._ir.array import iota
 from torch_ext._ir.dtypes import COMPUTED
 from torch_ext._ops import promotion
 from torch_ext._ops.dynamic import products
 from torch_ext._ops.indexing import checked_index
 from torch_ext._ops.table import Function, Rules
+from torch_ext._storage.aliases import link_undecided
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._tracing.concrete import evaluate
 from torch_ext._tracing.dynamic_tensor import DynamicTensor, sizes_of
@@ -31,6 +33,8 @@ def _get_item(recording: Recording, func: Function, tensor: Tensor, index: Any) 
 @rules.handles(Tensor.__setitem__)
 def _set_item(recording: Recording, func: Function, tensor: Tensor, index: Any, value: Any) -> None:
     part, rest = indexing.resolve(recording, tensor, index)
+    if isinstance(value, Number) and part.dtype in COMPUTED:
+        value = indexing.number_as(recording, value, part.dtype)
     is_basic = all(x is None or x is Ellipsis or isinstance(x, int | slice) for x in private.tree_leaves(rest))
     if isinstance(rest, Tensor) and (rest.dtype, rest.ndim) == (torch.bool, 0) and getattr(value, "ndim", 0) == 0:
         # torch would ask for the mask's value.
@@ -200,3 +204,36 @@ def _lstm(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> An
     """Calls `lstm` with oneDNN off, so that torch decomposes it into cells."""
     with private.without_onednn():
         return func(*args, **kwargs)
+
+
+_REAL_FUNCTIONS = "sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh erf sigmoid"
+
+
+@rules.handles(*(getattr(owner, name) for owner in (torch, Tensor) for name in _REAL_FUNCTIONS.split()))
+def _real_function(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """Keeps a function of a recorded number a number, in double precision."""
+    if len(args) != 1 or kwargs or not isinstance(args[0], Number):
+        return func(*args, **kwargs)
+    return Number.item_of(recording.read(func(args[0].to(torch.float64, copy=True))))
+
+
+@rules.handles(torch.add, torch.sub, Tensor.add, Tensor.sub, Tensor.add_, Tensor.sub_)
+def _add(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """Multiplies by a recorded `alpha` first where there is a gradient, as torch's formula would ask for its value."""
+    if isinstance(kwargs.get("alpha"), Number) and len(args) == 2 and needs_gradient(args):
+        return func(args[0], args[1] * kwargs.pop("alpha"), **kwargs)
+    return func(*args, **kwargs)
+
+
+@rules.handles(
+    *(torch.reshape, Tensor.reshape, Tensor.reshape_as, torch.flatten, Tensor.flatten, torch.ravel, Tensor.ravel),
+    Tensor.contiguous,
+)
+def _view_or_copy(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """Records an op that gives a view if the strides allow. Where they are not known, neither is assumed."""
+    source = args[0] if args else kwargs.get("input")
+    if type(source) is not RecordedTensor or not source.cell.has_unknown_strides or source.ndim < 2:
+        return func(*args, **kwargs)
+    result = func(source.clone(memory_format=torch.contiguous_format), *args[1:], **kwargs)
+    link_undecided(result.cell, source.cell)
+    return result

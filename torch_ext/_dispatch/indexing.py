@@ -8,16 +8,16 @@ import torch
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import IndexRangeError, OperandError, UnsupportedError
 from torch_ext._ir.array import Array, check, where
-from torch_ext._ir.dtypes import MASK_DTYPES
+from torch_ext._ir.dtypes import COMPUTED, MASK_DTYPES
 from torch_ext._ops.indexing import checked_index
-from torch_ext._ops.promotion import wrap_dim
+from torch_ext._ops.promotion import cast_exactly, wrap_dim
 from torch_ext._ops.views import Position
 from torch_ext._torch_private.sizes import as_size
 from torch_ext._tracing.concrete import evaluate, is_knowable
 from torch_ext._tracing.dynamic_tensor import DynamicTensor, sizes_of
 from torch_ext._tracing.extent import Extent
 from torch_ext._tracing.number import Number, as_python_number
-from torch_ext._tracing.recording import Recording
+from torch_ext._tracing.recording import Recording, current
 from torch_ext._tracing.slices import extent_of, literal_extent
 
 
@@ -101,11 +101,18 @@ def holds_tensor(index: Any) -> bool:
     return isinstance(index, torch.Tensor) or (type(index) in (list, tuple) and any(map(holds_tensor, index)))
 
 
+def number_as(recording: Recording, number: Number, dtype: torch.dtype) -> torch.Tensor:
+    """Returns a new 0-dim tensor of the number. As in torch, one that an integer dtype cannot hold is an error."""
+    if dtype.is_floating_point or dtype not in COMPUTED:
+        return number.to(dtype, copy=True)
+    return recording.new_tensor(cast_exactly(number.array(), dtype))
+
+
 def tensor_from(data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Returns `torch.tensor(data, dtype=dtype)` for a recorded number, or nested lists that hold recorded values."""
     if isinstance(data, Number):
         inferred = torch.get_default_dtype() if data.dtype.is_floating_point else data.dtype
-        return data.to(dtype or inferred, copy=True)
+        return number_as(current(), data, dtype or inferred)
     if isinstance(data, torch.Tensor):
         return data.detach().reshape(()).to(dtype or data.dtype)
     if holds_tensor(data):

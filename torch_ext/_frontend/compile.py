@@ -14,6 +14,7 @@ from torch_ext._base import counters
 from torch_ext._base.errors import ArgumentError, UnsupportedError, line_text, user_line
 from torch_ext._base.locks import fork_safe
 from torch_ext._base.options import current_options
+from torch_ext._control.api import runs_as_python
 from torch_ext._control.places import Reach
 from torch_ext._frontend.function import RecordedFunction, record_function
 from torch_ext._ir.sources import Captured, shardings
@@ -23,6 +24,7 @@ from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._torch_private import dynamo
 from torch_ext._tracing.device import device_of
 from torch_ext._tracing.recording import active
+from torch_ext._tracing.retrace import RunEagerly
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -135,6 +137,8 @@ class _Recordings:
 
     @dynamo.never_traced
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if runs_as_python():
+            return self._function(*args, **kwargs)
         arguments, structure = private.flatten_call(args, kwargs)
         signature = (
             structure,
@@ -149,7 +153,11 @@ class _Recordings:
         else:
             if device_of(arguments).is_lazy:
                 return self._call_on_device(args, kwargs)
-            variant = self._record(signature, arguments, private.tree_flatten((args, kwargs))[1])
+            try:
+                variant = self._record(signature, arguments, private.tree_flatten((args, kwargs))[1])
+            except RunEagerly as reason:
+                counters.count("fallbacks", f"all of {self._name}, because {reason}")
+                return self._function(*args, **kwargs)
         if variant.is_lazy:
             return self._call_on_device(args, kwargs)
         if variant.uses_storage_offsets and any(isinstance(x, torch.Tensor) and x.storage_offset() for x in arguments):
@@ -203,7 +211,7 @@ def compile(fn_or_module: Callable[_Parameters, _Result]) -> Callable[_Parameter
     @functools.wraps(fn_or_module, updated=())
     @private.hidden_from_dynamo
     def compiled(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        if dynamo.is_making_one_graph() or current_options().eager or active.recording is not None:
+        if dynamo.is_making_one_graph() or active.recording is not None:
             return fn_or_module(*args, **kwargs)
         result: _Result = recordings.call(args, kwargs)
         return result

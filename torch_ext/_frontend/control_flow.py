@@ -61,7 +61,7 @@ def while_loop(cond: Callable[[_Carry], Any], body: Callable[[_Carry], _Carry], 
     _require_functions("while_loop", cond=cond, body=body)
     if dynamo.is_making_one_graph():
         return cast(_Carry, _forms_for_dynamo().while_loop(cond, body, init))
-    return cast(_Carry, api.while_loop(cond, body, init))
+    return api.while_loop(cond, body, init)
 
 
 @private.hidden_from_dynamo

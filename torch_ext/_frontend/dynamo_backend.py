@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_ext import _torch_private as private
 from torch_ext._base import counters
-from torch_ext._base.errors import AliasError, ArgumentError, DataDependenceError, Error, UnsupportedError
+from torch_ext._base.errors import AliasError, ArgumentError, UnsupportedError
 from torch_ext._base.options import current_options
 from torch_ext._frontend.compile import compile
 from torch_ext._frontend.one_graph import restore_control_flow
@@ -131,7 +131,7 @@ def compile_graph(module: torch.fx.GraphModule, example_inputs: Sequence[Any], *
     restore_control_flow(module)
     floats = _unwrap_floats(module)
     forward = dynamo.generated_forward(module)
-    obstacle: Error | None = None  # to recording the graph
+    obstacle: Exception | None = None  # to recording the graph
     uses_device = False
 
     def graph_of_dynamo(*arguments: Any) -> _Outcome:
@@ -144,9 +144,13 @@ def compile_graph(module: torch.fx.GraphModule, example_inputs: Sequence[Any], *
                 raise _OnDeviceError
             with torch.enable_grad():
                 return _Outcome(*_as_views(current(), arguments, results), is_grad_enabled)
-        except (DataDependenceError, UnsupportedError) as error:
+        except _OnDeviceError:
+            raise
+        except Exception as error:  # if eager torch raises it too, the eager run will
             raise _NotRecordableError(error) from None
 
+    if not dynamo.is_safe_to_record(module):
+        obstacle = UnsupportedError("it enters a transform of torch.func")
     compiled = compile(graph_of_dynamo)
 
     def run(*given: Any) -> Any:
@@ -165,9 +169,9 @@ def compile_graph(module: torch.fx.GraphModule, example_inputs: Sequence[Any], *
                 return forward(*arguments)
             except _NotRecordableError as error:
                 reason = obstacle = error.args[0]
-            except AliasError as error:  # raised before anything is written
+            except (AliasError, ArgumentError, UnsupportedError) as error:  # raised before anything is written
                 reason = error
-        counters.count("fallbacks", f"a whole graph of torch.compile: {str(reason).splitlines()[0]}")
+        counters.count("fallbacks", f"a whole graph of torch.compile: {str(reason).partition(chr(10))[0]}")
         return forward(*arguments)
 
     return run

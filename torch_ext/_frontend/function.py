@@ -14,7 +14,7 @@ from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.sources import FloatArgument, TensorArgument, geometry_of
 from torch_ext._program.trace import Trace, make_trace
 from torch_ext._tracing.number import FloatParameter
-from torch_ext._tracing.recording import Recording, require_plain
+from torch_ext._tracing.recording import Recording, require_recordable
 
 
 class RecordedFunction(NamedTuple):
@@ -29,7 +29,7 @@ def _stand_in(recording: Recording, position: int, tensor: torch.Tensor) -> torc
     share.
     """
     with private.plain_torch():
-        require_plain(tensor)
+        require_recordable(tensor)
         geometry = geometry_of(tensor)._replace(offset=0)
     source = TensorArgument(position)
     return recording.stand_in(tensor, recording.add_input(source, tensor, geometry), source)
@@ -58,7 +58,7 @@ def _record_once(
         args, kwargs = private.tree_unflatten(given, structure)
         return recording.call(function, *args, **kwargs), declared
 
-    return make_trace(record, is_reused=is_reused)
+    return make_trace(record, is_reused=is_reused, is_called=is_reused)
 
 
 def record_function(

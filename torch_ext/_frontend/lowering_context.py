@@ -20,6 +20,7 @@ from torch_ext._ir.dtypes import DTYPES
 from torch_ext._ir.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
 from torch_ext._planner.memory_plan import MemoryPlan, memory_plan_of
 from torch_ext._tracing.recording import active
+from torch_ext._tracing.retrace import RunEagerly
 
 Types = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
 
@@ -195,6 +196,11 @@ def lower(fn: Callable[..., Any], *example_args: Any) -> LoweringContext:
     arguments, structure = private.tree_flatten((example_args, {}))
     context = LoweringContext()
     counters.count("traces")
-    context._built = record_function(fn, arguments, structure, is_reused=False).trace.context
+    try:
+        if (mode := private.foreign_mode()) is not None:
+            raise RunEagerly(f"it runs under {mode}")
+        context._built = record_function(fn, arguments, structure, is_reused=False).trace.context
+    except RunEagerly as reason:
+        raise UnsupportedError.at(f"lower cannot record this call, because {reason}") from None
     context._arguments = arguments
     return context

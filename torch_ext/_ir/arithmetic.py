@@ -1,5 +1,7 @@
 """Arithmetic that tensors and Python numbers share."""
 
+from collections.abc import Callable
+
 import torch
 
 from torch_ext._ir.array import Array, apply, where
@@ -34,7 +36,9 @@ def floor_divide(dividend: Array, divisor: Array) -> Array:
     if not dividend.dtype.is_floating_point:
         return dividend / divisor - step
     # floor(a / b) would disagree with the remainder where a / b rounds up to an integer, as 1 / 0.1 does.
-    quotient = (dividend - remainder) / divisor - step
+    # In half precision torch rounds each step, unless there is one divisor.
+    rounded: Callable[[Array], Array] = (lambda x: x) if divisor.size == 1 else lambda x: x.rounded()
+    quotient = rounded(rounded(rounded(dividend - remainder) / divisor) - step)
     whole = apply("floor", quotient)
     whole = where(quotient - whole > 0.5, whole + 1, whole)
     plain = dividend / divisor

@@ -112,10 +112,17 @@ def record_call(
     *,
     is_pure: bool = True,
     result_types: ResultTypes | None = None,
+    results_like: Sequence[torch.Tensor] | None = None,
 ) -> list[tuple[Array, Shape]]:
-    """Records a call of `function` on real tensors. Returns each result with its strides."""
+    """Records a call of `function` on real tensors. Returns each result with its strides.
+
+    Their types are those of `results_like`, or else are found by one trial call.
+    """
     slots = [_slot_like(value.dtype, geometry, is_number=isinstance(value, WeakScalar)) for value, geometry in operands]
     result_types = result_types or ResultTypes()
+    if results_like is not None:
+        with private.plain_torch():
+            result_types.results = [_slot_like(x.dtype, Geometry.dense(tuple(x.shape))) for x in results_like]
     if result_types.results is None:
         result_types.results = _result_slots(name, function, slots, is_pure)
     results = result_types.results

@@ -101,13 +101,20 @@ class RandomState(Source):
     """A seed that is drawn from torch's generator at each run, so `torch.manual_seed` repeats a run."""
 
     _frozen: torch.Tensor | None = None
+    advances = True  # false for a program that sets the generator's state itself
 
     def freeze(self) -> None:
         """Draws it now, for a program that runs later."""
         self._frozen = self.fetch(())
 
     def fetch(self, arguments: Sequence[Any]) -> torch.Tensor:
-        return torch.empty((), dtype=torch.int64, device="cpu").random_() if self._frozen is None else self._frozen
+        if self._frozen is not None:
+            return self._frozen
+        return draw_key(None if self.advances else torch.default_generator.clone_state())
+
+
+def draw_key(generator: torch.Generator | None) -> torch.Tensor:
+    return torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
 
 
 def have_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -52,7 +52,7 @@ def record_body(what: str, function: Function, call: Call, *, takes_seed: bool =
 
     # The ops of this recording pass through the modes of the one around it.
     with active.recording.running(user_code=False) if active.recording else contextlib.nullcontext():
-        trace, recording = make_trace(record, is_reused=True)
+        trace, recording = make_trace(record, is_reused=True, is_called=False)
     if recording.handles:
         raise CompositeError.at(f"{what} reads a tensor that is not one of its operands", "Pass it by position.")
     result = trace.result_with([_Type(output.dtype, output.shape) for output in trace.outputs])

@@ -77,6 +77,11 @@ def _dividing(function: Binary, a: Operand, b: Operand) -> Array:
     return function(dividend, divisor)
 
 
+def _truncated_quotient(a: Array, b: Array) -> Array:
+    # For one divisor, torch truncates a half-precision quotient before it rounds it.
+    return trunc(a / b if b.size == 1 else (a / b).rounded())
+
+
 @rules.elementwise("div")
 def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
@@ -84,9 +89,7 @@ def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Array:
         return a / b
     if rounding_mode not in ("floor", "trunc"):
         raise OperandError.at(f"rounding_mode must be None, 'trunc' or 'floor', but is {rounding_mode!r}")
-    return _dividing(
-        arithmetic.floor_divide if rounding_mode == "floor" else lambda x, y: trunc((x / y).rounded()), a, b
-    )
+    return _dividing(arithmetic.floor_divide if rounding_mode == "floor" else _truncated_quotient, a, b)
 
 
 for _name, _function in (
@@ -137,8 +140,9 @@ def power(base: Operand, exponent: Operand) -> Array:
         check(cast(exponent, torch.int64) >= 0, OperandError, "Integers to negative integer powers are not allowed")
     result = apply("pow", x, y)
     if is_number and dtype.is_floating_point:
-        # torch takes a square root for these, which differs from pow at minus infinity.
+        # torch takes a square root for these, which differs from pow at minus infinity and minus zero.
         result = where(abs(y).eq(0.5) & x.eq(-math.inf), math.nan, result)
+        result = where(abs(y).eq(0.5) & x.eq(0), where(y > 0, x, 1 / x), result)
     return result
 
 

@@ -251,6 +251,8 @@ def _advanced(x: Array, indices: Sequence[Array | None]) -> tuple[list[int], lis
         raise IndexRangeError.at(f"Too many indices for a tensor of rank {x.ndim}")
     dims = list(given)
     shape = broadcast_shape([index.shape for index in given.values()])
+    if 0 in shape:  # nothing is selected, so no index is checked
+        given = {dim: index.expand(shape) for dim, index in given.items()}
     checked = [checked_index(index, x.shape[dim], dim, wraps=True).expand(shape) for dim, index in given.items()]
     # Indices that are next to each other stay in their place. Others go to the front.
     before = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0

@@ -1,5 +1,7 @@
 """Products of matrices and vectors."""
 
+import math
+
 import torch
 
 from torch_ext._base.errors import OperandError
@@ -42,19 +44,31 @@ def dot(a: Array, b: Array) -> Array:
     return (a * b).reduce("add")
 
 
-def _plus(x: Array, product: Array, beta: Operand | None, alpha: Operand | None) -> Array:
+def _is_by_blas(product: object, a: Array, b: Array) -> bool:
+    # ATen has a loop of its own for small batched products, and for half precision.
+    is_small_batch = product is bmm and math.prod(a.shape[1:]) * b.shape[-1] < 400
+    return a.dtype in (torch.float32, torch.float64) and not is_small_batch
+
+
+def _plus(x: Array, product: Array, beta: Operand | None, alpha: Operand | None, skips_zero: bool) -> Array:
+    """Adds a scaled product. With `skips_zero`, BLAS does not compute one whose alpha is 0."""
     require_same_dtype("A product with an addend", x, product)
     x = x.expand(product.shape)
     if beta is not None:
         # With a beta of 0, torch does not read the addend, so its NaNs do not spread.
         factor = cast_exactly(beta, x.dtype)
         x = where(factor.eq(0), 0, x * factor)
-    return x + (product if alpha is None else product * cast_exactly(alpha, x.dtype))
+    if alpha is not None:
+        factor = cast_exactly(alpha, x.dtype)
+        product = where(factor.eq(0), 0, product * factor) if skips_zero else product * factor
+    return x + product
 
 
 for _name, _product in (("addmm", mm), ("addmv", mv), ("baddbmm", bmm)):
     rules.lowers(f"{_name}.", f"{_name}.out")(
-        lambda x, a, b, *, beta=None, alpha=None, product=_product: _plus(x, product(a, b), beta, alpha)
+        lambda x, a, b, *, beta=None, alpha=None, product=_product: _plus(
+            x, product(a, b), beta, alpha, _is_by_blas(product, a, b)
+        )
     )
 
 

@@ -42,7 +42,9 @@ def _view_after(recording: Recording, op: private.OpOverload, args: tuple[Any, .
     schema = private.schema_of(op)
     source = recording.view_of(args[0])
     source.cell.require_live()
-    recording.uses_storage_offsets |= schema.name.startswith("as_strided")
+    recording.uses_storage_offsets |= schema.name.startswith("as_strided") and any(
+        x.cell is source.cell for x in recording.inputs
+    )
     frozen = tuple(map(_frozen, args[1:])), tuple((name, _frozen(value)) for name, value in kwargs.items())
     result = geometry_after(op, source.dtype, source.geometry, *frozen)
     if isinstance(result, list):

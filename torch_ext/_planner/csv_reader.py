@@ -1,7 +1,7 @@
 """Reads MiniMalloc's CSV format, as programs write it and as spreadsheets save it."""
 
-import codecs
 import csv
+import decimal
 import io
 import itertools
 import os
@@ -9,6 +9,8 @@ import re
 import reprlib
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from bs4.dammit import UnicodeDammit
 
 from torch_ext._base.errors import ArgumentError
 from torch_ext._planner.buffer import Buffer, Gap, set_hint, whole_number
@@ -24,7 +26,7 @@ _DELIMITERS = ",;\t|"
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)(?:[.,](?:0{1,2}|0{4,}))?")  # 1.000 may be a thousand
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([,.'\u2019 \xa0\u202f])[0-9]{3}(\1[0-9]{3})*(?!\1)(?:[.,]00?)?")
-_SCIENTIFIC = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]*)?[eE][+-]?[0-9]+")
+_SCIENTIFIC = re.compile(r"[+-]?[0-9]+(?:[.,]([0-9]*))?[eE]([+-]?[0-9]{1,3})")
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _GAP = re.compile(r"(-?[0-9]{1,19})-(-?[0-9]{1,19})(?:@([0-9]{1,19}):([0-9]{1,19}))?")
 
@@ -79,16 +81,12 @@ def _read_text(path: str) -> str:
         raise FileAccessError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from error
     if len(data) > MAX_BYTES:
         raise CsvError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Windows-1252 is what Excel's plain "CSV" means in the West.
-    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.removesuffix("\x1a")
-    raise CsvError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+    # A byte-order mark decides. Windows-1252 is what Excel's plain "CSV" means in the West.
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    text = (decoded.unicode_markup or "") if data else ""
+    if "\0" in text or decoded.contains_replacement_characters:
+        raise CsvError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+    return text.removesuffix("\x1a")
 
 
 def _find_header(path: str, text: str) -> _Header:
@@ -127,6 +125,19 @@ def _rows(path: str, lines: Iterator[str], header: _Header) -> Iterator[tuple[in
         raise CsvError(f"{path}, line {line}: {error}. Is a quotation mark missing?") from None
 
 
+def _is_units_row(given: dict[str, str]) -> bool:
+    texts = [given[field] for field in ("lower", "upper", "size") if field in given]
+    return bool(texts) and not any(re.match(r"[-+.\d]*\d", text) for text in texts)
+
+
+def _within(gap: Gap, lower: int, upper: int) -> Gap | None:
+    """Returns the part of a gap that lies in the lifetime, if any. MiniMalloc lets a gap reach past it."""
+    if gap[0] > gap[1] or lower <= gap[0] <= gap[1] <= upper:
+        return gap
+    first, last = max(gap[0], lower), min(gap[1], upper)
+    return (first, last, *gap[2:]) if first < last else None
+
+
 class _RowReader:
     def __init__(self, path: str, header: _Header) -> None:
         self._path, self._header = path, header
@@ -148,6 +159,9 @@ class _RowReader:
             if cells[column]:
                 raise self._error(line, column, f"{reprlib.repr(cells[column])} lies beyond the header's columns")
         given = {field: cells[k] for field, k in self._columns.items() if k < len(cells) and cells[k]}
+        if not self._lines_by_id and _is_units_row(given):
+            advice = "looks like a row of units or a second header. Delete it"
+            raise self._error(line, self._columns["size"], f"{reprlib.repr(given.get('size', ''))} {advice}")
         try:
             return self._buffer(line, given)
         except (FieldError, PlanError) as error:
@@ -173,7 +187,8 @@ class _RowReader:
         numbers = {field: self._number(field, text) for field, text in given.items()}
         numbers["upper"] += self._end_shift
         hint = whole_number("hint", numbers.pop("hint", -1))
-        buffer = Buffer(name, **numbers, gaps=tuple(map(self._gap, gaps.split())))
+        within = (_within(gap, numbers["lower"], numbers["upper"]) for gap in map(self._gap, gaps.split()))
+        buffer = Buffer(name, **numbers, gaps=tuple(filter(None, within)))
         set_hint(buffer, hint if hint >= 0 else None)
         return buffer
 
@@ -189,8 +204,13 @@ class _RowReader:
             if may_be_decimal and not grouped[2]:
                 raise FieldError(field, f"{text!r} may be a fraction or thousands. Write it without a separator")
             return int(re.split("[.,]", text.replace(separator, ""))[0])
-        if _SCIENTIFIC.fullmatch(text):
-            raise FieldError(field, f"{text!r} may have lost digits. Write the number in full")
+        if scientific := _SCIENTIFIC.fullmatch(text):
+            value, decimals = decimal.Decimal(text.replace(",", ".")), len(scientific[1] or "")
+            # A spreadsheet that rounds a number keeps at least two decimals.
+            if 1 < decimals < int(scientific[2]):
+                raise FieldError(field, f"{text!r} may have lost digits. Write the number in full")
+            if value == value.to_integral_value():
+                return int(value)
         raise FieldError(field, f"{text!r} is not a whole number")
 
     def _gap(self, text: str) -> Gap:

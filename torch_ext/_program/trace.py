@@ -11,27 +11,33 @@ from torch.autograd.forward_ad import unpack_dual
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._autograd.program import Differentiable, Forward
-from torch_ext._base.errors import DataDependenceError, user_line
+from torch_ext._base.errors import DataDependenceError, Error, LimitError, user_line
 from torch_ext._base.options import current_options
 from torch_ext._dispatch.dynamic_mode import DynamicShapeMode
 from torch_ext._dispatch.function_mode import FunctionMode
 from torch_ext._ir import overlaps
 from torch_ext._ir.array import Array, constant
-from torch_ext._ir.sources import Captured, RandomState, Source
+from torch_ext._ir.sources import Captured, FloatArgument, RandomState, Source
 from torch_ext._program.results import split_result
+from torch_ext._program.shared_results import SharedResults
 from torch_ext._storage.history import Edge, edge_of, gradient_error
 from torch_ext._storage.tensor import RecordedTensor
-from torch_ext._torch_private import autograd, dynamo
+from torch_ext._torch_private import autograd, patches
 from torch_ext._tracing.device import Executable, Output, Program
-from torch_ext._tracing.recording import Recording
+from torch_ext._tracing.random_state import GENERATOR_PATCH
+from torch_ext._tracing.recording import Recording, active
 from torch_ext._tracing.retrace import Retrace, Specialisation, record_until_stable
+
+_PATCHES = [GENERATOR_PATCH, *patches.dynamo_patches(lambda: active.recording is not None)]
 
 
 class Trace:
     """A finished recording. It must be made while the recording is still open."""
 
-    def __init__(self, recording: Recording, result: Any, declared: Sequence[Array] = ()) -> None:
+    def __init__(self, recording: Recording, result: Any, declared: Sequence[Array], is_called: bool) -> None:
         tensors, self._form = split_result(result)
+        self._sharing = SharedResults(recording, tensors) if is_called else None
+        tensors = self._sharing.outputs if self._sharing else tensors
         self.outputs = [recording.read(tensor) for tensor in tensors]
         self._views = [recording.view_of(tensor) for tensor in tensors]
         exits = [recording.edge_of(tensor) for tensor in tensors]
@@ -103,7 +109,7 @@ class Trace:
         ).computation("")
 
     def result_with(self, tensors: Sequence[Any]) -> Any:
-        return self._form.filled(tensors)
+        return self._form.filled(self._sharing.results(tensors) if self._sharing else tensors)
 
     def fingerprint(self) -> tuple[object, list[Source]]:
         leaves = self.context.leaves()
@@ -121,7 +127,7 @@ class Trace:
             self._differentiable = self._differentiable or Differentiable(self._forward, what)
             results = self._differentiable.run(arguments, functools.partial(self._run_forward, what, arguments))
         if not self._epilogues:
-            return self._form.filled(results)
+            return self.result_with(results)
         start = len(self.outputs)
         for epilogue, finals in self._epilogues:
             epilogue.commit(arguments, results[start : start + len(finals)])
@@ -168,26 +174,39 @@ def _missing_covers(recording: Recording) -> list[torch.Tensor]:
 
 
 def make_trace(
-    record: Callable[[Recording], tuple[Any, Sequence[Array]]], *, is_reused: bool
+    record: Callable[[Recording], tuple[Any, Sequence[Array]]], *, is_reused: bool, is_called: bool = True
 ) -> tuple[Trace, Recording]:
-    """Records a whole program. `record` gives the result, and the leaves that are declared as inputs."""
+    """Records a whole program. `record` gives the result, and the leaves that are declared as inputs.
+
+    A program that `is_called`, rather than exported or inlined, gives results that share storage as the code's do.
+    """
     specialisation = Specialisation()
 
     def attempt() -> tuple[Trace, Recording]:
+        recording = Recording(is_reused=is_reused, specialisation=specialisation)
         try:
-            with dynamo.reporting_compilation() if specialisation.reports_compilation else contextlib.nullcontext():
-                return _record_program(record, Recording(is_reused=is_reused, specialisation=specialisation))
+            with contextlib.ExitStack() as stack:
+                for patch in [*_PATCHES, *[patches.COMPILING_FLAG] * specialisation.reports_compilation]:
+                    stack.enter_context(patch.applied())
+                stack.enter_context(private.restoring_transforms())
+                return _record_program(record, recording, is_called)
         except DataDependenceError:
             if specialisation.reports_compilation or torch.compiler.is_compiling():
                 raise
-        specialisation.reports_compilation = True
+            specialisation.reports_compilation = True
+        except Exception as error:
+            # A recorded number may have gone where only a real one will do.
+            numbers = {source.position for source in recording.float_sources if isinstance(source, FloatArgument)}
+            if isinstance(error, Error) or not numbers:
+                raise
+            specialisation.fixed_numbers |= numbers
         raise Retrace(specialisation)
 
     return record_until_stable(specialisation, attempt)
 
 
 def _record_program(
-    record: Callable[[Recording], tuple[Any, Sequence[Array]]], recording: Recording
+    record: Callable[[Recording], tuple[Any, Sequence[Array]]], recording: Recording, is_called: bool
 ) -> tuple[Trace, Recording]:
     specialisation = recording.specialisation
     with recording.activated(), FunctionMode(recording), DynamicShapeMode(recording), autograd.replaying_views():
@@ -200,6 +219,8 @@ def _record_program(
             if not specialisation.covers and (covers := _missing_covers(recording)):
                 specialisation.covers = covers
                 raise Retrace(specialisation)
-            return Trace(recording, *made), recording
+            return Trace(recording, *made, is_called), recording
+        except _C.RuleError as error:
+            raise LimitError.at(f"A tensor cannot be recorded: {error}") from None
         finally:
             recording.autograd.forget_reals()

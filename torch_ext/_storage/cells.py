@@ -66,12 +66,15 @@ class Scope:
             self.before.setdefault(cell, cell.value)
         cell.value = value
 
-    def write(self, cell: "Cell", value: Array) -> None:
+    def write(self, cell: "Cell", value: Array, *, updates_aliases: bool = True) -> None:
+        """Changes the cell's value. The result of a region has been repeated in its aliases already."""
         cell.require_live()
         if cell.why_read_only:
             raise AliasError.at(*cell.why_read_only)
         self.first_writes.setdefault(cell, next(_clock))
         self.bind(cell, value)
+        if cell.aliases and updates_aliases:
+            cell.aliases.after_write(self, cell)
 
     def outer_writes(self) -> list["Cell"]:
         return [cell for cell in self.first_writes if cell.scope is not self]
@@ -91,9 +94,13 @@ class Scope:
 class Cell:
     """One storage: `value` holds its elements at `geometry`."""
 
-    __slots__ = ("device", "geometry", "layout", "scope", "sharding", "tensors", "value", "why_read_only")
+    __slots__ = (
+        *("aliases", "device", "geometry", "has_unknown_strides", "layout", "scope", "sharding", "tensors", "value"),
+        *("number", "why_read_only", "why_unreadable"),
+    )
 
     def __init__(self, value: Array, geometry: Geometry, scope: Scope, device: torch.device = CPU) -> None:
+        self.number = next(_clock)  # grows with the time of creation
         self.device = device
         self.value = value
         self.geometry = geometry
@@ -101,6 +108,9 @@ class Cell:
         self.layout: Layout | None = None
         self.sharding: Sharding | None = None
         self.why_read_only: tuple[str, ...] = ()
+        self.why_unreadable: tuple[str, ...] = ()
+        self.aliases: Any = None  # the AliasGroup of the cells that are the same memory in some runs
+        self.has_unknown_strides = False  # eager's would differ from run to run, or from step to step
         self.tensors: list[weakref.ref[Any]] | None = None  # those over it, where they may have to move
 
     def require_live(self) -> None:

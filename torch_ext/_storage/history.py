@@ -45,8 +45,8 @@ class AutogradNode:
     def edges(self) -> Sequence[Edge | None]:
         return ()
 
-    def backward(self, gradients: dict[int, torch.Tensor], needed: Sequence[bool]) -> Gradients:
-        """Returns a gradient for each edge, given those of its results by position."""
+    def backward(self, gradients: dict[int, Any], needed: Sequence[bool]) -> Sequence[Any]:
+        """Returns a Cotangent or None for each edge, given those of its results by position."""
         raise NotImplementedError
 
 
@@ -67,7 +67,7 @@ class ErrorNode(AutogradNode):
     def edges(self) -> Sequence[Edge | None]:
         return self._edges
 
-    def backward(self, gradients: dict[int, torch.Tensor], needed: Sequence[bool]) -> NoReturn:
+    def backward(self, gradients: dict[int, Any], needed: Sequence[bool]) -> NoReturn:
         raise gradient_error(self._what)
 
 
@@ -107,13 +107,17 @@ def replace_history(base: torch.Tensor, edge: Edge | None) -> None:
         _Marker.apply(edge, base, [], ANCHOR)
 
 
-def edge_to(node: autograd.Node | None, position: int) -> Edge | None:
+def edge_to(node: autograd.Node | None, position: int, *, sees_accumulation: bool = False) -> Edge | None:
     if node is None:
         return None
     if hasattr(node, "stands_for"):
+        if any(autograd.hooks_of_node(node)):
+            raise gradient_error("A hook on the grad_fn of an argument, or of a loop's or a branch's result,")
         edge: Edge | None = node.stands_for
         return edge
     is_leaf = type(node).__name__ == "AccumulateGrad"
+    if is_leaf and sees_accumulation and any(autograd.hooks_of_node(node)):
+        raise gradient_error("backward() in compiled code, to a leaf with a hook on its AccumulateGrad node,")
     return Edge(Leaf(node.variable), 0) if is_leaf else Edge(node, position)
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 import torch._decomp
 from torch.utils import _python_dispatch, _pytree
+from torch.utils._device import DeviceContext
 
+from torch_ext._base.errors import ArgumentError
 from torch_ext._base.versions import require_version
 
 # Before any private name is looked up, which an old torch may lack.
@@ -17,15 +19,33 @@ require_version("torch", torch.__version__)
 OpOverload = torch._ops.OpOverload
 OP_TYPES = (OpOverload, torch._ops.OpOverloadPacket)
 TreeSpec = _pytree.TreeSpec
-tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
-tree_leaves = _pytree.tree_leaves
-tree_map = _pytree.tree_map
 is_leaf = _pytree.tree_is_leaf
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 _T = TypeVar("_T", bound=torch.Tensor)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _refusing_cycles(function: _Function) -> _Function:
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except RecursionError:
+            raise ArgumentError.at("A container holds itself, or is nested too deeply to be flattened") from None
+
+    return cast(_Function, checked)
+
+
+tree_flatten = _refusing_cycles(_pytree.tree_flatten)
+tree_leaves = _refusing_cycles(_pytree.tree_leaves)
+tree_map = _refusing_cycles(_pytree.tree_map)
+
+
+def is_about_missing_memory(error: Exception) -> bool:
+    """Returns whether a C++ function has asked a tensor subclass for its data."""
+    return "its data is not allocated yet" in str(error) or "Cannot access data pointer" in str(error)
 
 
 def leaf_paths(tree: Any) -> list[str]:
@@ -84,6 +104,7 @@ def mode_signature() -> Hashable:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), dtype_settings()
 
 
+@_refusing_cycles
 def _structure_key(tree: Any, leaves: list[Any]) -> Any:
     kind = type(tree)
     if kind is tuple or kind is list:
@@ -273,3 +294,46 @@ def custom_device_name() -> str | None:
 def higher_order_op(name: str) -> Any:
     """Returns one of torch's higher-order operators, such as "while_loop"."""
     return getattr(torch.ops.higher_order, name)
+
+
+def is_higher_order_op(function: object) -> bool:
+    return isinstance(function, torch._ops.HigherOrderOperator)
+
+
+def foreign_mode() -> str | None:
+    """Returns the name of a tracer, a mode or a transform of torch's that must see each op, if one is active."""
+    if _count_dispatch_modes() or _pre_dispatch_is_on(_PRE_DISPATCH):
+        return "a dispatch mode"
+    if _is_jit_tracing():
+        return "torch.jit.trace"
+    if _are_transforms_active():
+        return "a transform of torch.func"
+    # The mode that `torch.device(...)` pushes only fills in arguments, and recording honours it.
+    modes = torch.overrides._get_current_function_mode_stack() if _count_function_modes() else ()
+    return next((type(mode).__name__ for mode in modes if not isinstance(mode, DeviceContext)), None)
+
+
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_pre_dispatch_is_on = torch._C._dispatch_tls_is_dispatch_key_included
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_count_function_modes = torch._C._len_torch_function_stack
+_is_jit_tracing = torch._C._is_tracing
+_are_transforms_active = torch._C._are_functorch_transforms_active
+
+
+def has_own_torch_function(tensor: torch.Tensor) -> bool:
+    return type(tensor) is not torch.Tensor and type(tensor).__torch_function__ is not no_torch_function
+
+
+@contextlib.contextmanager
+def restoring_transforms() -> Iterator[None]:
+    """Leaves the levels of torch.func and of forward-mode AD that failed code has entered and not left."""
+    functorch: Any = torch._C._functorch
+    depth, level = functorch.get_dynamic_layer_stack_depth(), torch.autograd.forward_ad._current_level
+    try:
+        yield
+    except BaseException:
+        while torch.autograd.forward_ad._current_level > level:
+            torch.autograd.forward_ad.exit_dual_level()
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        raise

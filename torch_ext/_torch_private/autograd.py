@@ -54,6 +54,42 @@ def is_module_hook(node: Node) -> bool:
     return getattr(node, "_forward_cls", None) is torch.nn.modules._functions.BackwardHookFunction
 
 
+_KEEPING_ZEROS = frozenset(
+    f"{name}Backward0"
+    for name in [
+        "Select",
+        "Slice",
+        "Index",
+        "IndexSelect",
+        "Gather",
+        "Embedding",
+        "View",
+        "UnsafeView",
+        "Squeeze",
+        "Unsqueeze",
+        "Transpose",
+        "T",
+        "Permute",
+    ]
+)
+
+
+def keeps_zeros(node: Node) -> bool:
+    """Returns whether the node only moves the elements of its gradient."""
+    return type(node).__name__ in _KEEPING_ZEROS
+
+
+def hooks_of_node(node: Node) -> list[list[Callable[..., Any]]]:
+    """Returns the node's pre-hooks and its hooks. torch shows them only through the handle of one more."""
+    found = []
+    for register in (node.register_prehook, node.register_hook):
+        handle = register(print)
+        hooks = handle.hooks_dict_ref()
+        handle.remove()
+        found.append(list(hooks.values()))
+    return found
+
+
 def forward_results(node: Node) -> Sequence[Any]:
     """Returns, for each forward result, the `shape`, `dtype` and `device` that its gradient must have."""
     results: Sequence[Any] = node._input_metadata

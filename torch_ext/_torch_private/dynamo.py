@@ -1,41 +1,12 @@
-"""What the back end of torch.compile needs of Dynamo, and the flag that tells libraries that they are traced."""
+"""What the back end of torch.compile needs of Dynamo."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from torch_ext._base.locks import fork_safe
-
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 ASSERTION = torch.ops.aten._assert_scalar.default  # how a graph checks what Dynamo assumed of a number
-
-
-class _CompilingFlag:
-    """torch's flag is one for all threads, so it is restored when the last of ours has finished."""
-
-    lock = fork_safe(threading.Lock())
-    count = 0
-    flag_before = False
-
-
-@contextlib.contextmanager
-def reporting_compilation() -> Iterator[None]:
-    """Makes `torch.compiler.is_compiling()` true."""
-    with _CompilingFlag.lock:
-        if not _CompilingFlag.count:
-            _CompilingFlag.flag_before = torch.compiler._is_compiling_flag
-        _CompilingFlag.count += 1
-        torch.compiler._is_compiling_flag = True
-    try:
-        yield
-    finally:
-        with _CompilingFlag.lock:
-            _CompilingFlag.count -= 1
-            if not _CompilingFlag.count:
-                torch.compiler._is_compiling_flag = _CompilingFlag.flag_before
 
 
 def is_wrapped_float(placeholder: Any) -> bool:
@@ -112,3 +83,8 @@ def generated_forward(module: torch.fx.GraphModule) -> Callable[..., Any]:
             part.recompile()
             _LazyGraphModule.force_recompile(part)
     return module.forward
+
+
+def is_safe_to_record(module: torch.fx.GraphModule) -> bool:
+    """Returns false for a graph that enters forward mode. It does so by calls that an error would leave open."""
+    return not any("_jvp_" in str(node.target) or "dual_level" in str(node.target) for node in module.graph.nodes)

@@ -17,10 +17,10 @@ class AutogradState:
         self.stand_ins: dict[int, torch.Tensor] = {}
         self.hooks: dict[Edge, dict[int, Any]] = {}
         self.grad_states: dict[int, Any] = {}  # by the tensor's id
-        self.optimizer_states: dict[int, Any] = {}
+        self.optimizer_states: dict[object, Any] = {}
         self.is_stepping = False
         self.has_accumulated = False  # into a real .grad
-        self.host_draw: str | None = None  # a random op that runs in ATen, and so cannot be repeated
+        self.host_draw: str | None = None  # a draw from a generator of the user's, which cannot be repeated
 
     def stand_in_for(self, value: Any) -> Any:
         """Returns a real tensor that is written with a gradient, or a view of one, as the recording knows it."""

@@ -30,6 +30,10 @@ def evaluate(recording: Recording, value: Array, purpose: str, advice: str = BRA
         )
     sources = [leaf.source for leaf in value.value.leaves() or ()]
     if floats := {source.position for source in sources if isinstance(source, FloatArgument)}:
+        if recording.is_finished:
+            raise DataDependenceError.at(
+                f"{purpose} in a backward pass needs the value of a float argument", "Pass a tensor."
+            )
         recording.specialisation.fixed_numbers |= floats
         raise Retrace(recording.specialisation)
     with private.plain_torch():

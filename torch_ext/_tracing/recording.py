@@ -10,9 +10,9 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._base import limits
-from torch_ext._base.errors import ArgumentError, UnsupportedError, user_line
+from torch_ext._base.errors import AliasError, ArgumentError, StateError, UnsupportedError, user_line
 from torch_ext._ir import overlaps
-from torch_ext._ir.array import Array, Shape, concat, constant, graph, literal
+from torch_ext._ir.array import Array, Shape, check, concat, constant, graph, literal
 from torch_ext._ir.dtypes import NATIVE, code_of
 from torch_ext._ir.sources import Captured, Lifted, RandomState, Source, geometry_of, shardings
 from torch_ext._ir.strides import Geometry, dense_strides
@@ -22,7 +22,7 @@ from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._torch_private import autograd
 from torch_ext._tracing.autograd_state import AutogradState
 from torch_ext._tracing.device import HOST, Device, device_of, known_device
-from torch_ext._tracing.retrace import Retrace, Specialisation
+from torch_ext._tracing.retrace import Retrace, RunEagerly, Specialisation
 
 _MAX_CONSTANTS = 1024
 
@@ -76,6 +76,12 @@ def require_plain(tensor: torch.Tensor) -> None:
         raise UnsupportedError.at(f"Compiled code cannot read a {kind} tensor", "Make it a dense tensor first.")
 
 
+def require_recordable(tensor: torch.Tensor) -> None:
+    if private.has_own_torch_function(tensor) and not private.has_own_dispatch(tensor):
+        raise RunEagerly(f"a {type(tensor).__name__} has its own __torch_function__")
+    require_plain(tensor)
+
+
 @contextlib.contextmanager
 def _without_autocast_cache() -> Iterator[None]:
     """Turns autocast's cache off.
@@ -103,6 +109,12 @@ def _from_constants(tensor: torch.Tensor) -> Array:
     )
 
 
+def _required(present: Array, gradient: torch.Tensor) -> torch.Tensor:
+    cause = "A gradient is read that is None at some steps or in some branches, and a tensor in others"
+    check(present, StateError, cause, "Call backward first, or give it zeros before the loop.")
+    return gradient
+
+
 class Recording:
     def __init__(self, *, is_reused: bool, specialisation: Specialisation | None = None) -> None:
         # A recording that runs again must not rely on what captured tensors hold now.
@@ -112,6 +124,10 @@ class Recording:
         self._all_scopes = list(self.scopes)
         self.inputs: list[Input] = []
         self.device: Device = HOST  # that runs it
+        self.is_finished = False  # its program has been made, and only a backward pass can be added
+        self.operands: Sequence[Any] = ()  # of the torch function that is being recorded
+        # Gives a value that is None unless a flag holds. The front end, which can express that, replaces it.
+        self.optional: Callable[[Array, torch.Tensor], Any] = _required
         self.is_closed = False  # it may have no parameter but those declared, as a decomposition
         self.device_inputs: Any = None  # what its device keeps of the tensors that it has met
         # While this is false the modes let ops through, so torch_ext's own code sees plain torch.
@@ -129,7 +145,7 @@ class Recording:
         self.handles: dict[int, Handle] = {}  # by the tensor's id
         self.specialisation = specialisation or Specialisation()
         self._by_memory: dict[object, View] = {}
-        self._random_state: Cell | None = None
+        self._random_key: Cell | None = None
 
     @property
     def scope(self) -> Scope:
@@ -148,7 +164,7 @@ class Recording:
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
         """Goes on with a finished recording, to add its backward pass."""
-        root = self.scope
+        root, self.is_finished = self.scope, True
         root.is_open, root.successors, root.overwritten = True, [], []
         root.first_writes.clear()
         self.device_inputs = None
@@ -227,7 +243,7 @@ class Recording:
                 replace_history(base, before)
 
     def scope_of(self, tensor: torch.Tensor) -> Scope:
-        """Returns the scope in which this tensor object was made. A view's memory may have another."""
+        """Returns the scope in which this tensor object was made. A view's memory may be older."""
         if not isinstance(tensor, RecordedTensor):
             return self.scopes[0]
         return tensor.made_in or tensor.cell.scope
@@ -240,6 +256,8 @@ class Recording:
                 raise gradient_error("This write, with a gradient, to a captured tensor")
             self.specialisation.rewritten.append(base)
             raise Retrace(self.specialisation)
+        if is_differentiable and isinstance(base, RecordedTensor) and base.cell.aliases:
+            base.cell.aliases.note_gradient_write(base.cell)
         home = self.scope_of(base)
         for scope in reversed(self.scopes):
             if scope is home and id(base) not in self.handles:
@@ -269,8 +287,10 @@ class Recording:
         return edge_of(self.tracked(leaf))
 
     def release(self) -> None:
-        """Breaks the cycles between scopes and cells, so that the inputs are freed now and not at a later collection."""
+        """Breaks the cycles between scopes and cells, so that the inputs are freed without a collection."""
         for scope in self._all_scopes:
+            for cell in (*scope.last_reads, *scope.first_writes):
+                cell.aliases = None
             scope.last_reads.clear()
             scope.first_writes.clear()
             scope.size_numbers.clear()
@@ -304,8 +324,12 @@ class Recording:
         return View(cell, geometry, like.dtype)
 
     def view_of(self, tensor: torch.Tensor) -> View:
-        if isinstance(tensor, RecordedTensor):
-            return tensor.recorded_view
+        view = tensor.recorded_view if isinstance(tensor, RecordedTensor) else self._view_of_real(tensor)
+        if view.cell.why_unreadable:
+            raise AliasError.at(*view.cell.why_unreadable)
+        return view
+
+    def _view_of_real(self, tensor: torch.Tensor) -> View:
         handle = self.handles.get(id(tensor))
         if handle is None:
             with private.plain_torch():
@@ -320,7 +344,7 @@ class Recording:
 
     def capture(self, tensor: torch.Tensor) -> View:
         """Makes a CPU tensor an input."""
-        require_plain(tensor)
+        require_recordable(tensor)
         geometry = geometry_of(tensor)
         whole = next((cover for cover in self.specialisation.covers if overlaps.lies_inside(tensor, cover)), tensor)
         # `p` and `p.data` are one input.
@@ -379,12 +403,16 @@ class Recording:
         leaf = self.builder.data((code_of(dtype), shape), _C.Origin.TENSOR, 0, (), source)
         return self.new_tensor(Array(leaf, dtype, shape), device=device)
 
-    def next_random_state(self) -> Array:
-        """Returns an int64 that differs for every draw."""
-        if self._random_state is None:
+    def random_key(self) -> Cell:
+        """Returns the cell that counts the draws. See `random_state`."""
+        if self._random_key is None:
             with private.plain_torch():
                 like = torch.empty((), dtype=torch.int64, device="cpu")
-            self._random_state = self.add_input(RandomState(), like, Geometry((), ())).cell
-        state = self.scope.read(self._random_state)
-        self.scope.write(self._random_state, state + 1)
+            self._random_key = self.add_input(RandomState(), like, Geometry((), ())).cell
+        return self._random_key
+
+    def next_random_state(self) -> Array:
+        """Returns an int64 that differs for every draw."""
+        state = self.scope.read(self.random_key())
+        self.scope.write(self.random_key(), state + 1)
         return state

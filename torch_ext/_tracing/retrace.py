@@ -20,6 +20,10 @@ class Retrace(BaseException):
         self.owner = owner
 
 
+class RunEagerly(BaseException):
+    """Abandons a whole recording, because only plain Python gives the code its meaning. Its argument says why."""
+
+
 def record_until_stable(
     owner: object, record: Callable[[], _T], *, attempts: int = 10_000, failure: Callable[[], Exception] | None = None
 ) -> _T:
@@ -47,3 +51,7 @@ class Specialisation:
     # Libraries look at values to take shortcuts, unless they are told that they are being compiled. That is a last
     # resort, because other code, such as torch.optim, then takes paths that only Dynamo can follow.
     reports_compilation: bool = False
+    # The random state is used as data, and so `get_rng_state` must compute it in full.
+    materialises_random_state: bool = False
+    # An optimizer meets a gradient that is None in some runs, and so takes each parameter's step apart.
+    steps_each_parameter: bool = False

@@ -1,0 +1,45 @@
+#include "runtime/cpu.h"
+
+#include <dlfcn.h>
+#include <sched.h>
+
+#include <vector>
+
+namespace tx::runtime {
+
+#if defined(__x86_64__)
+uint32_t float_control() { return __builtin_ia32_stmxcsr() & ~0x3fu; }  // without the flags of past exceptions
+void set_float_control(uint32_t control) { __builtin_ia32_ldmxcsr(control); }
+void spin_hint() { __builtin_ia32_pause(); }
+#elif defined(__aarch64__)
+uint32_t float_control() {
+  uint64_t control;
+  asm volatile("mrs %0, fpcr" : "=r"(control));
+  return static_cast<uint32_t>(control);
+}
+void set_float_control(uint32_t control) { asm volatile("msr fpcr, %0" : : "r"(uint64_t{control})); }
+void spin_hint() { asm volatile("yield"); }
+#else
+uint32_t float_control() { return 0; }
+void set_float_control(uint32_t) {}
+void spin_hint() {}
+#endif
+
+void unbind_from_openmp_place([[maybe_unused]] void* library) {
+#if defined(__linux__)
+  const auto count_places = reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_places"));
+  const auto count_cores = reinterpret_cast<int (*)(int)>(dlsym(library, "omp_get_place_num_procs"));
+  const auto list_cores = reinterpret_cast<void (*)(int, int*)>(dlsym(library, "omp_get_place_proc_ids"));
+  if (!count_places || !count_cores || !list_cores) return;
+  cpu_set_t allowed;
+  CPU_ZERO(&allowed);
+  for (int place = 0; place < count_places(); ++place) {
+    std::vector<int> cores(count_cores(place));
+    list_cores(place, cores.data());
+    for (const int core : cores) CPU_SET(core, &allowed);
+  }
+  if (CPU_COUNT(&allowed) > 0) sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
+}  // namespace tx::runtime

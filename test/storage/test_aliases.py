@@ -1,0 +1,74 @@
+"""Tensors that share memory in eager torch behave so here."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torch_ext as tx
+
+SHARING = {
+    "twice": lambda y: (y, y),
+    "transposed": lambda y: (y.t(), y),
+    "overlapping parts": lambda y: (y[1:], y[:2, 1:]),
+    "of a transposed result": lambda y: ((z := y.t() * 2), z[1]),
+    "detached": lambda y: (y, y.detach()[1]),
+}
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("name", SHARING)
+def test_results_of_a_function(name, requires_grad):
+    def program(compile):
+        x = torch.arange(9.0).view(3, 3).requires_grad_(requires_grad)
+        first, second = compile(lambda x: SHARING[name](x * 2))(x)
+        first.mul_(3)
+        return (
+            first,
+            second,
+            first is second,
+            torch.autograd.grad(first.sum() + second.sum(), x) if requires_grad else 0,
+        )
+
+    assert_close(program(tx.compile), program(lambda function: function))
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_results_of_a_loop(steps):
+    def body(carry):
+        y = carry[1] * 2
+        return carry[0] + 1, y, y, y[0]
+
+    _, a, b, row = tx.while_loop(lambda c: c[0] < steps, body, (0, torch.ones(2, 2), torch.ones(2, 2), torch.ones(2)))
+    a.zero_()
+    assert bool(b.any()) == bool(row.any()) == (steps == 0)
+
+
+@pytest.mark.parametrize("choice", [0, 1, 2])
+def test_writes_reach_what_a_branch_chose(run, choice):
+    def program(cf, a, b, choice):
+        def step(carry, i):
+            inner = cf.cond(choice == 1, lambda: b[i], lambda: b[i] * 2)
+            chosen = cf.cond(choice == 0, lambda: a, lambda: inner)
+            chosen.add_(1)
+            a.mul_(2)
+            b[i, 0] = 7
+            return carry, chosen + inner
+
+        return cf.scan(step, None, torch.arange(2, device=a.device))[1], a * 1, b * 1
+
+    class Python:
+        cond = staticmethod(lambda p, on_true, on_false: on_true() if p else on_false())
+        scan = staticmethod(lambda step, carry, xs: (carry, torch.stack([step(carry, x)[1] for x in xs])))
+
+    def arguments():
+        return torch.ones(3), torch.arange(6.0).view(2, 3), torch.tensor(choice)
+
+    assert_close(run(program, *arguments()), program(Python, *arguments()))
+
+
+def test_a_write_beside_changing_strides_is_allowed_where_it_cannot_show():
+    def body(i, carry):
+        return (carry * 2).reshape(-1).add_(i).view(2, 2).t()
+
+    start = torch.arange(4.0).view(2, 2)
+    assert_close(tx.fori_loop(0, 3, body, start), body(2, body(1, body(0, start))))

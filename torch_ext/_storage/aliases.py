@@ -1,0 +1,146 @@
+"""Cells that are the same memory in some runs only, as a branch's result is with the tensor that it chose.
+
+Each has a value of its own. A write to one is repeated in the others, under the condition that they are the same.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from torch_ext._base.errors import AliasError
+from torch_ext._ir.array import Array, check, constant, where
+from torch_ext._storage.cells import Cell, Scope, View
+
+_ADVICE = "Clone one of the two."
+
+
+class Link(NamedTuple):
+    """Where `holds` is true, all of `cell` is `view`, which is of an older cell."""
+
+    cell: Cell
+    view: View
+    holds: Array
+    # If not, the two share memory in a way that is not known, and a write to either is an error.
+    is_exact: bool = True
+
+
+class AliasGroup:
+    """The links of cells that are connected, older cells first."""
+
+    def __init__(self) -> None:
+        self.links: list[Link] = []
+        # Pairs of which it is not known whether they are the same memory. A write to one makes the other unreadable.
+        self.undecided: list[tuple[Cell, Cell]] = []
+        self._is_updating = False
+
+    def _live_links(self) -> list[Link]:
+        return [link for link in self.links if link.cell.scope.is_open and link.view.cell.scope.is_open]
+
+    def after_write(self, scope: Scope, written: Cell) -> None:
+        if self._is_updating:
+            return
+        self._is_updating = True
+        try:
+            links = self._live_links()
+            changed = self._write_to_older(scope, written, links)
+            self._write_to_newer(scope, changed, links)
+        finally:
+            self._is_updating = False
+        for pair in self.undecided:
+            for cell, other in (pair, pair[::-1]):
+                if cell in changed and other.scope.is_open:
+                    _refuse_later_use(other, scope)
+
+    @staticmethod
+    def _write_to_older(scope: Scope, written: Cell, links: list[Link]) -> dict[Cell, Array]:
+        """Returns each cell that the write may have reached, with the condition that it has."""
+        reached = {written: constant(True, torch.bool)}
+        for cell, view, holds, is_exact in reversed(links):
+            if cell not in reached:
+                continue
+            applies = reached[cell] & holds
+            if not is_exact or view.geometry.repeats or view.cell.why_read_only:
+                check(
+                    ~applies,
+                    AliasError,
+                    "A tensor is written in place that is a view of one from before its loop or branch",
+                    _ADVICE,
+                )
+                continue
+            view.write(scope, where(applies, cell.value, view.read(scope)))
+            reached[view.cell] = applies | reached[view.cell] if view.cell in reached else applies
+        return reached
+
+    @staticmethod
+    def _write_to_newer(scope: Scope, changed: dict[Cell, Array], links: list[Link]) -> None:
+        first = next(iter(changed))
+        for cell, view, holds, is_exact in links:
+            if view.cell not in changed or cell is first:
+                continue
+            if not is_exact or cell.why_read_only:
+                cell.why_unreadable = ("A tensor is used after a write to one that it may be a view of", _ADVICE)
+                continue
+            scope.write(cell, where(holds, view.read(scope), cell.value))
+            changed.setdefault(cell, holds)
+
+    def note_gradient_write(self, written: Cell) -> None:
+        """Refuses later uses of the others, whose autograd history would miss the write."""
+        for cell in self.sharing(written):
+            if cell is not written:
+                cause = "A tensor is used after a write, with a gradient, to one that may be the same memory"
+                cell.why_unreadable = (cause, _ADVICE)
+
+    def sharing(self, cell: Cell) -> set[Cell]:
+        """Returns the cells that may share memory with this one, itself included."""
+        found = set(ancestors(cell))
+        for link in self.links:
+            if link.view.cell in found:
+                found.add(link.cell)
+        return found
+
+
+def _refuse_later_use(cell: Cell, scope: Scope) -> None:
+    cause = "A write goes through a reshape that is a view in some steps and a copy in others, as the strides change"
+    advice = "Make the carry contiguous where the body returns it, or clone the tensor before the write."
+    if cell.scope is not scope or cell.value.value.op == "argument":
+        raise AliasError.at(cause, advice)
+    cell.why_unreadable = (cause, advice)
+
+
+def links_of(cell: Cell) -> list[Link]:
+    return [link for link in cell.aliases.links if link.cell is cell] if cell.aliases else []
+
+
+def ancestors(cell: Cell) -> Iterator[Cell]:
+    """Yields the cell, and the older ones that it may be a view of."""
+    found = {cell}
+    yield cell
+    for link in reversed(cell.aliases.links) if cell.aliases else ():
+        if link.cell in found and link.view.cell not in found:
+            found.add(link.view.cell)
+            yield link.view.cell
+
+
+def _common_group(first: Cell, second: Cell) -> AliasGroup:
+    group: AliasGroup = second.aliases or first.aliases or AliasGroup()
+    if first.aliases and first.aliases is not group:
+        other = first.aliases
+        group.links += other.links
+        group.undecided += other.undecided
+        group.links.sort(key=lambda link: link.cell.number)
+        for cell in [*(x for link in other.links for x in (link.cell, link.view.cell)), *sum(other.undecided, ())]:
+            cell.aliases = group
+    first.aliases = second.aliases = group
+    return group
+
+
+def link(cell: Cell, view: View, holds: Array, *, is_exact: bool = True) -> None:
+    is_exact = is_exact and view.recast is None and view.geometry.sizes == cell.geometry.sizes
+    group = _common_group(cell, view.cell)
+    group.links.append(Link(cell, view, holds, is_exact))
+    group.links.sort(key=lambda link: link.cell.number)
+
+
+def link_undecided(first: Cell, second: Cell) -> None:
+    _common_group(first, second).undecided.append((first, second))
