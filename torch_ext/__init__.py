@@ -5,7 +5,7 @@ import typing as _typing
 # Each name is imported at its first use, so that what needs no torch, such as the planner, starts at once.
 if _typing.TYPE_CHECKING:
     from torch_ext import debug, kernel, layout, metrics, planner, sharding
-    from torch_ext._base.errors import Error
+    from torch_ext._base.errors import CaptureWarning, Error
     from torch_ext._base.options import options
     from torch_ext._frontend.api import (
         LoweringContext,
@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
         composite,
         cond,
         device,
+        explain,
         fori_loop,
         lower,
         register_lowering,
@@ -38,9 +39,10 @@ else:
 
 
 _MODULES = ("debug", "kernel", "layout", "metrics", "planner", "sharding")
-_WITHOUT_TORCH = {"Error": "_base.errors", "options": "_base.options"}
+_WITHOUT_TORCH = {"CaptureWarning": "_base.errors", "Error": "_base.errors", "options": "_base.options"}
 
 __all__ = [
+    "CaptureWarning",
     "Error",
     "LoweringContext",
     "compile",
@@ -48,6 +50,7 @@ __all__ = [
     "cond",
     "debug",
     "device",
+    "explain",
     "fori_loop",
     "kernel",
     "layout",

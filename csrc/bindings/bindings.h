@@ -12,6 +12,7 @@ namespace py = pybind11;
 using namespace py::literals;
 
 void bind_source_lines(py::module_& module);
+void bind_guards(py::module_& module);
 void bind_device(py::module_& module);
 void bind_ir(py::module_& module);
 void bind_lowering(py::module_& module);

@@ -11,6 +11,7 @@ PYBIND11_MODULE(_C, module) {
   py::register_exception<tx::InternalError>(module, "InternalError");
   module.attr("BUILD_ID") = std::string(kBuildId);
   bind_source_lines(module);
+  bind_guards(module);
   bind_ir(module);
   bind_device(module);
   bind_lowering(module);

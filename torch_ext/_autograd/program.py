@@ -75,7 +75,7 @@ class _Call:
         self.plan: _Plan | None = None
         self.residuals: list[torch.Tensor] = []
         sources = [] if forward.recording.device.is_lazy else [x.source for x in forward.recording.inputs]
-        self._fetched = {source: source.fetch(arguments) for source in [*sources, *forward.recording.float_sources]}
+        self._fetched = {source: source.fetch(arguments) for source in [*sources, *forward.recording.number_sources]}
         self._inputs = {source: x.detach() for source, x in self._fetched.items()}
         self._inputs |= {source: strided_copy(self._inputs[source]) for source in forward.written if sources}
         self._versions = {source: autograd.version_of(x) for source, x in self._inputs.items()}

@@ -76,6 +76,10 @@ class AliasError(UserError):
     """Memory is written under one name and used under another."""
 
 
+class CaptureError(UserError):
+    """What would be a CaptureWarning, under `strict=True`."""
+
+
 class UnsupportedError(UserError, NotImplementedError):
     """Valid torch code that torch_ext cannot compile."""
 
@@ -118,3 +122,9 @@ class CapacityError(AllocationError):
 
 class LoopAllocationWarning(UserWarning):
     """A buffer is allocated at every step of a loop, because its size depends on the loop's variable."""
+
+
+class CaptureWarning(UserWarning):
+    """The compiled code may differ from the Python here, or has been unrolled."""
+
+    __module__ = "torch_ext"

@@ -1,7 +1,6 @@
 """Records a choice between two branches as one `cond` node. Each branch runs once, and is completed afterwards."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,6 @@ from torch_ext._autograd.branch import CondBackward
 from torch_ext._base.errors import user_line
 from torch_ext._control import leaves
 from torch_ext._control.leaves import LeafType
-from torch_ext._control.python_state import StateWatch
 from torch_ext._ir.array import Array, constant, zeros
 from torch_ext._ir.strides import Geometry, dense_strides, share_elements, strides_after
 from torch_ext._storage.aliases import link, links_of
@@ -163,6 +161,37 @@ def _common_kinds(paths: Sequence[str], flats: Sequence[Sequence[Any]], kinds: S
     return common
 
 
+class CondResults:
+    """The results of `cond`'s two branches, which must have one structure and the same types."""
+
+    def __init__(self, recording: Recording, scopes: Scopes, results: Sequence[Any]) -> None:
+        """Give one result, and its scope, if the other branch raises."""
+        self._structure = private.tree_flatten(results[0])[1]
+        paths = ["result" + path for path in private.leaf_paths(results[0])]
+        flats, kinds = [], []
+        for scope, result in zip(scopes, results, strict=True):
+            if (flat := leaves.leaves_like(self._structure, result)) is None:
+                shapes = "result: on_true gives {}, on_false gives {}".format(*map(leaves.describe, results))
+                raise leaves.mismatch(_CAUSE, [shapes], "Return the same containers, lengths and keys from both.")
+            flats.append(flat)
+            with recording.inside(scope):
+                kinds.append([leaves.type_of(recording, leaf, path) for leaf, path in zip(flat, paths, strict=True)])
+        common = _common_kinds(paths, (flats * 2)[:2], (kinds * 2)[:2])
+        if len(results) == 2:  # a tensor that both give is the result itself
+            common = [
+                None if a is b and type(a) is not Number and isinstance(a, torch.Tensor) else kind
+                for kind, a, b in zip(common, *flats, strict=True)
+            ]
+        self._common, self._first = common, flats[0]
+        self.kinds = list(filter(None, common))
+        self.leaves = [[leaf for leaf, kind in zip(flat, common, strict=True) if kind] for flat in flats]
+
+    def result(self, merged: Iterable[Any]) -> Any:
+        made = map(leaves.as_result, merged)
+        flat = [next(made) if kind else leaf for leaf, kind in zip(self._first, self._common, strict=True)]
+        return private.tree_unflatten(flat, self._structure)
+
+
 def record_cond(
     recording: Recording,
     predicate: Array,
@@ -170,28 +199,11 @@ def record_cond(
     on_false: Callable[..., Any],
     operands: Sequence[Any],
 ) -> Any:
-    line = user_line()
-    watch = StateWatch(
-        "A branch of cond", [("a branch", on_true), ("a branch", on_false), ("operands", tuple(operands))]
-    )
-    scopes, results, flats, kinds = [Scope(), Scope()], [], [], []
+    """Records branches that change no Python state."""
+    line, scopes, results = user_line(), [Scope(), Scope()], []
     for scope, function in zip(scopes, (on_true, on_false), strict=True):
         with recording.inside(scope):
-            results.append(watch.record(functools.partial(recording.call, function, *operands), lambda _: (None, [])))
-            recording.builder.set_line(line)
-            structure = private.tree_flatten(results[0])[1]
-            paths = ["result" + path for path in private.leaf_paths(results[0])]
-            if (flat := leaves.leaves_like(structure, results[-1])) is None:
-                shapes = "result: on_true gives {}, on_false gives {}".format(*map(leaves.describe, results))
-                raise leaves.mismatch(_CAUSE, [shapes], "Return the same containers, lengths and keys from both.")
-            flats.append(flat)
-            kinds.append([leaves.type_of(recording, leaf, path) for leaf, path in zip(flat, paths, strict=True)])
-    common = _common_kinds(paths, flats, kinds)
-    # A tensor that both give is the result itself.
-    common = [
-        None if a is b and isinstance(a, torch.Tensor) else kind for kind, a, b in zip(common, *flats, strict=True)
-    ]
-    data = [[leaf for leaf, kind in zip(flat, common, strict=True) if kind] for flat in flats]
-    merged = iter(merge_branches(recording, predicate, scopes, list(filter(None, common)), data))
-    flat = [next(merged) if kind else leaf for leaf, kind in zip(flats[0], common, strict=True)]
-    return private.tree_unflatten(flat, structure)
+            results.append(recording.call(function, *operands))
+    recording.builder.set_line(line)
+    joined = CondResults(recording, scopes, results)
+    return joined.result(merge_branches(recording, predicate, scopes, joined.kinds, joined.leaves))

@@ -190,8 +190,11 @@ class Identities:
         regions = [self._recording.record_region(lambda _, x=x: [x]) for x in (on_false, on_true)]  # type: ignore[misc]
         return Array.of(self._recording.builder.cond((~predicate).value, *regions)[0])
 
-    def finish(self, appended: list[Array], results: Sequence[Cell], *, shares_with_inputs: bool) -> None:
-        """Takes its own carries off the end of `appended`, writes the initial tensors, and links the results."""
+    def finish(self, appended: list[Array], results: Sequence[Cell], shares: Sequence[bool]) -> None:
+        """Takes its own carries off the end of `appended`, writes the initial tensors, and links the results.
+
+        A result for which `shares` is false is a copy of any outer tensor that Python would give.
+        """
         own = appended[self._first :]
         del appended[self._first :]
         steps, finals = own[0], own[1 : 1 + len(results)]
@@ -206,8 +209,8 @@ class Identities:
         for a, b in itertools.combinations(range(len(results)), 2):
             if frozenset((self._carries[a].cell, self._carries[b].cell)) in self._pairs:
                 self._link_pair(a, b, steps, finals, results)
-        for k, cell in enumerate(results) if shares_with_inputs else ():
-            for number, view in enumerate(self._outer):
+        for k, cell in enumerate(results):
+            for number, view in enumerate(self._outer) if shares[k] else ():
                 if frozenset((self._carries[k].cell, view.cell)) in self._pairs:
                     is_exact = all(pick.position.value.depth <= self._recording.builder.depth for pick in view.picks)
                     link(cell, view, finals[k].eq(number), is_exact=is_exact)

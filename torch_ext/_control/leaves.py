@@ -19,7 +19,7 @@ from torch_ext._storage.cells import CPU, View
 from torch_ext._storage.history import Edge, with_history
 from torch_ext._storage.layout_views import layout_in
 from torch_ext._storage.tensor import RecordedTensor
-from torch_ext._tracing.number import Number, as_python_number
+from torch_ext._tracing.number import Number, ResultNumber, as_python_number
 from torch_ext._tracing.recording import Recording
 
 
@@ -138,6 +138,11 @@ def as_recorded_number(leaf: Any) -> Any:
     return (
         leaf if number is None else Number.holding(literal(number, NUMBER_DTYPES[type(number)], _C.Origin.DEVICE_DATA))
     )
+
+
+def as_result(leaf: Any) -> Any:
+    """Marks a recorded number as one that our loop functions return."""
+    return ResultNumber.holding(leaf.array()) if isinstance(leaf, Number) else leaf
 
 
 def own(recording: Recording, leaf: torch.Tensor) -> torch.Tensor:

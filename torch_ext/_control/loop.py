@@ -6,8 +6,9 @@ another tensor is written, the declaration is corrected and the body is recorded
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
@@ -22,7 +23,6 @@ from torch_ext._control.branch import record_cond
 from torch_ext._control.carry_aliases import CarriedTensor, Identities, refuse_visible_aliases
 from torch_ext._control.hints import LoopHints
 from torch_ext._control.leaves import LeafType
-from torch_ext._control.python_state import StateWatch
 from torch_ext._ir.array import Array, constant
 from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.strides import strides_after
@@ -37,9 +37,20 @@ _SPARE_ATTEMPTS = 8
 Appended = list[tuple[Array, Edge | None]]
 
 
+class CarriedState(Protocol):
+    """Python state that the body changes, as further carries. It asks for a `Retrace` as it learns what they are."""
+
+    def initial(self) -> list[Any]: ...
+
+    def call(self, function: Callable[[], Any], given: Sequence[Any], *, is_step: bool) -> tuple[Any, list[Any] | None]:
+        """Calls the user's code in that state. Returns its result and the next state, or None if a cond changed it."""
+
+    def finish(self, finals: Sequence[Any]) -> None: ...
+
+
 class LoopSpec(NamedTuple):
     name: str
-    watched: list[tuple[str, Any]]  # the user's functions
+    state: CarriedState | None
     counters: list[Array]  # carries of the loop's own, which the user does not see
     cond: Callable[[list[Array], Any], Array]  # counters, carry
     step: Callable[[list[Array], Any], Any]  # the user's code, given the counters and the carry
@@ -48,7 +59,7 @@ class LoopSpec(NamedTuple):
     steps: int | None = None  # if the program's structure fixes it
     index_name: str = "i"
     runs: bool = False  # whether it is known to take a step
-    shares_with_inputs: bool = False  # whether a result is the tensor from outside that it is in Python, or a copy
+    shares_with_inputs: bool = False  # the results are what Python's would be, rather than copies and tensors
     on_cond_write: Callable[[], NoReturn] | None = None  # a cond region can only read
 
     @property
@@ -82,24 +93,26 @@ class _Step:
 
 
 class _LoopRecorder:
-    def __init__(self, recording: Recording, spec: LoopSpec, init: Any) -> None:
+    def __init__(self, recording: Recording, spec: LoopSpec, init: Any, hints: LoopHints) -> None:
         self.recording = recording
         self.spec = spec
         self.init = init
         self.line = user_line()
         initial, self.structure = private.tree_flatten(init)
         paths = ["carry" + path for path in private.leaf_paths(init)]
+        self.own_count = len(initial)  # the carries of the state follow
+        initial += spec.state.initial() if spec.state else []
+        paths += ["a variable or an attribute"] * (len(initial) - self.own_count)
         self.slots = [
             _Slot(path, leaf, leaves.type_of(recording, leaf, path), recording.edge_of(leaf) is not None)
             for path, leaf in zip(paths, initial, strict=True)
         ]
-        self.hints = LoopHints.for_next_loop(recording)
+        self.hints = hints
         self.written = [cell for cell in self.hints.written if cell.scope.is_open]
         self.hinted = set(self.written)  # until a recording of the body shows whether they are written
         self.rewritten: dict[int, torch.Tensor] = {}  # the outer tensors whose history the body changes, by id
         self.entries: dict[object, InputNode] = {}
         self.is_first: Array | None = None  # a carry, if the first step differs
-        self.watch = StateWatch(f"{spec.name}'s body", spec.watched)
 
     def record(self) -> tuple[Appended, Any]:
         def never_settles() -> Exception:
@@ -113,16 +126,14 @@ class _LoopRecorder:
 
     def _attempt(self) -> tuple[Appended, Any]:
         self._declare()
-        step = self.watch.record(self._record_body, self._fingerprint_of)
+        step = self._record_body()
         unwritten, self.hinted = self.hinted.difference(step.scope.first_writes), set()
         self.written = [cell for cell in self.written if cell not in unwritten]
         if unwritten or not step.is_final or not step.scope.histories.keys() <= self.rewritten.keys():
             self._correct(step)
             raise Retrace(self)
         self.hints.written = self.written
-        cond, cond_scope = self.watch.record(
-            self._record_cond, lambda made: made[0].fingerprint(self._values(self.arguments))
-        )
+        cond, cond_scope = self._record_cond()
         refuse_visible_aliases(self._carried_tensors(step.given, step.returned), step.scope, cond_scope)
         for node in (*step.entries.values(), *self.entries.values()):
             node.on_reached = None  # the autograd graph would keep this recorder, and its tensors, alive
@@ -144,9 +155,6 @@ class _LoopRecorder:
     @staticmethod
     def _values(arrays: Sequence[Array]) -> list[_C.Value]:
         return [array.value for array in arrays]
-
-    def _fingerprint_of(self, step: _Step) -> Any:
-        return step.region.fingerprint(self._values(self.arguments + step.appender.arguments))
 
     def _declare(self) -> None:
         builder = self.recording.builder
@@ -204,17 +212,23 @@ class _LoopRecorder:
             and not leaves.is_exact_in(slot.initial, slot.kind.dtype)
         ]
 
-    def _call(self, function: Callable[[Any], Any], given: list[Any]) -> Any:
+    def _call(self, function: Callable[[Any], Any], given: list[Any], *, is_step: bool) -> Any:
         """Calls the user's code on the carry. The first step gets each rounded number as the number that it is."""
 
+        def call(flat: list[Any]) -> Any:
+            run = functools.partial(function, private.tree_unflatten(flat[: self.own_count], self.structure))
+            return (
+                self.spec.state.call(run, flat[self.own_count :], is_step=is_step) if self.spec.state else (run(), [])
+            )
+
         def later() -> Any:
-            return function(private.tree_unflatten(given, self.structure))
+            return call(given)
 
         def first() -> Any:
             rounded = self._rounded_slots()
             pairs = zip(self.slots, given, strict=True)
             flat = [leaves.as_recorded_number(slot.initial) if slot in rounded else leaf for slot, leaf in pairs]
-            return function(private.tree_unflatten(flat, self.structure))
+            return call(flat)
 
         return later() if self.is_first is None else record_cond(self.recording, self.is_first, first, later, ())
 
@@ -224,10 +238,12 @@ class _LoopRecorder:
         def fill(scope: Scope) -> list[Array]:
             scopes.append(scope)
             counters, given = self._enter(scope)
-            verdict = self._call(lambda carry: Number.holding(self.spec.cond(counters, carry)), given)
+            verdict, state = self._call(
+                lambda carry: Number.holding(self.spec.cond(counters, carry)), given, is_step=False
+            )
             predicate = self.recording.read(verdict)
             cells = {self.recording.view_of(leaf).cell for leaf in given if _is_tensor(leaf)}
-            if scope.outer_writes() or not cells.isdisjoint(scope.first_writes):
+            if state is None or scope.outer_writes() or not cells.isdisjoint(scope.first_writes):
                 assert self.spec.on_cond_write is not None
                 self.spec.on_cond_write()
             return [predicate]
@@ -243,10 +259,14 @@ class _LoopRecorder:
             for key, base in self.rewritten.items():
                 self.entries[key] = self._input_node(None)
                 self.recording.set_history(base, Edge(self.entries[key], 0))
-            result = self._call(lambda carry: self.spec.step(counters, carry), given)
+            try:
+                result, state = self._call(lambda carry: self.spec.step(counters, carry), given, is_step=True)
+            except Retrace:
+                self.hints.written = scope.outer_writes()
+                raise
             counters, carry = self.spec.advance(counters, result, appender)
             self.recording.builder.set_line(self.line)
-            returned = self._flatten(carry)
+            returned = [*self._flatten(carry), *state]
             kinds = self._kinds_after(given, returned)
             is_final = set(scope.outer_writes()) <= set(self.written) and kinds == [slot.kind for slot in self.slots]
             exits = list(map(self.recording.edge_of, returned))
@@ -384,14 +404,22 @@ class _LoopRecorder:
         scope.inherit_reads(cond_scope)
 
         carry = []
-        for slot, final, edge in zip(self.slots, finals, step.exits, strict=True):
+        for k, (slot, final, edge) in enumerate(zip(self.slots, finals, step.exits, strict=True)):
+            is_copied = k < self.own_count and not self.spec.shares_with_inputs
             if final is not None:
                 has_history = slot in positions and (edge is not None or torch.is_grad_enabled())
                 leaf = self._leaf(slot, final, node if has_history else None, positions.get(slot, 0))
-                carry.append(leaves.own(recording, leaf))
+                carry.append(leaves.own(recording, leaves.as_result(leaf) if is_copied else leaf))
             else:
-                carry.append(recording.call(torch.clone, slot.initial) if _is_tensor(slot.initial) else slot.initial)
+                carry.append(
+                    recording.call(torch.clone, slot.initial)
+                    if is_copied and _is_tensor(slot.initial)
+                    else slot.initial
+                )
         self._resolve_aliases(step, carry, appended, node)
+        if self.spec.state:
+            self.spec.state.finish(carry[self.own_count :])
+        carry = carry[: self.own_count]
         first = len(positions)
         edges = {k: Edge(node, position) for position, k in enumerate(appender.stacked, first)}
         return [(value, edges.get(k)) for k, value in enumerate(appended)], private.tree_unflatten(
@@ -420,7 +448,8 @@ class _LoopRecorder:
         assert step.identities is not None
         positions = self._tensor_positions()
         results = [self.recording.cell_of(carry[k]) for k in positions]
-        step.identities.finish(appended, results, shares_with_inputs=self.spec.shares_with_inputs)
+        shares = [k >= self.own_count or self.spec.shares_with_inputs for k in positions]
+        step.identities.finish(appended, results, shares)
         for first, holders, _ in step.identities.written if node else ():
             if node and any(self.recording.edge_of(step.given[positions[k]]) for k in holders):
                 what = "A gradient through a tensor of init that the body overwrites and then replaces"
@@ -438,6 +467,9 @@ def _is_tensor(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and not isinstance(leaf, Number)
 
 
-def record_loop(recording: Recording, spec: LoopSpec, init: Any) -> tuple[Appended, Any]:
+def record_loop(
+    recording: Recording, spec: LoopSpec, init: Any, hints: LoopHints | None = None
+) -> tuple[Appended, Any]:
     """Returns the final values of what the body appended, and the final carry."""
-    return _LoopRecorder(recording, spec, init).record()
+    hints = hints or LoopHints.for_next_loop(recording)
+    return record_until_stable(spec.state or spec, lambda: _LoopRecorder(recording, spec, init, hints).record())

@@ -1,6 +1,7 @@
 """fori_loop, while_loop and scan, each as a use of the one recorded loop."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -23,6 +24,14 @@ from torch_ext._tracing.recording import Recording
 from torch_ext._tracing.retrace import Retrace, record_until_stable
 
 Function = Callable[..., Any]
+
+
+def _call(recording: Recording, function: Function, *args: Any) -> Any:
+    return recording.call(recording.session.converted(function) if recording.session else function, *args)
+
+
+def _state_of(recording: Recording, functions: list[tuple[str, Any]], lowest: float, highest: float) -> Any:
+    return recording.session and recording.session.state_of_loop(functions, Span(lowest, highest))
 
 
 def _bound(recording: Recording, value: Any, name: str) -> Array:
@@ -51,11 +60,12 @@ def _count_up(counters: list[Array], carry: Any, _: Appender) -> tuple[list[Arra
 
 def record_fori_loop(recording: Recording, lower: Any, upper: Any, body: Function, init: Any) -> Any:
     def step(counters: list[Array], carry: Any) -> Any:
-        return recording.call(body, Number.holding(counters[0], _index_span(lower, upper)), carry)
+        return _call(recording, body, Number.holding(counters[0], _index_span(lower, upper)), carry)
 
     counters = [_bound(recording, lower, "lower"), _bound(recording, upper, "upper")]
-    runs = not any(isinstance(bound, torch.Tensor) for bound in (lower, upper)) and lower < upper
-    spec = LoopSpec("fori_loop", [("body", body)], counters, _is_below_bound, step, _count_up, runs=runs)
+    count = None if any(isinstance(bound, torch.Tensor) for bound in (lower, upper)) else max(upper - lower, 0)
+    state = _state_of(recording, [("body", body)], count or 0, math.inf if count is None else count)
+    spec = LoopSpec("fori_loop", state, counters, _is_below_bound, step, _count_up, runs=bool(count))
     if inspect.isfunction(body) and body.__code__.co_argcount:
         spec = spec._replace(index_name=body.__code__.co_varnames[0])
     return record_loop(recording, spec, init)[1]
@@ -65,7 +75,7 @@ def record_while_loop(recording: Recording, cond: Function, body: Function, init
     cond_writes = False
 
     def holds(_: list[Array], carry: Any) -> Array:
-        return leaves.truth_of(recording, recording.call(cond, carry), "The result of while_loop's cond")
+        return leaves.truth_of(recording, _call(recording, cond, carry), "The result of while_loop's cond")
 
     def note_cond_write() -> NoReturn:
         nonlocal cond_writes
@@ -73,22 +83,18 @@ def record_while_loop(recording: Recording, cond: Function, body: Function, init
         raise Retrace(holds)
 
     # A cond that writes or draws random numbers runs at the end of the body, and its result is carried.
-    def advance(_: list[Array], carry: Any, __: Appender) -> tuple[list[Array], Any]:
-        return [holds([], carry)] if cond_writes else [], carry
+    def step(_: list[Array], carry: Any) -> Any:
+        carry = _call(recording, body, carry)
+        return carry, Number.holding(holds([], carry)) if cond_writes else None
+
+    def advance(_: list[Array], result: Any, __: Appender) -> tuple[list[Array], Any]:
+        return [recording.read(result[1])] if cond_writes else [], result[0]
 
     def attempt() -> Any:
-        spec = LoopSpec(
-            "while_loop",
-            [("cond", cond), ("body", body)],
-            [],
-            holds,
-            lambda _, carry: recording.call(body, carry),
-            advance,
-            on_cond_write=note_cond_write,
-        )
-        if cond_writes:
-            first = holds([], private.tree_map(leaves.as_recorded_number, init))
-            spec = spec._replace(counters=[first], cond=lambda counters, _: counters[0])
+        counters = [holds([], private.tree_map(leaves.as_recorded_number, init))] if cond_writes else []
+        state = _state_of(recording, [("cond", cond), ("body", body)], 0, math.inf)
+        test = (lambda counters, _: counters[0]) if cond_writes else holds
+        spec = LoopSpec("while_loop", state, counters, test, step, advance, on_cond_write=note_cond_write)
         return record_loop(recording, spec, init)[1]
 
     return record_until_stable(holds, attempt)
@@ -167,7 +173,7 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         given[:] = private.tree_flatten(carry)
         with recording.running(user_code=True):
             rows = private.tree_map(lambda x: None if x is None else pick(x, 0, row_at(counters[0])), xs)
-        return scan_pair(recording.call(step, carry, rows))
+        return scan_pair(_call(recording, step, carry, rows))
 
     def advance(counters: list[Array], result: Any, appender: Appender) -> tuple[list[Array], Any]:
         (count, bound), (carry, y), (given_leaves, structure) = counters, result, given
@@ -181,7 +187,7 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
     counters = [literal(count, torch.int64, _C.Origin.DEVICE_DATA) for count in (0, length)]
     spec = LoopSpec(
         "scan",
-        [("step", step)],
+        _state_of(recording, [("step", step)], length, length),
         counters,
         _is_below_bound,
         call_step,

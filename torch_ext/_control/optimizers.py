@@ -16,12 +16,12 @@ from torch_ext import _C
 from torch_ext._autograd.grad_attribute import Zeros, grad_state, root_leaf
 from torch_ext._base.errors import StateError, UnsupportedError
 from torch_ext._control.branch import record_cond
-from torch_ext._ir.array import Array, constant, literal
+from torch_ext._ir.array import Array, check, constant, literal
 from torch_ext._ir.strides import Geometry
 from torch_ext._ops.table import Function, Rules
 from torch_ext._storage.cells import CPU, Cell, Scope, View
 from torch_ext._storage.tensor import RecordedTensor
-from torch_ext._torch_private import autograd, tree_leaves
+from torch_ext._torch_private import autograd
 from torch_ext._tracing.recording import Recording, active
 from torch_ext._tracing.retrace import Retrace
 
@@ -48,12 +48,6 @@ def _one_at_a_time(optimizer: Optimizer) -> Optimizer:
     )
 
 
-def _settings_of(optimizer: Optimizer) -> list[object]:
-    """Returns the hyperparameters, which a scheduler changes between the calls of a compiled step."""
-    values = (value for group in optimizer.param_groups for name, value in group.items() if name != "params")
-    return [id(x) if isinstance(x, torch.Tensor) else x for x in tree_leaves(list(values))]
-
-
 def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -74,6 +68,8 @@ class _NewState:
 
     def __init__(self, recording: Recording, optimizer: Optimizer) -> None:
         self._recording, self._optimizer = recording, optimizer
+        self.state = optimizer.state
+        self.is_kept = recording.session is None or recording.session.outlives_call(optimizer.state)
         self._first_flag = literal(False, torch.bool, _C.Origin.DEVICE_DATA)
         self._flag = Cell(self._first_flag, Geometry((), ()), recording.scopes[0])
         self.views: dict[tuple[torch.Tensor, str], View] = {}
@@ -107,8 +103,18 @@ class _NewState:
 
         recording.record_region(try_step)
         optimizer, fresh = self._optimizer, [p for p, _ in self.views]
-        recording.assumptions.append(lambda _: not any(optimizer.state.get(parameter) for parameter in fresh))
-        recording.epilogues.append(self)
+        # The state of an optimizer that the recorded code has made is no one's afterwards.
+        if self.is_kept:
+            recording.assumptions.append(lambda _: not any(optimizer.state.get(parameter) for parameter in fresh))
+            recording.epilogues.append(self)
+
+    def entries(self) -> dict[tuple[torch.Tensor, str], Any]:
+        """Returns the state as recorded tensors. The program checks that there has been a step."""
+        flag = self._recording.scope.read(self._flag)
+        if flag.value.is_same(self._first_flag.value):
+            return {}
+        check(flag, StateError, "An optimizer's state is read, but in this run it has taken no step")
+        return self._others | {key: RecordedTensor.over(view) for key, view in self.views.items()}
 
     def _rebinding_error(self, name: str) -> Exception:
         return StateError.at(
@@ -153,6 +159,17 @@ class _NewState:
                 self._optimizer.state[parameter][name] = value
 
 
+def with_recorded_state(recording: Recording, optimizer: Optimizer) -> Optimizer:
+    """Returns the optimizer, or a copy that also has the state which its first recorded step has made."""
+    made = [new for new in recording.autograd.optimizer_states.values() if new.state is optimizer.state]
+    if not made:
+        return optimizer
+    state: State = collections.defaultdict(dict, {p: dict(entries) for p, entries in optimizer.state.items()})
+    for (parameter, name), value in (pair for new in made for pair in new.entries().items()):
+        state[parameter][name] = value
+    return _copy_of(optimizer, state=state)
+
+
 def _step_alone(recording: Recording, optimizer: Optimizer, key: object) -> None:
     """Records the step of an optimizer, or of a copy with one parameter. `key` names its state."""
     states = recording.autograd.optimizer_states
@@ -195,8 +212,6 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return None
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UnsupportedError.at("LBFGS cannot take a step in compiled code", "Compile its closure instead.")
-    settings = _settings_of(optimizer)
-    recording.assumptions.append(lambda _: _settings_of(optimizer) == settings)
     # torch's own treat each parameter alone. Another optimizer may not.
     is_separable = type(optimizer).__module__.startswith("torch.optim.")
     if not is_separable and all(optimizer.state.get(parameter) for parameter in _parameters_of(optimizer)):

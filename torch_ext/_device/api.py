@@ -12,13 +12,13 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import ArgumentError, UnsupportedError
 from torch_ext._base.locks import fork_safe
-from torch_ext._control.torch_forms import FORMS
 from torch_ext._device import autocast, kernels, pending
 from torch_ext._device import storage as storages
 from torch_ext._device.lazy import LazyDevice
 from torch_ext._ir.array import building
 from torch_ext._ir.dtypes import NATIVE
 from torch_ext._ops.promotion import cast_exactly, number_dtype
+from torch_ext._staging.torch_forms import FORMS
 from torch_ext._torch_private import device as private_device
 from torch_ext._tracing.device import register_device
 from torch_ext._tracing.number import as_python_number

@@ -71,6 +71,7 @@ class AtenMode(private.DispatchMode):
 
     def record(self, handler: Handler, op: Op, args: Args, kwargs: Kwargs) -> Any:
         self.recording.start_op()
+        self.recording.op_count += 1
         try:
             return handler(self, op, args, kwargs)
         except _C.RuleError as error:

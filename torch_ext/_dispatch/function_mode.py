@@ -50,8 +50,9 @@ class FunctionMode(TorchFunctionMode):
         recording, kwargs = self.recording, kwargs or {}
         if not recording.is_user_code:
             return func(*args, **kwargs)
-        if types and not all(kind is Tensor or issubclass(kind, RecordedTensor) for kind in types):
-            raise RunEagerly(f"a {types[0].__name__} has its own __torch_function__")
+        for kind in types:
+            if not issubclass(kind, RecordedTensor) and private.has_own_torch_function(kind):
+                raise RunEagerly(f"a {kind.__name__} has its own __torch_function__")
         if not recording.autograd.stand_ins or func in ABOUT_THE_TENSOR_ITSELF:
             return saving_values(self._record, func, args, kwargs)
         given, structure = private.tree_flatten((args, kwargs))

@@ -1,7 +1,7 @@
 """`x[i]` and `x[:i]` where `i` is recorded. torch would ask for the index's value before any op is dispatched."""
 
 import operator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -30,10 +30,16 @@ def is_scalar_index(index: object) -> bool:
     )
 
 
+def is_proven(bound: Any) -> TypeGuard[Number]:
+    return isinstance(bound, Number) and bound.span.is_proven
+
+
 def select(recording: Recording, tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
     """Returns `tensor.select(dim, index)`: a view, so writing to it writes to the tensor."""
     if isinstance(tensor, DynamicTensor):
         return torch.ops.aten.select.int(tensor, dim, as_size(extent_of(recording.read(index))))  # type: ignore[no-any-return]
+    if is_proven(index) and 0 <= index.span.lowest <= index.span.highest < tensor.size(dim):
+        return pick(tensor, dim, recording.read(index))
     return pick(tensor, dim, checked_index(recording.read(index), tensor.size(dim), dim, wraps=True))
 
 
@@ -48,7 +54,7 @@ def pick(tensor: torch.Tensor, dim: int, position: Array) -> torch.Tensor:
 
 def known_if_possible(recording: Recording, bound: Any) -> Any:
     """Returns a bound of a slice as a Python number, unless only the running program knows it."""
-    if not isinstance(bound, torch.Tensor) or not is_knowable(value := recording.read(bound)):
+    if not isinstance(bound, torch.Tensor) or not is_knowable(value := recording.read(bound), keeps_state=True):
         return bound
     known = evaluate(recording, value, "A slice")
     with recording.running(user_code=False):
@@ -73,7 +79,11 @@ def sliced(recording: Recording, tensor: torch.Tensor, dim: int, part: slice) ->
     bounds = [part.start, part.stop]
     if _is_recorded(part):
         recording.has_dynamic_sizes = True
-        bounds = [None if bound is None else as_size(_recorded_bound(recording, bound)) for bound in bounds]
+        extents = [None if bound is None else _recorded_bound(recording, bound) for bound in bounds]
+        # With proven ranges, the literals count as constants, so that a slice of fixed length is seen to be one.
+        if all(is_proven(bound) for bound in bounds if isinstance(bound, torch.Tensor)):
+            extents = [extent and Extent(extent.terms) for extent in extents]
+        bounds = [None if extent is None else as_size(extent) for extent in extents]
     return torch.ops.aten.slice.Tensor(tensor, dim, *bounds, 1 if part.step is None else part.step)  # type: ignore[no-any-return]
 
 

@@ -3,6 +3,7 @@
 from torch_ext._device.api import device, scalar, sync
 from torch_ext._frontend.compile import compile
 from torch_ext._frontend.control_flow import cond, fori_loop, scan, while_loop
+from torch_ext._frontend.explain import explain
 from torch_ext._frontend.lowering_context import LoweringContext, lower
 from torch_ext._ir.layout import Layout
 from torch_ext._layout.inspection import layout_of, raw, transfers
@@ -21,6 +22,7 @@ __all__ = [
     "cond",
     "device",
     "empty",
+    "explain",
     "fori_loop",
     "layout_of",
     "lower",

@@ -7,7 +7,7 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import ArgumentError
-from torch_ext._control import api
+from torch_ext._staging import api
 from torch_ext._torch_private import dynamo
 
 _Carry = TypeVar("_Carry")

@@ -15,10 +15,11 @@ from torch_ext._base.options import check_option, current_options
 from torch_ext._device import storage as storages
 from torch_ext._device.api import device
 from torch_ext._device.closing import Pending, close_graph
-from torch_ext._frontend.function import record_function
 from torch_ext._ir.dtypes import DTYPES
 from torch_ext._ir.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
 from torch_ext._planner.memory_plan import MemoryPlan, memory_plan_of
+from torch_ext._staging.program import Call, StagedCall, stage
+from torch_ext._staging.session import Plan
 from torch_ext._tracing.recording import active
 from torch_ext._tracing.retrace import RunEagerly
 
@@ -190,17 +191,22 @@ def lower(fn: Callable[..., Any], *example_args: Any) -> LoweringContext:
 
     The tensors and floats among the arguments become parameters 0..n-1, used or not.
     """
-    if not callable(fn):
-        raise ArgumentError.at(f"lower takes a function or a module, but received a {type(fn).__name__}")
-    _refuse_inside_recording("lower")
-    arguments, structure = private.tree_flatten((example_args, {}))
+    call = Call(fn, example_args, {}, has_inputs=True)
+    staged = record_without_running("lower", call, Plan(is_exported=True))
+    staged.report_notices(strict=False)
     context = LoweringContext()
+    context._built, context._arguments = staged.trace.context, call.arguments
+    return context
+
+
+def record_without_running(what: str, call: Call, plan: Plan) -> StagedCall:
+    if not callable(call.function):
+        raise ArgumentError.at(f"{what} takes a function or a module, but received a {type(call.function).__name__}")
+    _refuse_inside_recording(what)
     counters.count("traces")
     try:
         if (mode := private.foreign_mode()) is not None:
             raise RunEagerly(f"it runs under {mode}")
-        context._built = record_function(fn, arguments, structure, is_reused=False).trace.context
+        return stage(call, plan, is_reused=not plan.is_exported, can_run_python=False)
     except RunEagerly as reason:
-        raise UnsupportedError.at(f"lower cannot record this call, because {reason}") from None
-    context._arguments = arguments
-    return context
+        raise UnsupportedError.at(f"{what} cannot record this call, because {reason}") from None

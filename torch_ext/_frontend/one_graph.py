@@ -15,9 +15,9 @@ from torch import Tensor, fx
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import CarryMismatchError, OperandError, UnsupportedError
-from torch_ext._control import api
 from torch_ext._ir.array import check
 from torch_ext._ir.dtypes import python_type, type_text
+from torch_ext._staging import api
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._torch_private import dynamo
 from torch_ext._tracing.recording import current

@@ -1,7 +1,7 @@
 """Every module's part of the op table."""
 
 from torch_ext._autograd import functions as autograd_functions
-from torch_ext._control import optimizers, torch_forms
+from torch_ext._control import optimizers
 from torch_ext._device import kernels
 from torch_ext._dispatch import foreach, functions
 from torch_ext._library import attention, builtin, linear_algebra, transformer
@@ -31,6 +31,7 @@ from torch_ext._ops import (
     traits,
 )
 from torch_ext._ops.dynamic import compute, indexed, views
+from torch_ext._staging import torch_forms
 
 _MODULES = (
     *(backward, convolution, creation, decompositions, distances, elementwise, embeddings, factorisations),

@@ -29,6 +29,8 @@ _VIEWS = frozenset(("broadcast", "reshape", "transpose", "reverse", "slice", "wi
 class _Graph(threading.local):
     def __init__(self) -> None:
         self.builder = _C.Builder()
+        # Turns an error that the running program raises here into another, where the user's code would handle it.
+        self.on_error: Callable[[Exception], BaseException] | None = None
         self.padding: tuple[Shape, Sequence[Array | None]] | None = None
 
 
@@ -336,9 +338,16 @@ def concat(parts: Sequence[Array], dim: int) -> Array:
 def check(holds: Array, error: type[UserError], cause: str, *advice: str, detail: Array | None = None) -> None:
     """Makes the program raise unless `holds` is true everywhere. The detail replaces `{}` in the cause."""
     line = user_line()
+    require(holds, lambda number: error.at(cause.replace("{}", str(number)), *advice, line=line), detail)
+
+
+def require(holds: Array, make_error: Callable[[int], Exception], detail: Array | None = None) -> None:
+    """Makes the program raise `make_error(detail)` unless `holds` is true everywhere."""
+    translate = graph.on_error
 
     def fail(number: int) -> NoReturn:
-        raise error.at(cause.replace("{}", str(number)), *advice, line=line)
+        error = make_error(number)
+        raise translate(error) if translate else error
 
     reported = constant(0, torch.int64) if detail is None else detail
     graph.builder.check(holds.reduce("min").value, reported.value, fail)

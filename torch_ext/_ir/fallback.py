@@ -60,6 +60,7 @@ class _HostCall:
         self.operands = operands
         self.results = results
         self.line = user_line()
+        self.on_error = graph.on_error
         self.reason = f"{name} at {line_text(self.line)}"
 
     def __call__(self, addresses: list[int]) -> None:
@@ -71,7 +72,9 @@ class _HostCall:
                 results = self.function(*operands)
             except Exception as error:
                 error.add_note(f"In compiled code, from {self.reason}")
-                raise
+                if self.on_error is None:
+                    raise
+                raise self.on_error(error) from None
             for slot, address, result in zip(self.results, addresses[len(operands) :], results, strict=True):
                 if (result.dtype, result.shape) != (slot.dtype, slot.shape):
                     raise DataDependenceError.at(

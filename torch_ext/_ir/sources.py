@@ -89,12 +89,13 @@ class TensorArgument(Source):
         return tensor
 
 
-class FloatArgument(Source):
-    def __init__(self, position: int) -> None:
-        self.position = position
+class NumberArgument(Source):
+    def __init__(self, position: int, dtype: torch.dtype, *, is_state: bool) -> None:
+        self.position, self.dtype = position, dtype
+        self.is_state = is_state  # the function itself advances it, so its value differs at each call
 
     def fetch(self, arguments: Sequence[Any]) -> torch.Tensor:
-        return torch.scalar_tensor(arguments[self.position], dtype=torch.float64, device="cpu")
+        return torch.scalar_tensor(arguments[self.position], dtype=self.dtype, device="cpu")
 
 
 class RandomState(Source):

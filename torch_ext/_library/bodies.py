@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import CompositeError
@@ -11,10 +13,11 @@ from torch_ext._control.leaves import LeafType
 from torch_ext._ir.array import Array
 from torch_ext._ir.sources import RandomState, Source
 from torch_ext._library.registry import Function
-from torch_ext._program.trace import make_trace
+from torch_ext._program.trace import Trace, record_once
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import Recording, active
+from torch_ext._tracing.retrace import Specialisation, record_until_stable
 
 
 class Call(NamedTuple):
@@ -37,6 +40,9 @@ class Body(NamedTuple):
 def record_body(what: str, function: Function, call: Call, *, takes_seed: bool = False) -> Body | None:
     """Records the function, or returns None if it returns NotImplemented."""
 
+    results: list[Any] = []
+    specialisation = Specialisation()
+
     def record(recording: Recording) -> tuple[Any, Sequence[Array]]:
         recording.is_closed = True
         operands = [
@@ -48,14 +54,20 @@ def record_body(what: str, function: Function, call: Call, *, takes_seed: bool =
         )
         if takes_seed:
             recording.next_random_state()
-        return recording.call(function, *args, **kwargs, **call.attributes), operands
+        results[:] = [recording.call(function, *args, **kwargs, **call.attributes)]
+        return [leaf for leaf in private.tree_leaves(results) if isinstance(leaf, torch.Tensor)], operands
+
+    def attempt() -> tuple[Trace, Recording]:
+        recording = Recording(is_reused=True, specialisation=specialisation)
+        return record_once(record, recording, is_called=False), recording
 
     # The ops of this recording pass through the modes of the one around it.
     with active.recording.running(user_code=False) if active.recording else contextlib.nullcontext():
-        trace, recording = make_trace(record, is_reused=True, is_called=False)
+        trace, recording = record_until_stable(specialisation, attempt)
     if recording.handles:
         raise CompositeError.at(f"{what} reads a tensor that is not one of its operands", "Pass it by position.")
-    result = trace.result_with([_Type(output.dtype, output.shape) for output in trace.outputs])
+    types = (_Type(output.dtype, output.shape) for output in trace.outputs)
+    result = private.tree_map(lambda leaf: next(types) if isinstance(leaf, torch.Tensor) else leaf, results[0])
     if result is NotImplemented:
         return None
     return Body(trace.as_function(), result, any(isinstance(x.source, RandomState) for x in recording.inputs))

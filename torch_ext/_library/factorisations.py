@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._control.api import cond, fori_loop
 from torch_ext._library.api import composite
 from torch_ext._library.registry import register_lowering
 from torch_ext._ops import factorisations as kernels
+from torch_ext._staging.api import cond, fori_loop
 from torch_ext._tracing.recording import current
 
 

@@ -11,14 +11,13 @@ from torch.autograd.forward_ad import unpack_dual
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._autograd.program import Differentiable, Forward
-from torch_ext._base.errors import DataDependenceError, Error, LimitError, user_line
+from torch_ext._base.errors import LimitError, user_line
 from torch_ext._base.options import current_options
 from torch_ext._dispatch.dynamic_mode import DynamicShapeMode
 from torch_ext._dispatch.function_mode import FunctionMode
 from torch_ext._ir import overlaps
 from torch_ext._ir.array import Array, constant
-from torch_ext._ir.sources import Captured, FloatArgument, RandomState, Source
-from torch_ext._program.results import split_result
+from torch_ext._ir.sources import Captured, RandomState, Source
 from torch_ext._program.shared_results import SharedResults
 from torch_ext._storage.history import Edge, edge_of, gradient_error
 from torch_ext._storage.tensor import RecordedTensor
@@ -26,7 +25,7 @@ from torch_ext._torch_private import autograd, patches
 from torch_ext._tracing.device import Executable, Output, Program
 from torch_ext._tracing.random_state import GENERATOR_PATCH
 from torch_ext._tracing.recording import Recording, active
-from torch_ext._tracing.retrace import Retrace, Specialisation, record_until_stable
+from torch_ext._tracing.retrace import Retrace
 
 _PATCHES = [GENERATOR_PATCH, *patches.dynamo_patches(lambda: active.recording is not None)]
 
@@ -34,8 +33,9 @@ _PATCHES = [GENERATOR_PATCH, *patches.dynamo_patches(lambda: active.recording is
 class Trace:
     """A finished recording. It must be made while the recording is still open."""
 
-    def __init__(self, recording: Recording, result: Any, declared: Sequence[Array], is_called: bool) -> None:
-        tensors, self._form = split_result(result)
+    def __init__(
+        self, recording: Recording, tensors: Sequence[torch.Tensor], declared: Sequence[Array], is_called: bool
+    ) -> None:
         self._sharing = SharedResults(recording, tensors) if is_called else None
         tensors = self._sharing.outputs if self._sharing else tensors
         self.outputs = [recording.read(tensor) for tensor in tensors]
@@ -49,7 +49,7 @@ class Trace:
         self._declared = [leaf.value for leaf in declared]
         # An exported program returns these, with the random state last.
         written.sort(key=lambda x: isinstance(x.source, RandomState))
-        self._written = [x.source for x in written]
+        self.written = [x.source for x in written]
         self._epilogues = [(epilogue, finals) for epilogue in recording.epilogues if (finals := epilogue.finals())]
         results = [
             *self.outputs,
@@ -85,7 +85,7 @@ class Trace:
             self._results,
             self._effects,
             self._writes,
-            self._written,
+            self.written,
             self._policy,
             exits,
             rewritten,
@@ -101,6 +101,9 @@ class Trace:
     def context(self) -> _C.LoweringContext:
         return self._context_for(self.outputs)
 
+    def host_calls(self) -> list[Any]:
+        return [x for x in self._context_for(self._results).handlers() if hasattr(x, "is_fallback")]
+
     def as_function(self) -> _C.Computation:
         """Returns a computation of the declared inputs, and then of a seed if it draws. Every scalar is a constant."""
         outputs = [output.value for output in self.outputs]
@@ -108,15 +111,7 @@ class Trace:
             _C.SpecialScalars.frozen, outputs, self._effects, self._declared, [], self._seeds
         ).computation("")
 
-    def result_with(self, tensors: Sequence[Any]) -> Any:
-        return self._form.filled(self._sharing.results(tensors) if self._sharing else tensors)
-
-    def fingerprint(self) -> tuple[object, list[Source]]:
-        leaves = self.context.leaves()
-        numbers = [repr(leaf.number) for leaf in leaves]
-        return (self.context.structure(), numbers), [leaf.source for leaf in leaves if leaf.source is not None]
-
-    def run(self, what: str, arguments: Sequence[Any] = ()) -> Any:
+    def run(self, what: str, arguments: Sequence[Any] = ()) -> list[torch.Tensor]:
         if private.is_forward_ad_active() and any(
             unpack_dual(source.fetch(arguments)).tangent is not None for source in self._handled
         ):
@@ -127,12 +122,13 @@ class Trace:
             self._differentiable = self._differentiable or Differentiable(self._forward, what)
             results = self._differentiable.run(arguments, functools.partial(self._run_forward, what, arguments))
         if not self._epilogues:
-            return self.result_with(results)
+            return self._sharing.results(results) if self._sharing else results
         start = len(self.outputs)
         for epilogue, finals in self._epilogues:
             epilogue.commit(arguments, results[start : start + len(finals)])
             start += len(finals)
-        return self.result_with(results[: len(self.outputs)])
+        results = results[: len(self.outputs)]
+        return self._sharing.results(results) if self._sharing else results
 
     def _run_forward(
         self, what: str, arguments: Sequence[Any], fetched: dict[Source, torch.Tensor] | None
@@ -141,7 +137,7 @@ class Trace:
             places = [(view.cell.device, view.cell.layout if view.is_whole else None) for view in self._views]
             places += [(epilogue.device, None) for epilogue, finals in self._epilogues for _ in finals]
             outputs = [Output(value, *place) for value, place in zip(self._results, places, strict=True)]
-            program = Program(what, outputs, self._effects, self._written, lambda: self._context_for(self._results))
+            program = Program(what, outputs, self._effects, self.written, lambda: self._context_for(self._results))
             self._executable = self._recording.device.load(self._recording, program)
         return self._executable(arguments, fetched)
 
@@ -173,41 +169,26 @@ def _missing_covers(recording: Recording) -> list[torch.Tensor]:
         )
 
 
-def make_trace(
-    record: Callable[[Recording], tuple[Any, Sequence[Array]]], *, is_reused: bool, is_called: bool = True
-) -> tuple[Trace, Recording]:
-    """Records a whole program. `record` gives the result, and the leaves that are declared as inputs.
+def record_once(
+    record: Callable[[Recording], tuple[Sequence[torch.Tensor], Sequence[Array]]],
+    recording: Recording,
+    *,
+    is_called: bool,
+) -> Trace:
+    """Makes one attempt at a whole program. `record` gives the results, and the leaves that are declared as inputs.
 
     A program that `is_called`, rather than exported or inlined, gives results that share storage as the code's do.
     """
-    specialisation = Specialisation()
-
-    def attempt() -> tuple[Trace, Recording]:
-        recording = Recording(is_reused=is_reused, specialisation=specialisation)
-        try:
-            with contextlib.ExitStack() as stack:
-                for patch in [*_PATCHES, *[patches.COMPILING_FLAG] * specialisation.reports_compilation]:
-                    stack.enter_context(patch.applied())
-                stack.enter_context(private.restoring_transforms())
-                return _record_program(record, recording, is_called)
-        except DataDependenceError:
-            if specialisation.reports_compilation or torch.compiler.is_compiling():
-                raise
-            specialisation.reports_compilation = True
-        except Exception as error:
-            # A recorded number may have gone where only a real one will do.
-            numbers = {source.position for source in recording.float_sources if isinstance(source, FloatArgument)}
-            if isinstance(error, Error) or not numbers:
-                raise
-            specialisation.fixed_numbers |= numbers
-        raise Retrace(specialisation)
-
-    return record_until_stable(specialisation, attempt)
+    with contextlib.ExitStack() as stack:
+        for patch in [*_PATCHES, *[patches.COMPILING_FLAG] * recording.specialisation.reports_compilation]:
+            stack.enter_context(patch.applied())
+        stack.enter_context(private.restoring_transforms())
+        return _record_program(record, recording, is_called)
 
 
 def _record_program(
-    record: Callable[[Recording], tuple[Any, Sequence[Array]]], recording: Recording, is_called: bool
-) -> tuple[Trace, Recording]:
+    record: Callable[[Recording], tuple[Sequence[torch.Tensor], Sequence[Array]]], recording: Recording, is_called: bool
+) -> Trace:
     specialisation = recording.specialisation
     with recording.activated(), FunctionMode(recording), DynamicShapeMode(recording), autograd.replaying_views():
         recording.builder.set_line(user_line())
@@ -219,7 +200,7 @@ def _record_program(
             if not specialisation.covers and (covers := _missing_covers(recording)):
                 specialisation.covers = covers
                 raise Retrace(specialisation)
-            return Trace(recording, *made, is_called), recording
+            return Trace(recording, *made, is_called)
         except _C.RuleError as error:
             raise LimitError.at(f"A tensor cannot be recorded: {error}") from None
         finally:

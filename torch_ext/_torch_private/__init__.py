@@ -321,8 +321,8 @@ _is_jit_tracing = torch._C._is_tracing
 _are_transforms_active = torch._C._are_functorch_transforms_active
 
 
-def has_own_torch_function(tensor: torch.Tensor) -> bool:
-    return type(tensor) is not torch.Tensor and type(tensor).__torch_function__ is not no_torch_function
+def has_own_torch_function(cls: Any) -> bool:
+    return cls is not torch.Tensor and cls.__torch_function__ is not no_torch_function
 
 
 @contextlib.contextmanager

@@ -7,16 +7,21 @@ from torch_ext import _torch_private as private
 from torch_ext._backend.runner import Runner
 from torch_ext._base.errors import DataDependenceError
 from torch_ext._ir.array import Array
-from torch_ext._ir.sources import Captured, FloatArgument, Lifted, have_same_bytes
+from torch_ext._ir.sources import Captured, Lifted, NumberArgument, have_same_bytes
 from torch_ext._tracing.recording import Recording
 from torch_ext._tracing.retrace import Retrace
 
-BRANCH_ADVICE = "Use torch_ext.cond or torch.where to choose, and a tensor rather than a list to index."
+BRANCH_ADVICE = (
+    "Only code whose source Python can find is converted. In other code, choose with torch_ext.cond or torch.where."
+)
 
 
-def is_knowable(value: Array) -> bool:
+def is_knowable(value: Array, *, keeps_state: bool = False) -> bool:
+    """Returns whether it is the same at every step. With `keeps_state`, it must be so at the next call too."""
     leaves = value.value.leaves()
-    kinds = (Captured, Lifted, FloatArgument, type(None))
+    if keeps_state and any(getattr(leaf.source, "is_state", False) for leaf in leaves or ()):
+        return False
+    kinds = (Captured, Lifted, NumberArgument, type(None))
     return leaves is not None and all(isinstance(leaf.source, kinds) for leaf in leaves)
 
 
@@ -29,7 +34,7 @@ def evaluate(recording: Recording, value: Array, purpose: str, advice: str = BRA
             advice,
         )
     sources = [leaf.source for leaf in value.value.leaves() or ()]
-    if floats := {source.position for source in sources if isinstance(source, FloatArgument)}:
+    if floats := {source.position for source in sources if isinstance(source, NumberArgument)}:
         if recording.is_finished:
             raise DataDependenceError.at(
                 f"{purpose} in a backward pass needs the value of a float argument", "Pass a tensor."

@@ -40,7 +40,7 @@ def _quantity_of(value: object) -> Quantity | None:
     known = as_python_number(value)
     if known is None:
         return None
-    return Quantity(literal(known, NUMBER_DTYPES[type(known)]), Span(known, known), is_literal=True)
+    return Quantity(literal(known, NUMBER_DTYPES[type(known)]), Span(known, known, type(known) is int), is_literal=True)
 
 
 def _unary(rule: Callable[[Quantity], Quantity]) -> Any:
@@ -57,9 +57,13 @@ def _binary(name: str, *, reflected: bool = False) -> Any:
         own = Quantity(self.array(), self.span)
         theirs = _quantity_of(other)
         if theirs is not None:
+            if name in number_rules.COMPARISONS and (truth := number_rules.decided(name, own, theirs)) is not None:
+                return truth
             result = rule(theirs, own) if reflected else rule(own, theirs)
-            is_pure = isinstance(self, FloatParameter) and (theirs.is_literal or isinstance(other, FloatParameter))
-            return (FloatParameter if is_pure else Number).holding(result.array, result.span)
+            if isinstance(self, ResultNumber) or isinstance(other, ResultNumber):
+                return ResultNumber.holding(result.array, result.span)
+            is_pure = isinstance(self, NumberOfCall) and (theirs.is_literal or isinstance(other, NumberOfCall))
+            return (NumberOfCall if is_pure else Number).holding(result.array, result.span)
         if not isinstance(other, torch.Tensor):
             # A list times a number, say: only the real value can say what that means.
             pair = (other, self.python_value()) if reflected else (self.python_value(), other)
@@ -86,6 +90,7 @@ class Number(RecordedTensor):
     """Computes as a Python number does, and is a 0-dim tensor to torch's functions."""
 
     span: Span
+    narrows: Any = None  # for a test of which option a value has: that value, and the options for which it is true
 
     @classmethod
     def holding(cls, value: Array, span: Span = number_rules.COUNT) -> "Number":
@@ -158,8 +163,12 @@ for _name in number_rules.BINARY:
         setattr(Number, f"__i{_name}__", _binary(_name))
 
 
-class FloatParameter(Number):
-    """A float argument of a compiled function, or a number computed from such. Its value can be had."""
+class ResultNumber(Number):
+    """A number that `fori_loop`, `while_loop`, `scan` or `cond` returns. To Python it is a 0-dim tensor."""
+
+
+class NumberOfCall(Number):
+    """A number that a compiled function is called with, or one computed from such. Its value can be had."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -9,17 +9,22 @@ import torch
 
 from torch_ext._base.errors import DivisionByZeroError, NumberRangeError, OperandError
 from torch_ext._ir import arithmetic
-from torch_ext._ir.array import Array, apply, check
+from torch_ext._ir.array import Array, apply, check, where
 
 _INT64_LIMIT = 2.0**63
 _OVERFLOW = ("An integer outgrew int64, in which compiled code counts", "Use a float, or reduce it modulo something.")
 
 
 class Span(NamedTuple):
-    """A guess at the values of an integer. It chooses the type of a power, and the program checks it there."""
+    """The range of an integer. Unless it is proven, it is a guess that only chooses the type of a power."""
 
     lowest: float
     highest: float
+    is_proven: bool = False
+
+    @property
+    def fits_int64(self) -> bool:
+        return self.is_proven and self.lowest > -_INT64_LIMIT and self.highest < _INT64_LIMIT
 
 
 COUNT = Span(0, math.inf)  # integers of unknown origin are usually counts
@@ -65,16 +70,22 @@ def _ring(name: str) -> Rule:
         if result.dtype is torch.float64:
             return Quantity(result)
         a, b = widen(a), widen(b)
-        corners = [function(x, y) for x in a.span for y in b.span]
+        corners = [function(x, y) for x in a.span[:2] for y in b.span[:2]]
         corners = [corner for corner in corners if corner == corner] or [0]
-        _require_exact(result, apply(name, a.as_float, b.as_float))
-        return Quantity(result, Span(min(corners), max(corners)))
+        span = Span(min(corners), max(corners), a.span.is_proven and b.span.is_proven)
+        if not span.fits_int64:
+            _require_exact(result, apply(name, a.as_float, b.as_float))
+        return Quantity(result, span)
 
     return rule
 
 
+def _is_positive(x: Quantity) -> bool:
+    return not x.is_float and x.span.is_proven and x.span.lowest > 0
+
+
 def _require_divisor(b: Quantity) -> None:
-    if not (b.is_literal and b.span.lowest):
+    if not ((b.is_literal and b.span.lowest) or _is_positive(b)):
         check(b.array.ne(0), DivisionByZeroError, "Division of a number by zero")
 
 
@@ -85,15 +96,28 @@ def _true_divide(a: Quantity, b: Quantity) -> Quantity:
 
 def _floor_divide(a: Quantity, b: Quantity) -> Quantity:
     _require_divisor(b)
+    if not a.is_float and a.span.fits_int64 and a.span.lowest >= 0 and _is_positive(b) and b.span.fits_int64:
+        dividend, divisor = _common(a, b)
+        return Quantity(
+            dividend / divisor, Span(a.span.lowest // b.span.highest, a.span.highest // b.span.lowest, True)
+        )
     is_negative = a.span.lowest < 0 or b.span.lowest < 0
-    return Quantity(arithmetic.floor_divide(*_common(a, b)), _ANY if is_negative else a.span._replace(lowest=0))
+    return Quantity(arithmetic.floor_divide(*_common(a, b)), _ANY if is_negative else Span(0, a.span.highest))
+
+
+def _python_remainder(a: Array, b: Array) -> Array:
+    remainder = arithmetic.floor_remainder(a, b)
+    return (
+        where(remainder.eq(0), arithmetic.copysign(remainder, b), remainder) if a.dtype.is_floating_point else remainder
+    )
 
 
 def _modulo(a: Quantity, b: Quantity) -> Quantity:
     _require_divisor(b)
-    return Quantity(
-        arithmetic.floor_remainder(*_common(a, b)), _ANY if b.span.lowest < 0 else b.span._replace(lowest=0)
-    )
+    if not a.is_float and _is_positive(b):
+        remainder = Array.rem if a.span.is_proven and a.span.lowest >= 0 else arithmetic.floor_remainder
+        return Quantity(remainder(*_common(a, b)), Span(0, b.span.highest - 1, True))
+    return Quantity(_python_remainder(*_common(a, b)), _ANY if b.span.lowest < 0 else Span(0, b.span.highest))
 
 
 def _power(a: Quantity, b: Quantity) -> Quantity:
@@ -107,6 +131,8 @@ def _power(a: Quantity, b: Quantity) -> Quantity:
         check(a.array.ne(0) | (b.array >= 0) | b.array.ne(b.array), DivisionByZeroError, "Zero to a negative power")
         is_real = estimate.eq(estimate) | a.array.ne(a.array) | b.array.ne(b.array)
         check(is_real, OperandError, "A negative number to a fractional power is complex")
+        is_finite = abs(estimate).ne(math.inf) | abs(a.as_float).eq(math.inf) | abs(b.as_float).eq(math.inf)
+        check(is_finite, NumberRangeError, "A power is too large for a float")
         return Quantity(estimate)
     check(b.array >= 0, OperandError, "An int to the power {} is a float", "Make the base a float.", detail=b.array)
     result = apply("pow", a.array, b.array)
@@ -145,15 +171,28 @@ def _comparison(name: str, *, swapped: bool = False) -> Rule:
     return lambda a, b: Quantity(apply(name, *(_common(b, a) if swapped else _common(a, b))))
 
 
+def decided(name: str, a: Quantity, b: Quantity) -> bool | None:
+    """Returns the result of a comparison, if the proven ranges of two integers give it."""
+    if a.is_float or b.is_float or not (a.span.is_proven and b.span.is_proven):
+        return None
+    lowest, highest = a.span.lowest - b.span.highest, a.span.highest - b.span.lowest
+    if name in ("eq", "ne") and lowest <= 0 <= highest and lowest < highest:
+        return None
+    at_ends = {bool(getattr(operator, name)(gap, 0)) for gap in (lowest, highest)}
+    return at_ends.pop() if len(at_ends) == 1 else None
+
+
 def negate(x: Quantity) -> Quantity:
     x = widen(x)
+    if x.span.is_proven and x.span.lowest < x.span.highest:
+        return Quantity(-x.array, Span(-x.span.highest, -x.span.lowest, True))
     # Also where `i` is only ever 0, so that the type of 2 ** -i does not depend on the bounds.
     return Quantity(-x.array, Span(-max(x.span.highest, 1) if x.span.lowest >= 0 else -x.span.highest, -x.span.lowest))
 
 
 def absolute(x: Quantity) -> Quantity:
     x = widen(x)
-    return Quantity(abs(x.array), Span(0, max(map(abs, x.span))))
+    return Quantity(abs(x.array), Span(0, max(map(abs, x.span[:2])), x.span.is_proven))
 
 
 def invert(x: Quantity) -> Quantity:

@@ -77,7 +77,7 @@ def require_plain(tensor: torch.Tensor) -> None:
 
 
 def require_recordable(tensor: torch.Tensor) -> None:
-    if private.has_own_torch_function(tensor) and not private.has_own_dispatch(tensor):
+    if private.has_own_torch_function(type(tensor)) and not private.has_own_dispatch(tensor):
         raise RunEagerly(f"a {type(tensor).__name__} has its own __torch_function__")
     require_plain(tensor)
 
@@ -109,7 +109,7 @@ def _from_constants(tensor: torch.Tensor) -> Array:
     )
 
 
-def _required(present: Array, gradient: torch.Tensor) -> torch.Tensor:
+def required_gradient(present: Array, gradient: torch.Tensor) -> torch.Tensor:
     cause = "A gradient is read that is None at some steps or in some branches, and a tensor in others"
     check(present, StateError, cause, "Call backward first, or give it zeros before the loop.")
     return gradient
@@ -127,7 +127,9 @@ class Recording:
         self.is_finished = False  # its program has been made, and only a backward pass can be added
         self.operands: Sequence[Any] = ()  # of the torch function that is being recorded
         # Gives a value that is None unless a flag holds. The front end, which can express that, replaces it.
-        self.optional: Callable[[Array, torch.Tensor], Any] = _required
+        self.optional: Callable[[Array, torch.Tensor], Any] = required_gradient
+        self.session: Any = None  # what carries Python's own state and control flow, where they are staged
+        self.op_count = 0  # of the ATen ops so far
         self.is_closed = False  # it may have no parameter but those declared, as a decomposition
         self.device_inputs: Any = None  # what its device keeps of the tensors that it has met
         # While this is false the modes let ops through, so torch_ext's own code sees plain torch.
@@ -138,7 +140,7 @@ class Recording:
         self.assumptions: list[Callable[[Sequence[Any]], bool]] = []
         self.epilogues: list[Epilogue] = []
         self.autograd = AutogradState()
-        self.float_sources: list[Source] = []
+        self.number_sources: list[Source] = []
         self.uses_storage_offsets = False
         self.has_dynamic_sizes = False
         self.extent_by_stamp: dict[tuple[int, int], Any] = {}  # the Extent that each such node computes

@@ -1,5 +1,6 @@
 """Loops and branches over explicit carries, inside a recording or as programs of their own."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -8,9 +9,14 @@ from torch_ext._base import counters
 from torch_ext._base.errors import UnsupportedError
 from torch_ext._base.options import current_options
 from torch_ext._control import branch, eager, leaves, loop_forms
-from torch_ext._program.trace import make_trace
+from torch_ext._staging import branches, calls
+from torch_ext._staging.program import Call, stage
+from torch_ext._staging.running import RunAgain, Runner, in_python_after
+from torch_ext._staging.session import Plan
+from torch_ext._staging.sizes import GROWTH
 from torch_ext._torch_private import dynamo
-from torch_ext._tracing.recording import Recording, active
+from torch_ext._tracing.number import Number
+from torch_ext._tracing.recording import Recording, active, current
 from torch_ext._tracing.retrace import RunEagerly
 
 _Carry = TypeVar("_Carry")
@@ -34,19 +40,39 @@ def _run(name: str, record: Callable[..., Any], as_python: Callable[..., Any] | 
             return record(active.recording, *args)
     if as_python and runs_as_python():
         return as_python(*args)
-    counters.count("traces")
-    try:
-        trace, _ = make_trace(lambda recording: (record(recording, *args), ()), is_reused=False)
-    except RunEagerly as reason:
-        if as_python is None:
-            raise UnsupportedError.at(f"{name} has no rows, and cannot be recorded because {reason}") from None
-        counters.count("fallbacks", f"a whole {name}, because {reason}")
-    else:
+    call = Call(functools.partial(_record_inside, record), args, {}, has_inputs=False)
+    plan, printed = Plan(), 0
+    while True:
+        counters.count("traces")
         try:
-            return trace.run(name)
+            staged = stage(call, plan, is_reused=False, can_run_python=as_python is not None)
+        except RunEagerly as reason:
+            if as_python is None:
+                raise UnsupportedError.at(f"{name} has no rows, and cannot be recorded because {reason}") from None
+            counters.count("fallbacks", f"a whole {name}, because {reason}")
+            break
+        try:
+            staged.report_notices(strict=False)
+            return staged.finish(Runner(staged, name).run((), printed), args, {}, [])
+        except RunAgain as again:
+            failure = again
         finally:
-            trace.release()
+            staged.trace.release()
+        if not failure.needs_room:
+            counters.count("fallbacks", f"a whole {name}, after an error")
+            return in_python_after(failure, as_python, args, {})
+        plan.capacity_scale, printed = plan.capacity_scale * GROWTH, failure.printed
     return as_python(*args)
+
+
+def _record_inside(record: Callable[..., Any], *args: Any) -> Any:
+    with current().running(user_code=False):
+        return record(current(), *args)
+
+
+@calls.replaces(_record_inside)
+def _as_it_is(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
 
 
 @private.hidden_from_dynamo
@@ -65,8 +91,12 @@ def scan(step: Callable[..., Any], init: Any, xs: Any, *, reverse: bool = False)
     return cast(tuple[Any, Any], _run("scan", loop_forms.record_scan, as_python, step, init, xs, reverse))
 
 
-def _record_cond(recording: Recording, pred: Any, *rest: Any) -> Any:
-    return branch.record_cond(recording, leaves.truth_of(recording, pred, "cond's pred"), *rest)
+def _record_cond(recording: Recording, pred: Any, on_true: Any, on_false: Any, operands: tuple[Any, ...]) -> Any:
+    predicate = leaves.truth_of(recording, pred, "cond's pred")
+    if recording.session is None:
+        return branch.record_cond(recording, predicate, on_true, on_false, operands)
+    sides = [lambda side=side: calls.callee(side)(*operands) for side in (on_true, on_false)]
+    return branches.branch(Number.holding(predicate), *sides, None, [on_true, on_false, operands], is_explicit=True)
 
 
 @private.hidden_from_dynamo

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_ext import _torch_private as private
-from torch_ext._control import api
 from torch_ext._dispatch.function_mode import FunctionMode
 from torch_ext._ops.table import Rules
+from torch_ext._staging import api
 from torch_ext._tracing.recording import Recording
 
 rules = Rules()

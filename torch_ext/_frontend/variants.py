@@ -1,0 +1,132 @@
+"""What must be true of a call for a recording to serve it."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_ext._base.errors import ArgumentError
+from torch_ext._ir.sources import Captured, shardings
+from torch_ext._staging.inputs import is_input
+from torch_ext._staging.program import Growing, StagedCall
+from torch_ext._staging.running import Runner
+from torch_ext._state.guards import StateGuards
+from torch_ext._storage.tensor import RecordedTensor
+
+_VALUE_TYPES = frozenset((type(None), bool, int, str, bytes, torch.dtype, torch.device))
+
+
+def _layout_of(tensor: torch.Tensor) -> Hashable:
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.requires_grad,
+        tensor.is_cpu,
+        shardings.get(tensor) if shardings.data else None,
+    )
+
+
+class _Identity:
+    """Compares an object by which one it is, and keeps it alive so that no other gets its id."""
+
+    def __init__(self, held: object) -> None:
+        self.held = held
+
+    def __hash__(self) -> int:
+        return id(self.held)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.held is self.held
+
+
+def signature_of(arguments: Sequence[Any]) -> list[Hashable]:
+    signature: list[Any] = []
+    first_positions: dict[int, int] = {}
+    for position, argument in enumerate(arguments):
+        kind = type(argument)
+        if isinstance(argument, torch.Tensor):
+            is_dense = argument.layout is torch.strided and not argument.is_nested
+            signature.append(
+                (kind, is_dense and _layout_of(argument), first_positions.setdefault(id(argument), position))
+            )
+        elif kind in _VALUE_TYPES:
+            signature.append((kind, argument))
+        elif isinstance(argument, float):
+            signature.append(float)
+        elif kind is Growing:
+            signature.append(kind)
+        elif isinstance(argument, np.ndarray):
+            raise ArgumentError.at("A compiled function cannot take a NumPy array", "Pass torch.from_numpy(array).")
+        elif isinstance(argument, slice | range | complex | np.generic | set | frozenset):
+            signature.append(repr(argument))
+        else:
+            signature.append(_Identity(argument))
+    return signature
+
+
+def _signature_of_state(arguments: Sequence[Any], leaves: Sequence[Any]) -> list[Hashable]:
+    # Which tensors are the same counts between the two as well.
+    own = [_Identity(x) if isinstance(x, np.ndarray | torch.nn.Parameter) else x for x in leaves]
+    found = signature_of([*(x for x in arguments if isinstance(x, torch.Tensor)), *own])[-len(leaves) :]
+    return [
+        type(x) if type(x) is int and is_input(x) else x if type(x) is _Identity else key
+        for x, key in zip(own, found, strict=True)
+    ]
+
+
+class Variant:
+    """One recording of a signature. Others may differ from it in the Python state that they have read."""
+
+    def __init__(self, staged: StagedCall, name: str, arguments: Sequence[Any]) -> None:
+        self.staged, self.runner = staged, Runner(staged, name)
+        recording, session = staged.recording, staged.session
+        guards = StateGuards(staged.snapshot, session.names, staged.state.slots, staged.unread)
+        self._values, self._objects = guards.values, guards.objects
+        leaves = staged.state.leaves(staged.state.values()) or []
+        self._state = _signature_of_state(arguments, leaves) if leaves else []
+        inputs = [*arguments, *leaves]
+        self._numbers = [(position, repr(inputs[position])) for position in staged.plan.fixed_numbers]
+        self._arrays = list(session.arrays.values())
+        self._layouts = [(x, _layout_of(x), x.storage_offset()) for x in recording.captured_tensors()]
+        # A tensor that is read through another must stay where it is in that one.
+        wholes = {x.cell: x.source.tensor for x in recording.inputs if isinstance(x.source, Captured)}
+        pairs = [
+            (wholes.get(x.view.cell), x.tensor)
+            for x in recording.handles.values()
+            if not isinstance(x.tensor, RecordedTensor)
+        ]
+        self._parts = [(a, b, b.data_ptr() - a.data_ptr()) for a, b in pairs if a is not None and a is not b]
+        self._assumptions = recording.assumptions
+        self.has_wrong_assumption = False
+
+    def is_current(self) -> bool:
+        """Returns whether the objects and tensors that it captured are still those that the function would find."""
+        if not self._objects.hold():
+            return False
+        for tensor, layout, offset in self._layouts:
+            if _layout_of(tensor) != layout or tensor.storage_offset() != offset:
+                return False
+        return not self._parts or all(b.data_ptr() - a.data_ptr() == distance for a, b, distance in self._parts)
+
+    def inputs_for(self, arguments: list[Any]) -> tuple[list[Any], list[Any]] | None:
+        """Returns the program's inputs and the values of its state, or None if it does not serve this call."""
+        if not (self._values.hold() and self.is_current()):
+            return None
+        state, values = self.staged.state, []
+        if state.slots:
+            leaves = state.leaves(values := state.values())
+            if leaves is None or (leaves and _signature_of_state(arguments, leaves) != self._state):
+                return None
+            arguments = arguments + leaves
+        for position, text in self._numbers:
+            if repr(arguments[position]) != text:
+                return None
+        for array, seen in self._arrays:
+            if array.shape != seen.shape or array.tobytes() != seen.tobytes():
+                return None
+        if self._assumptions and not all(holds(arguments) for holds in self._assumptions):
+            self.has_wrong_assumption = True
+            return None
+        return arguments, values

@@ -1,0 +1,115 @@
+"""Takes the tensors out of what recorded code returns or stores, and makes such a value anew from real ones."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_ext._staging.carrying import Carrier, as_number, real_value
+from torch_ext._staging.forms import Forms
+from torch_ext._staging.session import Session
+from torch_ext._staging.values import Choice, Text, has_rows
+from torch_ext._state.objects import empty_like, fill, is_composite, parts_of, rebuilt
+from torch_ext._storage.tensor import RecordedTensor
+from torch_ext._tracing.dynamic_tensor import DynamicTensor
+from torch_ext._tracing.number import Number, ResultNumber
+
+# From the program's results, and a table of the objects made so far in this call, to one value.
+Maker = Callable[[Sequence[Any], dict[Any, Any]], Any]
+_CONTAINERS = (list, tuple, dict)
+
+
+class Splitter:
+    def __init__(self, session: Session, known: dict[int, Any] | None = None, *, copies_older: bool = False) -> None:
+        """Starts with no tensors.
+
+        Args:
+            known: by the id of a value, the key under which each call's table has what it stands for.
+            copies_older: whether dataclasses from before the call are copied too, as they are now.
+        """
+        self._copies_older = copies_older
+        self.tensors: list[Any] = []
+        self._session, self._known = session, known or {}
+        self._made: dict[tuple[int, bool], tuple[Any, Maker]] = {}
+
+    def _add(self, tensor: Any) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def split(self, value: Any, *, copies_inputs: bool, changed: frozenset[int] = frozenset()) -> Maker:
+        """Returns what makes the value. With `copies_inputs`, so are older tensors, and unchanged containers of such."""
+        is_older = id(value) in self._known or self._session.outlives_call(value)
+        is_copied = (
+            copies_inputs
+            and id(value) not in changed
+            and (type(value) in _CONTAINERS or isinstance(value, torch.Tensor | tuple))
+        )
+        is_copied |= self._copies_older and hasattr(type(value), "__dataclass_fields__")
+        if id(value) in self._known and not is_copied:
+            key = self._known[id(value)]
+            return lambda _, table: table[key]
+        if isinstance(value, torch.Tensor) and (is_copied or isinstance(value, RecordedTensor)):
+            return self._tensor(value)
+        if type(value) in (Choice, Text) or (has_rows(value) and (is_copied or not is_older)):
+            return self._staged(value)
+        if not is_composite(type(value)) or (is_older and not is_copied):
+            return lambda _, __: value
+        key = id(value), copies_inputs and is_older
+        if key not in self._made:
+            self._made[key] = (
+                value,
+                self._composite(
+                    value, key, lambda part: self.split(part, copies_inputs=copies_inputs, changed=changed)
+                ),
+            )
+        return self._made[key][1]
+
+    def _composite(self, value: Any, key: tuple[int, bool], split: Callable[[Any], Maker]) -> Maker:
+        keys, parts = parts_of(value)
+        makers: list[Maker] = []
+        if isinstance(value, tuple):
+            makers += map(split, parts)
+            if type(value) is tuple:
+                return lambda results, table: tuple([make(results, table) for make in makers])
+            return lambda results, table: rebuilt(value, keys, [make(results, table) for make in makers])
+        blank = empty_like(value)
+
+        def make(results: Sequence[Any], table: dict[Any, Any]) -> Any:
+            if key not in table:
+                table[key] = empty_like(blank)
+                fill(table[key], keys, [make(results, table) for make in makers])
+            return table[key]
+
+        self._made[key] = value, make  # before its parts, which may lead back to it
+        makers += map(split, parts)
+        return make
+
+    def _tensor(self, tensor: torch.Tensor) -> Maker:
+        if isinstance(tensor, DynamicTensor) and any(size.known is None for size in tensor.sizes):
+            return self._staged(tensor)
+        is_new_leaf = isinstance(tensor, RecordedTensor) and tensor.requires_grad and tensor.is_leaf
+        position = self._add(self._session.recording.call(tensor.detach) if is_new_leaf else tensor)
+        if isinstance(tensor, Number) and not isinstance(tensor, ResultNumber):
+            return lambda results, _: results[position].item()
+        if is_new_leaf:
+            wrap = torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor.requires_grad_
+            key = id(tensor)
+            return lambda results, table: table[key] if key in table else table.setdefault(key, wrap(results[position]))
+        return lambda results, _: results[position]
+
+    def _staged(self, value: Any) -> Maker:
+        session, start = self._session, len(self.tensors)
+        forms = Forms(session.recording, session.snapshot, (), by_identity=True)
+        carrier, (form,) = Carrier(session, forms, None), forms.describe_all([value])
+        carrier.measure(form, value, ())
+        for leaf in carrier.leaves(form, value, ()):
+            self._add(as_number(leaf) if not isinstance(leaf, torch.Tensor) else leaf)
+        end, key = len(self.tensors), id(value)
+        self._made[key, False] = value, lambda *_: None  # keeps its id from being used again
+
+        def make(results: Sequence[Any], table: dict[Any, Any]) -> Any:
+            if key not in table:
+                table[key] = real_value(form, iter(results[start:end]))
+            return table[key]
+
+        return make

@@ -1,0 +1,115 @@
+"""The range of a size that differs between paths: the length of a list, or one dimension of a tensor."""
+
+import math
+
+from torch_ext._base.errors import LimitError
+from torch_ext._ir.array import Array, check
+from torch_ext._staging.session import Session
+from torch_ext._staging.values import bounded
+from torch_ext._tracing.extent import Extent
+from torch_ext._tracing.number_rules import Span
+
+# What is reserved at first for something that grows without a useful bound. Only what is written is ever touched.
+_FIRST_BYTES = 16 << 20
+_FIRST_ROWS = range(16, 1 << 16)
+# A tensor that grows is copied whole at each step.
+_FIRST_LENGTHS = range(16, 1 << 11)
+GROWTH = 8
+
+
+class CapacityExceededError(LimitError):
+    """More has been appended than was reserved. The call is made again, with `GROWTH` times as much."""
+
+
+class Size:
+    """In a loop of `steps` steps, a size is either within `start`, or has changed by `change` at each step."""
+
+    def __init__(self, session: Session, steps: Span | None, *, is_of_list: bool) -> None:
+        self._session, self._steps, self._is_of_list = session, steps, is_of_list
+        self.start: Span | None = None
+        self.change = Span(0, 0)
+        self.row_bytes = 8
+        self._given: Extent | None = None
+        self._is_seeded = steps is None
+        self._corrections = 0
+
+    def observe_start(self, size: Extent) -> None:
+        ends = [size.lowest, size.highest, *(self.start[:2] if self.start else ())]
+        self.start = Span(max(min(ends), 0), max(ends))
+
+    def observe_step(self, size: Extent) -> bool:
+        """Takes the size at the end of a step. Returns whether the step was recorded with a wrong range."""
+        given, self._given = self._given, None
+        if self._steps is None or self.start is None:
+            before = self.start
+            self.observe_start(size)
+            return self.start != before
+        if given is None:
+            if not self._is_seeded:
+                grown = max(size.highest - self.start.highest, 0)
+                self.change, self._is_seeded = Span(min(max(size.lowest - self.start.lowest, 0), grown), grown), True
+            return True
+        self._is_seeded, change = True, size - given
+        if given.atoms.isdisjoint(change.atoms):
+            if self.change.lowest <= change.lowest and change.highest <= self.change.highest:
+                return False
+            self.change = Span(min(self.change.lowest, change.lowest), max(self.change.highest, change.highest))
+            return True
+        # The step does not add to the size that it was given.
+        is_within = self.start.lowest <= max(size.lowest, 0) and size.highest <= self.start.highest
+        if is_within and self.change == Span(0, 0):
+            return False
+        self._corrections += 1
+        self.change, self.start = Span(0, 0), Span(0, max(self.start.highest, size.highest))
+        if self._corrections > 2:
+            self.start = Span(0, math.inf)
+        return True
+
+    def _range_after(self, steps: Span) -> Span:
+        start, change = self.start or Span(0, 0), self.change
+        lowest = change.lowest * (steps.lowest if change.lowest > 0 else steps.highest) if change.lowest else 0
+        highest = change.highest * (steps.highest if change.highest > 0 else steps.lowest) if change.highest else 0
+        return Span(max(start.lowest + lowest, 0), start.highest + highest)
+
+    @property
+    def most(self) -> int:
+        """Returns the largest size that there is room for."""
+        steps = self._steps or Span(0, 0)
+        final, ever = self._range_after(steps), self._range_after(Span(0, steps.highest))
+        allowed = _FIRST_ROWS if self._is_of_list else _FIRST_LENGTHS
+        budget = (
+            min(max(_FIRST_BYTES // self.row_bytes, allowed.start), allowed.stop) * self._session.plan.capacity_scale
+        )
+        is_certain = final.lowest == final.highest or self._steps is None or self._session.plan.is_exported
+        if ever.highest <= 4 * budget or (is_certain and ever.highest < math.inf):
+            return int(ever.highest)
+        return int(max(budget, self.start.highest if self.start and self.start.highest < math.inf else 0))
+
+    @property
+    def capacity(self) -> int:
+        final = self._range_after(self._steps or Span(0, 0))
+        is_fixed = final.lowest == final.highest and self.change.lowest == self.change.highest
+        return max(self.most + (self._is_of_list and not is_fixed), 1)
+
+    def require_room(self, size: Extent) -> None:
+        if size.highest > self.most:
+            self._session.may_overflow = True
+            if self._session.plan.is_exported:
+                self._session.warn(
+                    f"An exported program has room for only {self.most:,} of the items that this loop appends"
+                )
+            cause = f"A list or a tensor has grown past the {self.most:,} items that were reserved for it"
+            check(size.array() <= self.most, CapacityExceededError, cause)
+
+    def as_given(self, value: Array) -> Extent:
+        """Returns the size at the start of a step."""
+        steps = self._steps
+        span = self._range_after(Span(0, max(steps.highest - 1, 0)) if steps else Span(0, 0))
+        highest = min(span.highest, self.most)
+        # Even one that is known must be a symbol, to show what the step adds to it.
+        self._given = bounded(value, min(span.lowest, highest - 1), highest) if steps else None
+        return self._given or bounded(value, span.lowest, highest)
+
+    def as_final(self, value: Array) -> Extent:
+        span = self._range_after(self._steps or Span(0, 0))
+        return bounded(value, min(span.lowest, self.most), min(span.highest, self.most))

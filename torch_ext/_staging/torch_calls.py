@@ -1,0 +1,101 @@
+"""The functions of torch that take lists, or give Python values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_ext._base.errors import UnsupportedError
+from torch_ext._ir.fallback import record_call
+from torch_ext._staging import access, calls, effects, lists
+from torch_ext._staging.branches import truth
+from torch_ext._staging.session import session_now
+from torch_ext._staging.values import has_rows, require_read
+from torch_ext._tracing.concrete import is_knowable
+from torch_ext._tracing.dynamic_tensor import DynamicTensor
+from torch_ext._tracing.random_state import recorded_generator
+
+Function = Callable[..., Any]
+
+
+@calls.replaces(torch.stack, torch.cat, torch.concat, torch.concatenate)
+def _join(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if not (args and has_rows(args[0])) or "out" in kwargs:
+        return calls.call_as_is(function, *args, **kwargs)
+    require_read(args[0])
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+    return (lists.stack if function is torch.stack else lists.cat)(args[0], dim)
+
+
+@calls.replaces(torch.vstack, torch.hstack, torch.row_stack)
+def _join_by_rank(function: Function, items: Any, /, **kwargs: Any) -> Any:
+    if not has_rows(items) or kwargs:
+        return calls.call_as_is(function, items, **kwargs)
+    require_read(items)
+    rank = lists.rank_of_items(items)
+    if function is torch.hstack:
+        return lists.stack(items) if rank == 0 else lists.cat(items, int(rank > 1))
+    return lists.cat(items) if rank > 1 else lists.stack(items) if rank == 1 else lists.stack(items)[:, None]
+
+
+@calls.replaces(torch.tensor, torch.as_tensor)
+def _tensor(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if not (args and has_rows(args[0])):
+        return calls.call_foreign(function, *args, **kwargs)
+    require_read(args[0])
+    made = lists.tensor(args[0], args[1] if len(args) > 1 else kwargs.get("dtype"))
+    return made.to(kwargs.get("device") or made.device).requires_grad_() if kwargs.get("requires_grad") else made
+
+
+@calls.replaces_methods(torch.Tensor, "tolist")
+def _to_list(method: Any) -> Any:
+    session, tensor = session_now(), method.__self__
+    if not isinstance(tensor, DynamicTensor) and (
+        tensor.is_complex() or is_knowable(session.recording.read(tensor), keeps_state=True)
+    ):
+        return method()
+    return lists.from_tensor(tensor)
+
+
+@calls.replaces(torch.equal, torch.allclose)
+@calls.replaces_methods(torch.Tensor, "equal allclose")
+def _compare(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    owner = getattr(function, "__self__", None)
+    first, second, *rest = (owner, *args) if isinstance(owner, torch.Tensor) else args
+    if function.__name__ == "equal":
+        return first.shape == second.shape and truth((first == second).all())
+    return truth(torch.isclose(first, second, *rest, **kwargs).all())
+
+
+@calls.replaces(torch.autograd.grad)
+def _gradients(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return access.with_optional_gradients(session_now(), lambda: calls.call_as_is(function, *args, **kwargs))
+
+
+@calls.replaces(torch.manual_seed)
+def _seed(_: Function, seed: Any) -> Any:
+    return recorded_generator().manual_seed(seed)  # type: ignore[union-attr]
+
+
+@calls.replaces(torch.Generator)
+def _new_generator(_: Function, /, *args: Any, **kwargs: Any) -> torch.Generator:
+    """Makes one generator for all runs, which each run resets. A draw from it is a call of torch's own function."""
+    generator = torch.Generator(*args, **kwargs)
+    seed = generator.initial_seed()
+    effects.on_host(session_now(), "Generator", lambda: generator.manual_seed(seed), ())
+    return generator
+
+
+@calls.replaces_methods(torch.Generator, "manual_seed set_state get_state seed initial_seed")
+def _generator_method(method: Any, /, *args: Any) -> Any:
+    session, generator, name = session_now(), method.__self__, method.__name__
+    if generator is torch.default_generator:
+        return getattr(recorded_generator(), name)(*args)
+    if name in ("manual_seed", "set_state"):
+        effects.on_host(session, f"Generator.{name}", method, args)
+        return generator
+    if name != "get_state":
+        raise UnsupportedError.at(f"Compiled code cannot call a generator's {name}()", "Call it before.")
+    with session.recording.running(user_code=False):
+        state = record_call("Generator.get_state", lambda: [method()], [], results_like=[method()])[0][0]
+    return session.recording.new_tensor(state)
