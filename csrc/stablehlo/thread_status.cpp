@@ -67,6 +67,7 @@ class StatusThreader : public Rewriter {
   Values rewrite_loop(const Node& node) override {
     // A loop without effects may be endless just because it starts from what a failed check let through.
     if (!node.has_effects && uniform_constant(status_[0])) return Rewriter::rewrite_loop(node);
+    const Values before = status_;
     const bool is_rotated = node.regions[0].has_effects();
     Values initial = initial_carries(node);
     if (is_rotated) initial.push_back(evaluate_cond(node, initial));
@@ -88,6 +89,7 @@ class StatusThreader : public Rewriter {
 
     Values results = split_status(builder_.loop(initial, arguments, std::move(cond), std::move(body)));
     results.resize(node.arguments.size());
+    if (!node.has_effects) status_ = before;  // a branch around it hands on none
     return results;
   }
 

@@ -1,5 +1,6 @@
-"""Python state that a body changes is an error that names it, never a different answer."""
+"""Python state that the body of one of our loop functions changes is carried."""
 
+import copy
 import dataclasses
 import types
 
@@ -31,19 +32,14 @@ class Recurrent(torch.nn.Module):
         return c
 
 
-@pytest.mark.parametrize(("method", "name"), [("rebind_attribute", "h"), ("rebind_buffer", "total")])
+@pytest.mark.parametrize(("method", "name"), [("rebind_attribute", "h"), ("rebind_buffer", "total"), ("write_buffer", "total")])
 def test_module_attribute(method, name):
     module = Recurrent()
-    before = getattr(module, name)
-    with pytest.raises(tx.Error, match=rf"self\.{name}"):
-        tx.fori_loop(0, 3, getattr(module, method), torch.ones(2))
-    assert getattr(module, name) is before
-
-
-def test_augmented_assignment_to_a_tensor_is_a_write():
-    module = Recurrent()
-    tx.fori_loop(0, 3, module.write_buffer, torch.ones(2))
-    assert module.total.tolist() == [3, 3]
+    twin = copy.deepcopy(module)
+    tx.fori_loop(0, 3, getattr(module, method), torch.ones(2))
+    for i in range(3):
+        getattr(twin, method)(i, torch.ones(2))
+    torch.testing.assert_close(getattr(module, name), getattr(twin, name))
 
 
 def test_closure_variable():
@@ -51,12 +47,11 @@ def test_closure_variable():
 
     def advance():
         nonlocal t
-        t += 0.1
+        t += 0.5
         return t
 
-    with pytest.raises(tx.Error, match="rebinds t,"):
-        tx.fori_loop(0, 3, lambda i, c: c + advance(), 0.0)
-    assert t == 0
+    assert tx.fori_loop(0, 3, lambda i, c: c + advance(), 0.0) == 3
+    assert (t, type(t)) == (1.5, float)
 
 
 def test_global():
@@ -65,9 +60,9 @@ def test_global():
         steps_taken += 1
         return c + 1
 
-    with pytest.raises(tx.Error, match="steps_taken"):
-        tx.while_loop(lambda c: c < 3, body, 0)
-    assert steps_taken == 0
+    before = steps_taken
+    tx.while_loop(lambda c: c < 3, body, 0)
+    assert steps_taken == before + 3
 
 
 @dataclasses.dataclass(slots=True)
@@ -98,31 +93,31 @@ def test_object_attribute(make):
         holders[0]["clock"].t += 1
         return c
 
-    with pytest.raises(tx.Error, match=r"\.t,"):
-        tx.fori_loop(0, 3, body, 0)
+    before = holders[0]["clock"].t
+    tx.fori_loop(0, 3, body, 0)
+    assert holders[0]["clock"].t == before + 3
 
 
 def test_optimizer_setting():
-    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1.0)
 
     def body(i, c):
         optimizer.param_groups[0]["lr"] *= 0.5
         return c
 
-    with pytest.raises(tx.Error, match=r"optimizer.param_groups\[0\]\['lr'\]"):
-        tx.fori_loop(0, 3, body, 0)
-    assert optimizer.param_groups[0]["lr"] == 0.1
+    tx.fori_loop(0, 3, body, 0)
+    assert optimizer.param_groups[0]["lr"] == 0.125
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")
 def test_scheduler_that_changes_the_rate_only_much_later():
-    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1), 50)
-    with pytest.raises(tx.Error, match="last_epoch"):
-        tx.fori_loop(0, 100, lambda i, c: scheduler.step(), None)
-    assert scheduler.last_epoch == 0
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 50, gamma=0.5)
+    tx.fori_loop(0, 120, lambda i, c: scheduler.step(), None)
+    assert (scheduler.last_epoch, scheduler.get_last_lr(), optimizer.param_groups[0]["lr"]) == (120, [0.25], 0.25)
 
 
-@pytest.mark.parametrize("start", [1.5, torch.ones(2)])
+@pytest.mark.parametrize("start", [1.5, torch.tensor(1.5)])
 def test_dict_item_that_feeds_the_next_step(start):
     state = {"h": start}
 
@@ -130,8 +125,8 @@ def test_dict_item_that_feeds_the_next_step(start):
         state["h"] = state["h"] * 2
         return c + state["h"]
 
-    with pytest.raises(tx.Error, match=r"state\['h'\]"):
-        tx.fori_loop(0, 3, body, torch.zeros(2))
+    assert tx.fori_loop(0, 3, body, torch.zeros(2)).tolist() == [21, 21]
+    assert (state["h"], type(state["h"])) == (12, type(start))
 
 
 def test_list_that_feeds_the_next_step():
@@ -141,35 +136,31 @@ def test_list_that_feeds_the_next_step():
         history.append(history[-1] * 2)
         return history[-1]
 
-    with pytest.raises(tx.Error, match=r"history\[1\]"):
-        tx.fori_loop(0, 3, body, torch.zeros(2))
+    assert tx.fori_loop(0, 3, body, torch.zeros(2)).tolist() == [8, 8]
+    assert [x.tolist() for x in history] == [[1, 1], [2, 2], [4, 4], [8, 8]]
 
 
-def test_rebinding_in_a_branch():
+@pytest.mark.parametrize("taken", [False, True])
+def test_rebinding_in_a_branch(taken):
     hits = 0
 
     def hit():
         nonlocal hits
         hits += 1
 
-    with pytest.raises(tx.Error, match="hits"):
-        tx.cond(torch.tensor(False), hit, lambda: None)
+    tx.cond(torch.tensor(taken), hit, lambda: None)
+    assert hits == taken
 
 
-def test_a_log_is_filled_only_while_recording(capsys):
+def test_a_log_has_an_entry_for_each_step():
     log = []
-
-    def body(i, c):
-        log.append("called")
-        return c + torch.tensor([1.0])
-
-    assert tx.fori_loop(0, 100, body, torch.zeros(1)).item() == 100
-    assert log == ["called"]
+    tx.fori_loop(0, 100, lambda i, c: log.append("called") or c + 1, torch.zeros(1))
+    assert log == ["called"] * 100
 
 
-def test_print_shows_types(capsys):
-    tx.fori_loop(0, 100, lambda i, c: print(i, f"{c.sum():.2f}", c) or c, torch.zeros(3))
-    assert capsys.readouterr().out == "<recorded int64[]> <recorded float32[]> <recorded float32[3]>\n"
+def test_print_runs_at_each_step(capsys):
+    tx.fori_loop(0, 2, lambda i, c: print(i, f"{c.sum():.2f}", c) or c + 1, torch.zeros(2))
+    assert capsys.readouterr().out == "0 0.00 tensor([0., 0.])\n1 2.00 tensor([1., 1.])\n"
 
 
 @pytest.mark.parametrize(
@@ -184,9 +175,10 @@ def test_print_shows_types(capsys):
         lambda x: tx.fori_loop(0, 1, lambda i, c: c + x, torch.ones(2)),
     ],
 )
-def test_recorded_value_after_its_loop(use):
+def test_recorded_value_after_its_recording(use):
     kept = []
-    tx.fori_loop(0, 3, lambda i, c: kept.extend((i, c * 2)) or c, torch.ones(2))
+    tx.lower(lambda x: tx.fori_loop(0, 1, lambda i, c: c, kept.append(x * 2) or x), torch.ones(2))
+    assert len(kept) == 1
     for value in kept:
         with pytest.raises(tx.Error, match="after the loop"):
             use(value)

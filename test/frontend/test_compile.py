@@ -95,11 +95,8 @@ def test_float_argument_is_data():
 @pytest.mark.parametrize(
     "body",
     [
-        lambda x, rate: x * 2 if rate * 2 > 1 else -x,
-        lambda x, rate: x * math.exp(rate),
         lambda x, rate: x * len(f"{rate}"),
-        lambda x, rate: x * int(rate * 10),
-        lambda x, rate: x * rate.is_integer(),
+        lambda x, rate: x * len([0] * int(rate * 10)),
         lambda x, rate: torch.nn.functional.layer_norm(x, [3], eps=rate),
         lambda x, rate: torch.arange(0, 2, rate).sum() + x,
     ],
@@ -109,6 +106,22 @@ def test_inspected_float_joins_the_signature(body):
     for rate in (0.25, 1.0, 0.25):
         assert_same(function(x, rate), body(x, rate))
     assert tx.metrics.counter("traces") == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, rate: x * 2 if rate * 2 > 1 else -x,
+        lambda x, rate: x * math.exp(rate),
+        lambda x, rate: x * int(rate * 10),
+        lambda x, rate: x * rate.is_integer(),
+    ],
+)
+def test_float_stays_data_through_branches_and_math(body):
+    function, x = tx.compile(body), torch.randn(3)
+    for rate in (0.25, 1.0, 0.25):
+        assert_same(function(x, rate), body(x, rate))
+    assert tx.metrics.counter("traces") == 1
 
 
 def test_captured_tensors_are_read_afresh():
@@ -163,9 +176,15 @@ def test_inspected_captured_tensor_is_not_stale():
     assert function(torch.zeros(())) == -1
 
 
-def test_branching_on_an_argument_is_an_error():
+def test_branching_on_an_argument():
+    function = tx.compile(lambda x: x if x.sum() > 0 else -x)
+    assert [function(torch.full([2], sign)).tolist() for sign in (1.0, -2.0)] == [[1, 1], [2, 2]]
+    assert counts() == (1, 1)
+
+
+def test_branching_in_code_without_source_is_an_error():
     with pytest.raises(tx.Error, match="cond"):
-        tx.compile(lambda x: x if x.sum() > 0 else -x)(torch.ones(2))
+        tx.compile(eval("lambda x: x if x.sum() > 0 else -x"))(torch.ones(2))
 
 
 def test_object_argument_is_not_stale():
@@ -191,21 +210,9 @@ def test_module_modes_and_buffers():
     assert tx.metrics.counter("traces") == 2
 
 
-def test_counting_recordings_in_python():
-    calls = 0
-
-    @tx.compile
-    def function(x):
-        nonlocal calls
-        calls += 1
-        return x + 1
-
-    for _ in range(3):
-        function(torch.ones(1))
-    assert calls == 1
 
 
-def test_state_that_changes_the_result_is_an_error():
+def test_a_counter_is_data():
     calls = 0
 
     @tx.compile
@@ -214,8 +221,8 @@ def test_state_that_changes_the_result_is_an_error():
         calls += 1
         return x * calls
 
-    with pytest.raises(tx.Error, match="calls"):
-        function(torch.ones(1))
+    assert [function(torch.ones(())).item() for _ in range(4)] == [1, 2, 3, 4]
+    assert (calls, type(calls), counts()) == (4, int, (1, 1))
 
 
 def test_written_argument_that_overlaps_another_is_an_error():

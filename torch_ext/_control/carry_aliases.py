@@ -112,13 +112,39 @@ class Identities:
     them, as is usual, these carries are dropped.
     """
 
-    def __init__(self, recording: Recording, carries: Sequence[CarriedTensor], appender: Appender) -> None:
+    def __init__(
+        self, recording: Recording, carries: Sequence[CarriedTensor], shares: Sequence[bool], appender: Appender
+    ) -> None:
+        """A result for which `shares` is false is a copy of any outer tensor that Python would give."""
+        self._shares = shares
         self._recording, self._carries, self._body = recording, carries, recording.scope
         self._outer: list[View] = []
         self._fresh: list[View] = []
         self._pairs = _aliased_pairs(carries, self._body)
         self._first = len(appender.arguments)
         self._starts = [None if carry.initial is None else self._number_of(carry.initial) for carry in carries]
+        # For each initial tensor that some step writes: its position, who may hold it, and where a copy is kept.
+        self.written: list[tuple[int, list[int], int | None]] = []
+        written = (
+            [
+                (k, holders)
+                for k, holders in (
+                    (k, _reached_from([k], carries)) for k, start in enumerate(self._starts) if start is not None
+                )
+                if any(carries[j].cell in self._body.first_writes for j in holders)
+            ]
+            if self._body.first_writes
+            else []
+        )
+        own = {carry.cell for carry in carries}
+        stay = all(
+            holders == [k] and (x := carries[k].returned) and x.cell is carries[k].cell and x.is_whole
+            for k, holders in written
+        )
+        self._is_tracked = any(shares) or not stay or any(pair <= own for pair in self._pairs)
+        if not self._is_tracked:
+            self.written = [(k, holders, None) for k, holders in written]
+            return
         self._steps = appender.declare(constant(0, torch.int64).type, lambda: literal(0, torch.int64))
         self._given = {
             carry.cell: appender.declare(self._steps.type, lambda k=k: self._initial_identity(k))  # type: ignore[misc]
@@ -126,12 +152,7 @@ class Identities:
         }
         after = [self._identity(carry.returned, k) for k, carry in enumerate(carries)]
         appender.next += [self._steps + 1, *after]
-        # For each initial tensor that some step writes: its position, who may hold it, and where a copy is kept.
-        self.written: list[tuple[int, list[int], int | None]] = []
-        for k, start in enumerate(self._starts):
-            holders = _reached_from([k], carries)
-            if start is not None and any(carries[j].cell in self._body.first_writes for j in holders):
-                self.written.append((k, holders, self._keep_when_dropped(k, holders, after, appender)))
+        self.written = [(k, holders, self._keep_when_dropped(k, holders, after, appender)) for k, holders in written]
 
     def _initial_identity(self, position: int) -> Array:
         start = self._starts[position]
@@ -190,11 +211,12 @@ class Identities:
         regions = [self._recording.record_region(lambda _, x=x: [x]) for x in (on_false, on_true)]  # type: ignore[misc]
         return Array.of(self._recording.builder.cond((~predicate).value, *regions)[0])
 
-    def finish(self, appended: list[Array], results: Sequence[Cell], shares: Sequence[bool]) -> None:
-        """Takes its own carries off the end of `appended`, writes the initial tensors, and links the results.
-
-        A result for which `shares` is false is a copy of any outer tensor that Python would give.
-        """
+    def finish(self, appended: list[Array], results: Sequence[Cell]) -> None:
+        """Takes its own carries off the end of `appended`, writes the initial tensors, and links the results."""
+        if not self._is_tracked:
+            for k, _, _ in self.written:
+                self._carries[k].initial.write(self._recording.scope, results[k].value)  # type: ignore[union-attr]
+            return
         own = appended[self._first :]
         del appended[self._first :]
         steps, finals = own[0], own[1 : 1 + len(results)]
@@ -210,7 +232,7 @@ class Identities:
             if frozenset((self._carries[a].cell, self._carries[b].cell)) in self._pairs:
                 self._link_pair(a, b, steps, finals, results)
         for k, cell in enumerate(results):
-            for number, view in enumerate(self._outer) if shares[k] else ():
+            for number, view in enumerate(self._outer) if self._shares[k] else ():
                 if frozenset((self._carries[k].cell, view.cell)) in self._pairs:
                     is_exact = all(pick.position.value.depth <= self._recording.builder.depth for pick in view.picks)
                     link(cell, view, finals[k].eq(number), is_exact=is_exact)

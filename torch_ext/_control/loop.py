@@ -279,8 +279,11 @@ class _LoopRecorder:
                 if kind is not None
             ]
             not_first = [] if self.is_first is None else [constant(False, torch.bool)]
+            shares = [k >= self.own_count or self.spec.shares_with_inputs for k in self._tensor_positions()]
             identities = (
-                Identities(self.recording, self._carried_tensors(given, returned), appender) if is_final else None
+                Identities(self.recording, self._carried_tensors(given, returned), shares, appender)
+                if is_final
+                else None
             )
             parts.extend((scope, given, returned, appender, identities, exits, self.entries, is_final))
             return [*counters, *results, *(cell.value for cell in self.written), *not_first, *appender.next]
@@ -448,8 +451,7 @@ class _LoopRecorder:
         assert step.identities is not None
         positions = self._tensor_positions()
         results = [self.recording.cell_of(carry[k]) for k in positions]
-        shares = [k >= self.own_count or self.spec.shares_with_inputs for k in positions]
-        step.identities.finish(appended, results, shares)
+        step.identities.finish(appended, results)
         for first, holders, _ in step.identities.written if node else ():
             if node and any(self.recording.edge_of(step.given[positions[k]]) for k in holders):
                 what = "A gradient through a tensor of init that the body overwrites and then replaces"

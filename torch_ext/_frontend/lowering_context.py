@@ -194,6 +194,7 @@ def lower(fn: Callable[..., Any], *example_args: Any) -> LoweringContext:
     call = Call(fn, example_args, {}, has_inputs=True)
     staged = record_without_running("lower", call, Plan(is_exported=True))
     staged.report_notices(strict=False)
+    staged.keep_logs()
     context = LoweringContext()
     context._built, context._arguments = staged.trace.context, call.arguments
     return context

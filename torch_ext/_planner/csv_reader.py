@@ -82,8 +82,10 @@ def _read_text(path: str) -> str:
     if len(data) > MAX_BYTES:
         raise CsvError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     # A byte-order mark decides. Windows-1252 is what Excel's plain "CSV" means in the West.
+    if not data:
+        return ""
     decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
-    text = (decoded.unicode_markup or "") if data else ""
+    text = decoded.unicode_markup or ""
     if "\0" in text or decoded.contains_replacement_characters:
         raise CsvError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
     return text.removesuffix("\x1a")

@@ -120,6 +120,7 @@ class _Branch:
                     or (self._stages_all_errors and not isinstance(error, REFUSALS))
                 ):
                     raise
+                session.may_raise_wrongly |= error is not session.raised
                 side.is_reached, side.error = False, error
             finally:
                 side.changes = self._snapshot.take_changes()

@@ -10,13 +10,14 @@ import torch
 
 from torch_ext._conversion.convert import convert
 from torch_ext._staging import effects, lists, purity
-from torch_ext._staging.branches import fork
+from torch_ext._staging.branches import branch, fork, truth
 from torch_ext._staging.loops import is_older, iterator_of
 from torch_ext._staging.session import Session, current_session, session_now
 from torch_ext._staging.values import Choice, Text, has_rows, require_keys
 from torch_ext._state.objects import is_composite
 from torch_ext._state.snapshot import PLAIN_TYPES, module_name_of, names_in
 from torch_ext._torch_private import modules
+from torch_ext._tracing.number import Number
 
 Function = Callable[..., Any]
 _Handler = TypeVar("_Handler", bound=Function)
@@ -204,9 +205,17 @@ def _with(value: Any, old: Any, new: Any, depth: int = 3) -> Any:
     return dict(zip(value, parts, strict=True)) if type(value) is dict else type(value)(parts)
 
 
+def _is_recorded_bool(value: Any) -> bool:
+    return type(value) is Number and value.dtype is torch.bool
+
+
 def call_as_is(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Calls code that knows only real Python values, tensors and recorded numbers."""
     session = current_session()
+    if session is not None and (flag := next((name for name, x in kwargs.items() if _is_recorded_bool(x)), None)):
+        # An option such as `is_causal` chooses what is recorded.
+        sides = [functools.partial(call_as_is, function, *args, **kwargs | {flag: x}) for x in (True, False)]
+        return branch(truth(kwargs[flag]), *sides, None, [function, args, kwargs])
     if session is None or not session.has_staged_values:
         return function(*args, **kwargs)
     if (choice := _first_choice((args, kwargs), 4)) is not None:

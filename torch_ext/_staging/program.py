@@ -29,12 +29,12 @@ from torch_ext._staging.results import Maker, Splitter
 from torch_ext._staging.runtime import callee
 from torch_ext._staging.session import REFUSALS, LoopReport, Plan, Session
 from torch_ext._staging.slots import Slot, slots_in
-from torch_ext._staging.values import Unread
+from torch_ext._staging.values import Staged, Unread, has_rows
 from torch_ext._state.objects import fill, is_composite, parts_of
-from torch_ext._state.places import MISSING, is_same
-from torch_ext._state.snapshot import Changes, Snapshot
+from torch_ext._state.places import MISSING, Variable, is_same
+from torch_ext._state.snapshot import PLAIN_TYPES, Changes, Snapshot
 from torch_ext._torch_private import modules
-from torch_ext._tracing.number import NumberOfCall
+from torch_ext._tracing.number import Number, NumberOfCall
 from torch_ext._tracing.number_rules import Span
 from torch_ext._tracing.recording import Recording, require_recordable
 from torch_ext._tracing.retrace import Retrace, RunEagerly, record_until_stable
@@ -184,6 +184,11 @@ class StagedCall:
         splitter = Splitter(session, {id(x): ("given", path) for path, x in copies if len(path) > 1})
         self._make_result = splitter.split(result, copies_inputs=True, changed=frozenset(changed))
         if self.plan.is_exported:
+            self._logs = [
+                (x, x.value_in(self.snapshot, changes))
+                for x in slots_in(self.snapshot, changes)
+                if self._is_log(x, changes)
+            ]
             self._warn_of_lost_state(slots_in(self.snapshot, changes), changes, splitter.tensors)
         else:
             self._split_changes(splitter, changes, touched)
@@ -222,6 +227,24 @@ class StagedCall:
         ]
         plan.inputs += filter(None, new)
         return bool(new)
+
+    def _is_log(self, slot: Slot, changes: Changes) -> bool:
+        """Returns whether the change only adds to a container, or counts in a variable."""
+        place, before = slot.place, self.snapshot.contents[slot.place]
+        if place.is_sequence:
+            return type(place.holder) is list and _has_grown(before, changes[place]) and not has_rows(changes[place])
+        if isinstance(place, Variable):
+            return type(changes[place].get(slot.key)) in PLAIN_TYPES
+        return (
+            not place.is_named
+            and not isinstance(before.get(slot.key), torch.Tensor)
+            and not isinstance(changes[place].get(slot.key), Number | Staged)
+        )
+
+    def keep_logs(self) -> None:
+        """Leaves in place what the code of an exported program has noted while it was recorded."""
+        for slot, value in self._logs:
+            slot.store(value)
 
     def _warn_of_lost_state(self, slots: list[Slot], changes: Changes, outputs: list[Any]) -> None:
         for slot in slots:

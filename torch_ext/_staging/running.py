@@ -39,7 +39,9 @@ class Runner:
             session.may_overflow or session.may_be_handled or (staged.changes_state and session.raised is not None)
         )
         self._may_run_again = self._always_saves or self._is_optional or staged.changes_state
-        self._saves = self._always_saves or self._is_optional  # until a run has succeeded
+        self._is_doubtful = session.may_raise_wrongly
+        self._may_run_again |= self._is_doubtful
+        self._saves = self._always_saves or self._is_optional or self._is_doubtful  # until a run has succeeded
 
     def run(self, arguments: Sequence[Any], printed: int = 0) -> list[torch.Tensor]:
         if not self._may_run_again:
@@ -55,7 +57,8 @@ class Runner:
             again = RunAgain(error, 0 if self._holds_prints else self._prints.count)
             # Only Python leaves its state as it is at the moment of an error.
             needs_python = (
-                isinstance(error, HandledError)
+                self._is_doubtful
+                or isinstance(error, HandledError)
                 or self._staged.changes_state
                 or (self._is_optional and again.is_refusal)
             )

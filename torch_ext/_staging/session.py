@@ -105,6 +105,7 @@ class Session:
         self.has_staged_values = False
         self.has_unconverted = False
         self.may_overflow = False
+        self.may_raise_wrongly = False  # the program raises an error on some path, which staging may have caused
         self.may_be_handled = False
         self.effect_counts: collections.Counter[object] = collections.Counter()
         self.short_steps = 1  # the product of the lengths of the short loops around

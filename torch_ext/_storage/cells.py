@@ -9,7 +9,7 @@ import torch
 
 from torch_ext import _C
 from torch_ext._base.errors import AliasError, OperandError, StateError
-from torch_ext._ir.array import Array, graph
+from torch_ext._ir.array import Array, WeakScalar, graph
 from torch_ext._ir.layout import Layout
 from torch_ext._ir.strides import Geometry
 from torch_ext._ir.views import Pick, read_view, write_view
@@ -152,7 +152,9 @@ class View(NamedTuple):
 
     def read(self, scope: Scope) -> Array:
         if self.recast is None:
-            return read_view(scope.read(self.cell), self.cell.geometry, self.geometry, self.picks)
+            value = read_view(scope.read(self.cell), self.cell.geometry, self.geometry, self.picks)
+            # A tensor that was made from a number promotes as a tensor does.
+            return Array.of(value.value) if type(value) is WeakScalar else value
         source, geometry, forward, _ = self.recast
         return read_view(forward(source.read(scope)), geometry, self.geometry, self.picks)
 
