@@ -241,15 +241,14 @@ def test_torch_func_in_a_body():
     assert_same(program(tx, x), program(Python, x))
 
 
-def test_a_gradient_that_may_be_missing_is_an_error():
+def test_a_gradient_that_may_be_missing():
     w = torch.ones(2, requires_grad=True)
 
     def body(i, total):
         tx.cond(i > 0, lambda: w.sum().backward(), lambda: None)
         return total + (0 if w.grad is None else w.grad.sum())
 
-    with pytest.raises(tx.Error, match="None at some steps"):
-        tx.fori_loop(0, 3, body, 0.0)
+    assert tx.fori_loop(0, 3, body, 0.0) == 0 + 2 + 4
 
 
 def test_backward_into_earlier_steps_is_an_error():

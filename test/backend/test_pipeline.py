@@ -147,8 +147,8 @@ def test_carries_are_updated_in_place_or_swapped():
 
 def test_temporaries_share_the_arena():
     def chain(x):
-        for _ in range(20):
-            x = x.cumsum(0)
+        for op in [torch.cumsum] * 20:
+            x = op(x, 0)
         return x
 
     assert arena_bytes(chain, torch.ones(1024)) == 2 * 4096

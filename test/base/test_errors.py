@@ -1,6 +1,5 @@
 """What cannot be honoured is an error that names the cause, the user's line and the remedy."""
 
-import math
 import pickle
 import re
 
@@ -62,13 +61,13 @@ Convert or reshape the result inside one of the branches.""",
     )
 
 
-def test_branching_on_the_index():
+def test_the_index_as_a_key():
     assert_expected_inline(
-        message_of(tx.fori_loop, 0, 3, lambda i, c: c + 1 if i > 1 else c, 0),
+        message_of(tx.fori_loop, 0, 3, lambda i, c: {0: c}[i], 0),
         """\
 Python's use of a recorded number needs a value that is known only when the compiled code runs (test_errors.py:N).
 It depends on the loop, on an argument, on a random draw, or on a tensor that the body writes.
-Use torch_ext.cond or torch.where to choose, and a tensor rather than a list to index.""",
+Only code whose source Python can find is converted. In other code, choose with torch_ext.cond or torch.where.""",
     )
 
 
@@ -83,27 +82,14 @@ def test_a_fraction_cannot_start_an_integer_carry():
 @pytest.mark.parametrize(
     "inspect",
     [
-        lambda i, c: bool(c.sum() > 0),
-        lambda i, c: float(c[0]),
-        lambda i, c: c.tolist(),
         lambda i, c: c.numpy(),
         lambda i, c: np.asarray(c),
-        lambda i, c: c[0].item() > 0 or None,
-        lambda i, c: math.sin(i),
-        lambda i, c: [1, 2, 3][i],
         lambda i, c: {0: 1}.get(i),
-        lambda i, c: range(i),
-        lambda i, c: max(i, 1),
         lambda i, c: torch.zeros(i),
         lambda i, c: torch.arange(i),
         lambda i, c: c.roll(i),
         lambda i, c: c.repeat(i),
-        lambda i, c: torch.equal(c, c + 1),
-        lambda i, c: torch.allclose(c, c + 1),
-        lambda i, c: 1 in c,
         lambda i, c: c.nonzero(),
-        lambda i, c: c[c > 0],
-        lambda i, c: bool(torch.rand(()) > 0.5),
     ],
 )
 def test_python_cannot_look_at_what_depends_on_the_loop(inspect):
@@ -119,7 +105,7 @@ def test_python_can_look_at_what_does_not():
     assert tx.fori_loop(0, 2, body, torch.ones(3)).tolist() == [26, 26, 26]
 
 
-def test_python_cannot_look_at_what_the_body_writes_later():
+def test_a_test_of_what_the_body_writes_later_is_staged():
     flag = torch.tensor(True)
 
     def body(i, c):
@@ -127,8 +113,8 @@ def test_python_cannot_look_at_what_the_body_writes_later():
         flag.fill_(False)
         return c
 
-    assert "the body writes" in message_of(tx.fori_loop, 0, 3, body, torch.zeros(1))
-    assert flag
+    assert tx.fori_loop(0, 3, body, torch.zeros(1)) == 1
+    assert not flag
 
 
 @pytest.mark.parametrize(

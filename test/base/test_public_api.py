@@ -10,11 +10,12 @@ import torch_ext as tx
 
 FUNCTIONS = {
     "LoweringContext": "(name='main', special_scalars=None)",
-    "compile": "(fn_or_module)",
+    "compile": "(fn_or_module=Ellipsis, *, dynamic=None, strict=False)",
     "composite": "(name, version=0, side_effect=False)",
     "cond": "(pred, on_true, on_false, *operands)",
     "debug.print": "(format, /, *args, **kwargs)",
     "device": "()",
+    "explain": "(fn, /, *args, **kwargs)",
     "fori_loop": "(lower, upper, body, init)",
     "kernel.Nest": "(inputs, outputs, *, dram_bytes=None)",
     "kernel.amax": "(extent, term)",
@@ -66,7 +67,7 @@ def test_names_and_signatures():
     found = {}
     for prefix, module in [("", tx), *((f"{name}.", getattr(tx, name)) for name in MODULES)]:
         assert public(module) == sorted(module.__all__)
-        names = set(module.__all__) - {"Error", *MODULES}
+        names = set(module.__all__) - {"Error", "CaptureWarning", *MODULES}
         found |= {prefix + name: signature_text(getattr(module, name)) for name in names}
     assert found == FUNCTIONS
 

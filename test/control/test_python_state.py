@@ -32,7 +32,9 @@ class Recurrent(torch.nn.Module):
         return c
 
 
-@pytest.mark.parametrize(("method", "name"), [("rebind_attribute", "h"), ("rebind_buffer", "total"), ("write_buffer", "total")])
+@pytest.mark.parametrize(
+    ("method", "name"), [("rebind_attribute", "h"), ("rebind_buffer", "total"), ("write_buffer", "total")]
+)
 def test_module_attribute(method, name):
     module = Recurrent()
     twin = copy.deepcopy(module)

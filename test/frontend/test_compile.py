@@ -210,8 +210,6 @@ def test_module_modes_and_buffers():
     assert tx.metrics.counter("traces") == 2
 
 
-
-
 def test_a_counter_is_data():
     calls = 0
 

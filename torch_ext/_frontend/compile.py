@@ -175,11 +175,8 @@ def compile(
 def compile(*, dynamic: bool | None = None, strict: bool = False) -> Callable[[_Function], _Function]: ...
 
 
-_ABSENT: Any = object()
-
-
 @private.hidden_from_dynamo
-def compile(fn_or_module: Any = _ABSENT, *, dynamic: bool | None = None, strict: bool = False) -> Any:
+def compile(fn_or_module: Any = ..., *, dynamic: bool | None = None, strict: bool = False) -> Any:
     """Returns a function that does what `fn_or_module` does, as one native program. Also a decorator.
 
     Plain `for`, `while` and `if` become the program's own loops and branches. The function's changes to variables,
@@ -197,7 +194,7 @@ def compile(fn_or_module: Any = _ABSENT, *, dynamic: bool | None = None, strict:
     """
     if dynamic is not None and not isinstance(dynamic, bool):
         raise ArgumentError.at(f"compile's dynamic must be None, True or False, but is {dynamic!r}")
-    if fn_or_module is _ABSENT:
+    if fn_or_module is ...:
         return functools.partial(compile, dynamic=dynamic, strict=strict)
     if not callable(fn_or_module):
         raise ArgumentError.at(f"compile takes a function or a module, but received a {type(fn_or_module).__name__}")

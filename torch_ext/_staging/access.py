@@ -195,7 +195,7 @@ def set_item(target: Any, index: Any, value: Any) -> None:
     elif type(target) is Choice or type(index) is Choice:
         calls.on_options(set_item, target, index, value)
     elif isinstance(target, torch.Tensor):
-        has_rows_to_place = isinstance(value, torch.Tensor) and value.numel() != 1
+        has_rows_to_place = isinstance(value, DynamicTensor) or (isinstance(value, torch.Tensor) and value.numel() != 1)
         is_row = has_rows_to_place and isinstance(index, torch.Tensor) and value.ndim <= target.ndim - index.ndim
         calls.call_as_is(
             target.__setitem__, _without_masks(target, index) if has_rows_to_place and not is_row else index, value

@@ -95,7 +95,7 @@ def _record_cond(recording: Recording, pred: Any, on_true: Any, on_false: Any, o
     predicate = leaves.truth_of(recording, pred, "cond's pred")
     if recording.session is None:
         return branch.record_cond(recording, predicate, on_true, on_false, operands)
-    sides = [lambda side=side: calls.callee(side)(*operands) for side in (on_true, on_false)]
+    sides = [lambda side=side: calls.with_plain_result(side)(*operands) for side in (on_true, on_false)]
     return branches.branch(Number.holding(predicate), *sides, None, [on_true, on_false, operands], is_explicit=True)
 
 

@@ -15,12 +15,12 @@ from torch_ext._ir.array import Array
 from torch_ext._ir.sources import Captured, Lifted, NumberArgument
 from torch_ext._staging import effects
 from torch_ext._staging.carrying import Carrier, count_of
-from torch_ext._staging.forms import NOTHING, Const, Form, Forms, constants_in
+from torch_ext._staging.forms import NOTHING, Const, Form, Forms
 from torch_ext._staging.session import REFUSALS, Session, current_session, session_now
 from torch_ext._staging.slots import Frame, Slot, slots_in
 from torch_ext._staging.values import DEAD, Choice, has_rows, narrowed, number_of
 from torch_ext._state.places import MISSING
-from torch_ext._state.snapshot import Changes, Snapshot
+from torch_ext._state.snapshot import PLAIN_TYPES, Changes, Snapshot
 from torch_ext._storage.cells import Scope
 from torch_ext._tracing.concrete import is_knowable
 from torch_ext._tracing.number import Number
@@ -212,10 +212,11 @@ def changed_objects(snapshot: Snapshot, slots: Sequence[Slot]) -> set[int]:
 def without_absent_cache(slot: Slot, form: Form) -> Form:
     """Takes a constant that a library's object gains on some paths, as a cache does, to be gained on all."""
     options = getattr(form, "options", ())
-    others = [option for option in options if option != Const(MISSING)]
-    if not (slot.place.is_library and len(others) == 1 < len(options) and isinstance(others[0], Const)):
+    others = [option for option in options if option not in (Const(MISSING), Const(None))]
+    if not (slot.place.is_library and len(options) == 2 and len(others) == 1 and isinstance(others[0], Const)):
         return form
-    return form if any(map(effects.holds_recorded, constants_in(others[0]))) else others[0]
+    is_state = Const(None) in options and type(others[0].value) in PLAIN_TYPES
+    return form if is_state or effects.holds_recorded(others[0].value) else others[0]
 
 
 def branch(

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from torch_ext import _torch_private as private
 from torch_ext._conversion.convert import convert
 from torch_ext._staging import effects, lists, purity
 from torch_ext._staging.branches import branch, fork, truth
@@ -15,6 +16,7 @@ from torch_ext._staging.loops import is_older, iterator_of
 from torch_ext._staging.session import Session, current_session, session_now
 from torch_ext._staging.values import Choice, Text, has_rows, require_keys
 from torch_ext._state.objects import is_composite
+from torch_ext._state.places import MISSING
 from torch_ext._state.snapshot import PLAIN_TYPES, module_name_of, names_in
 from torch_ext._torch_private import modules
 from torch_ext._tracing.number import Number
@@ -218,6 +220,15 @@ def call_as_is(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         return branch(truth(kwargs[flag]), *sides, None, [function, args, kwargs])
     if session is None or not session.has_staged_values:
         return function(*args, **kwargs)
+    for name, value in kwargs.items():
+        if type(value) is Choice:  # the key itself may be absent
+
+            def call_with_keyword(option: Any, name: str = name) -> Any:
+                return call_as_is(
+                    function, *args, **{k: x for k, x in (kwargs | {name: option}).items() if x is not MISSING}
+                )
+
+            return fork(value, call_with_keyword, function, args, kwargs, takes_missing=True)
     if (choice := _first_choice((args, kwargs), 4)) is not None:
 
         def call_with(option: Any) -> Any:
@@ -232,3 +243,26 @@ def on_options(action: Function, *values: Any) -> Any:
     """Returns `action(*values)` for whichever option the first choice among them has."""
     choice = next(x for x in values if type(x) is Choice)
     return fork(choice, lambda option: action(*(option if x is choice else x for x in values)), values)
+
+
+def with_plain_result(function: Any) -> Function:
+    """Returns a body of one of our own loop functions, converted. Its results have one type each."""
+
+    def plain(value: Any) -> Any:
+        if type(value) is not Choice:
+            return value
+        first, *rest = value.allowed
+        option = value.options[first]
+        return (
+            branch(value.has_option([first]), lambda: option, lambda: plain(value), None, [value], is_explicit=True)
+            if rest
+            else option
+        )
+
+    def call(*args: Any) -> Any:
+        result = callee(function)(*args)
+        if not session_now().has_staged_values or _first_choice((result,), 5) is None:
+            return result
+        return private.tree_map(plain, result)
+
+    return call

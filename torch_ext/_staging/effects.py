@@ -59,7 +59,7 @@ def repeat(session: Session, function: Callable[..., Any], /, *args: Any, **kwar
     if session.plan.is_exported:
         return
     require_read(*args)
-    prints = session.prints
+    prints, session.has_prints = session.prints, True
 
     def call(args: Any, kwargs: Any) -> None:
         prints.run(lambda: function(*args, **kwargs))

@@ -259,6 +259,8 @@ class _Loop:
             frame.kill([RESULT] * site.may_return)
         self._step(index)
         flag = self._goes_on(None) if needs_flag else None
+        if flag is True and self._steps is None and self._session.raised is None and not self._session.has_prints:
+            raise StateError.at("This loop never ends")
         frame.kill_unused(site)
         return flag
 

@@ -1,6 +1,7 @@
 """Records a call of Python code as a program, together with what the call does to Python's state."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ from torch_ext._ir.array import Array, graph
 from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.sources import NumberArgument, TensorArgument, geometry_of
 from torch_ext._program.trace import record_once
+from torch_ext._staging.calls import with_plain_result
 from torch_ext._staging.inputs import Originals, StateInputs, copies_in, is_input
 from torch_ext._staging.loop_state import LoopState
 from torch_ext._staging.loops import describe
@@ -41,6 +43,7 @@ from torch_ext._tracing.retrace import Retrace, RunEagerly, record_until_stable
 
 Commit = Callable[[Any], None]
 _MAX_SEQUENCE_INPUTS = 256
+_RECURSION_LIMIT = 6000
 
 
 class Call:
@@ -73,7 +76,7 @@ class PythonRaises(RunEagerly):
 class _Session(Session):
     """Also stages the bodies of our own loop functions, for the layer below."""
 
-    converted = staticmethod(callee)
+    converted = staticmethod(with_plain_result)
 
     def state_of_loop(self, functions: list[tuple[str, Any]], steps: Span) -> LoopState:
         line = user_line()
@@ -393,4 +396,10 @@ def stage(call: Call, plan: Plan, *, is_reused: bool, can_run_python: bool) -> S
             raise Retrace(plan) from None
         return staged
 
-    return record_until_stable(plan, attempt)
+    # Converted code has several frames for each of the user's.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+    try:
+        return record_until_stable(plan, attempt)
+    finally:
+        sys.setrecursionlimit(limit)

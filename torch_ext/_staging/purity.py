@@ -118,16 +118,23 @@ def owner_of(function: Any) -> Any:
 
 
 def module_of(function: Any) -> str:
-    owner = owner_of(function)
     if isinstance(function, types.MethodType):
-        return module_name_of(function.__func__) or module_name_of(type(owner))
+        return module_of(function.__func__)
+    if isinstance(function, types.FunctionType):
+        return module_of_code(function)
     if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
         return module_name_of(function.__objclass__)
-    if owner is None:
+    if not isinstance(function, type) and isinstance(type(function).__call__, types.FunctionType):
+        return module_of_code(type(function).__call__)
+    owner = owner_of(function)
+    if owner is None or module_name_of(function):
         return module_name_of(function) or module_name_of(type(function))
     # A method that C code defines belongs to that base class, not to the user's subclass.
     classes = (owner if isinstance(owner, type) else type(owner)).__mro__
-    return module_name_of(next((cls for cls in classes if function.__name__ in vars(cls)), classes[0]))
+    definers = (
+        cls for cls in classes if not isinstance(vars(cls).get(function.__name__, module_of), types.FunctionType)
+    )
+    return module_name_of(next(definers, classes[0]))
 
 
 def has_effect(function: Any) -> bool:

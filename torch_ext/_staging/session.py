@@ -104,6 +104,7 @@ class Session:
         self.has_options = False  # whether a minimal plan would record anything else
         self.has_staged_values = False
         self.has_unconverted = False
+        self.has_prints = False
         self.may_overflow = False
         self.may_raise_wrongly = False  # the program raises an error on some path, which staging may have caused
         self.may_be_handled = False

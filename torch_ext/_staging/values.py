@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -18,13 +19,12 @@ from torch_ext._tracing.number_rules import Span
 from torch_ext._tracing.recording import current
 
 
-class _Dead:
-    def __repr__(self) -> str:
-        return "<never read>"
+class _Dead(enum.Enum):
+    DEAD = "never read"
 
 
 # The value of a variable that no later code reads. Beside any other value, it may be taken for that.
-DEAD: Any = _Dead()
+DEAD: Any = _Dead.DEAD
 
 
 def bounded(value: Array, lowest: float, highest: float) -> Extent:

@@ -1,6 +1,7 @@
 """The places in which Python keeps values, behind one interface."""
 
 import collections
+import enum
 import operator
 import types
 from collections.abc import Iterable
@@ -9,12 +10,11 @@ from typing import Any
 from torch_ext import _C
 
 
-class _Missing:
-    def __repr__(self) -> str:
-        return "no value"
+class _Missing(enum.Enum):
+    MISSING = "no value"
 
 
-MISSING: Any = _Missing()
+MISSING: Any = _Missing.MISSING
 
 
 def is_same(first: Any, second: Any) -> bool:

@@ -140,7 +140,7 @@ class Snapshot:
         cls = type(value)
         if issubclass(cls, Holder):
             self._follow(name, *value.held())
-        elif module_name_of(cls).startswith("torch_ext"):
+        elif module_name_of(cls).startswith(("torch_ext", "torch._", "torch.library", "torch.fx")):
             return
         elif issubclass(cls, torch.Tensor):
             if any(not key.startswith("_") for key in vars(value)):
@@ -167,8 +167,8 @@ class Snapshot:
     def _visit_function(self, function: types.FunctionType) -> None:
         code, module = function.__code__, function.__globals__.get("__name__") or ""
         if module.startswith("torch_ext."):
-            if "__wrapped__" in vars(function):
-                self._follow(function.__name__, function.__wrapped__)  # type: ignore[attr-defined]
+            if "compiles" in vars(function):
+                self._follow(function.__name__, function.compiles)  # type: ignore[attr-defined]
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._follow(name, cell)
