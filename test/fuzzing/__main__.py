@@ -13,19 +13,23 @@ _SEEDS_PER_WORKER = 250
 
 def _work(kind, seeds):
     """Prints a line for each seed."""
-    from fuzzing import csv_files, differential
+    from fuzzing import csv_files, differential, source_programs
 
+    check = {"csv": csv_files.check_file, "source": source_programs.check}.get(kind)
     for seed in seeds:
         try:
-            outcome = csv_files.check_file(seed) if kind == "csv" else differential.compare(seed, kind != "native")
+            outcome = check(seed) if check else differential.compare(seed, kind != "native")
         except Exception as error:
             outcome = f"FAILED {type(error).__name__}: {str(error)!r:.200} {getattr(error, '__notes__', '')}"
-        print(outcome, flush=True)
+        print(outcome.partition("\n")[0], flush=True)
 
 
-def _show(seed):
-    from fuzzing import differential
+def _show(kind, seed):
+    from fuzzing import differential, source_programs
 
+    if kind == "source":
+        print(source_programs.source_of(seed))
+        return print(source_programs.check(seed))
     try:
         print(differential.compare(seed))
     except Exception:
@@ -53,7 +57,11 @@ def _outcomes(kind, seeds):
 def main():
     parser = argparse.ArgumentParser(prog="scripts/fuzz", description=__doc__)
     parser.add_argument(
-        "kind", nargs="?", choices=["programs", "native", "csv"], default="programs", help="native leaves XLA out"
+        "kind",
+        nargs="?",
+        choices=["programs", "native", "source", "csv"],
+        default="programs",
+        help="native leaves XLA out",
     )
     parser.add_argument("count", nargs="?", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
@@ -65,14 +73,14 @@ def main():
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     seeds = range(arguments.first, arguments.first + arguments.count)
     if arguments.show is not None:
-        return _show(arguments.show)
+        return _show(arguments.kind, arguments.show)
     if arguments.jobs == 0:
         return _work(arguments.kind, seeds)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     batches = [seeds[k : k + _SEEDS_PER_WORKER] for k in range(0, len(seeds), _SEEDS_PER_WORKER)]
     with concurrent.futures.ThreadPoolExecutor(arguments.jobs) as pool:
         results = pool.map(lambda batch: _outcomes(arguments.kind, batch), batches)
-        counts = collections.Counter(outcome.split()[0].lower() for batch in results for outcome in batch)
+        counts = collections.Counter(outcome.split()[0].rstrip(":").lower() for batch in results for outcome in batch)
     print(", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common()))
     return int("failed" in counts)
 

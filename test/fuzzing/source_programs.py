@@ -234,7 +234,7 @@ def outcomes(seed, wrap):
 
 
 def check(seed):
-    """Returns "agreed", "in Python" if a call was not compiled, or "refused". Fails on any difference."""
+    """Returns "agreed", "interpreted" if it agreed with a fallback, or "refused". Fails on any difference."""
     expected, before = outcomes(seed, lambda function: function), tx.metrics.counter("fallbacks")
     try:
         with warnings.catch_warnings(action="ignore", category=tx.CaptureWarning):
@@ -245,4 +245,4 @@ def check(seed):
         return f"refused: {error}"
     assert actual == expected, f"seed {seed}:\n{Writer(seed).function()}\n{actual}\n{expected}"
     has_raised = len(expected[-1]) == 3
-    return "agreed" if has_raised or tx.metrics.counter("fallbacks") == before else "in Python"
+    return "agreed" if has_raised or tx.metrics.counter("fallbacks") == before else "interpreted"

@@ -199,13 +199,6 @@ def _tensor_split(recording: Recording, func: Function, input: Tensor, *args: An
     return func(input, *known, **kwargs)
 
 
-@rules.handles(torch.lstm)
-def _lstm(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
-    """Calls `lstm` with oneDNN off, so that torch decomposes it into cells."""
-    with private.without_onednn():
-        return func(*args, **kwargs)
-
-
 _REAL_FUNCTIONS = "sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh erf sigmoid"
 
 

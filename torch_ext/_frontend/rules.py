@@ -4,7 +4,7 @@ from torch_ext._autograd import functions as autograd_functions
 from torch_ext._control import optimizers
 from torch_ext._device import kernels
 from torch_ext._dispatch import foreach, functions
-from torch_ext._library import attention, builtin, linear_algebra, transformer
+from torch_ext._library import attention, builtin, linear_algebra, recurrent, transformer
 from torch_ext._ops import (
     backward,
     convolution,
@@ -39,6 +39,6 @@ _MODULES = (
     *(pooling, products, random, reductions, resampling, special, traits),
     *(compute, indexed, views),
     *(functions, foreach, autograd_functions, optimizers, torch_forms),
-    *(builtin, attention, linear_algebra, transformer, kernels),
+    *(builtin, attention, linear_algebra, recurrent, transformer, kernels),
 )
 ALL_RULES = [module.rules for module in _MODULES]

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -104,17 +104,15 @@ def owner(value: Any) -> Any:
     return _ChoiceOwner(value) if type(value) is Choice else value
 
 
-def _is_staged_mask(tensor: torch.Tensor, index: Any) -> bool:
-    if (
-        not isinstance(index, torch.Tensor)
-        or index.dtype is not torch.bool
-        or isinstance(index, Number)
-        or index.ndim == 0
-    ):
-        return False
-    if any(isinstance(x, DynamicTensor) for x in (tensor, index)) or index.shape != tensor.shape[: index.ndim]:
-        return False
-    return not is_knowable(session_now().recording.read(index))
+def _is_mask(shape: Sequence[int], index: Any) -> bool:
+    is_bool = (
+        isinstance(index, torch.Tensor) and index.dtype is torch.bool and not isinstance(index, Number | DynamicTensor)
+    )
+    return is_bool and index.ndim > 0 and index.shape == shape[: index.ndim]
+
+
+def _is_unknown(mask: torch.Tensor) -> bool:
+    return not is_knowable(session_now().recording.read(mask))
 
 
 def _positions(mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -127,15 +125,13 @@ def _positions(mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _without_masks(tensor: torch.Tensor, index: Any) -> Any:
+    """Replaces a mask that only the program knows by the positions that it selects."""
     parts = index if type(index) is tuple else (index,)
-    for dim, part in enumerate(parts):
-        if isinstance(part, torch.Tensor) and part.dtype is torch.bool and part.ndim:
-            skipped = tensor.ndim - len(parts) + 1 - part.ndim if any(x is Ellipsis for x in parts[:dim]) else 0
-            is_aligned = all(x is not None for x in parts)
-            if is_aligned and _is_staged_mask(
-                torch.empty(tensor.shape[dim + skipped :], device="meta") if dim else tensor, part
-            ):
-                return *parts[:dim], *_positions(part), *parts[dim + 1 :]
+    for k, part in enumerate(parts):
+        if isinstance(part, torch.Tensor) and part.dtype is torch.bool and not isinstance(tensor, DynamicTensor):
+            dim = tensor.ndim - len(parts) + k + 1 - part.ndim if any(x is Ellipsis for x in parts[:k]) else k
+            if all(x is not None for x in parts) and _is_mask(tensor.shape[dim:], part) and _is_unknown(part):
+                return *parts[:k], *_positions(part), *parts[k + 1 :]
             break
     return index
 
@@ -238,7 +234,12 @@ _MASKED = object()  # for the elements under a mask, which need not be gathered 
 
 
 def item_to_update(target: Any, index: Any) -> Any:
-    is_masked = current_session() and isinstance(target, torch.Tensor) and _is_staged_mask(target, index)
+    is_masked = (
+        current_session()
+        and isinstance(target, torch.Tensor)
+        and not isinstance(target, DynamicTensor)
+        and _is_mask(target.shape, index)
+    )
     return _MASKED if is_masked else item(target, index)
 
 
@@ -254,6 +255,5 @@ def update_item(target: Any, index: Any, name: str, old: Any, operand: Any) -> N
             mask = index.view(*index.shape, *[1] * (target.ndim - index.ndim))
             target.copy_(torch.where(mask, binary(name, target.clone(), operand), target))
             return
-        index = _positions(index)
-        old = target[index]
+        old = item(target, index)
     set_item(target, index, binary(name, old, operand))

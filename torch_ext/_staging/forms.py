@@ -254,6 +254,9 @@ class Forms:
                 options.append(option)
             elif options[position] != option or isinstance(option, Record):
                 options[position] = self._cover(self._opened(options[position]), self._opened(option))
+        if not self.lets_sizes_vary and _has_many_shapes(options):
+            self.lets_sizes_vary = True
+            return functools.reduce(self.merge, options)
         if len(options) > MAX_OPTIONS:
             raise StateError.at(
                 f"A value has more than {MAX_OPTIONS} types, shapes or strings over the steps of a loop"
@@ -273,6 +276,17 @@ class Forms:
             kept = min(len(first.parts), len(second.parts)) if kept is None else kept
             return dataclasses.replace(self._list(first.parts, kept, *second.parts[kept:]), originals=originals)
         return dataclasses.replace(first, parts=tuple(map(self.merge, first.parts, second.parts)), originals=originals)
+
+
+def _has_many_shapes(options: Sequence[Form]) -> bool:
+    """Two shapes are listed, as every op takes those. More are taken for a size that keeps changing."""
+    tensors = [
+        x.value if isinstance(x, Const) else x
+        for x in options
+        if isinstance(x, Dense) or (isinstance(x, Const) and isinstance(x.value, torch.Tensor))
+    ]
+    kinds = collections.Counter((x.dtype, len(x.shape)) for x in tensors if not isinstance(x, torch.nn.Parameter))
+    return max(kinds.values(), default=0) > 2
 
 
 def _have_fixed_items(first: Sequence[Form], second: Sequence[Form]) -> bool:
