@@ -15,6 +15,7 @@ from benchmarks import (
     model_suite,
     op_suite,
     packing_suite,
+    plain_suite,
     slice_suite,
 )
 from benchmarks.loops import WORKLOADS
@@ -39,6 +40,9 @@ def main() -> None:
 
     suites = {
         "loops": lambda: loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds, arguments.chart),
+        "plain": lambda: plain_suite.programs(arguments.rounds),
+        "libraries": lambda: plain_suite.libraries(arguments.rounds),
+        "straight": plain_suite.straight_code,
         "float64": lambda: loop_suite.in_float64(arguments.workloads, arguments.skip, arguments.rounds),
         "large": lambda: loop_suite.with_more_data(arguments.workloads, arguments.skip, arguments.rounds),
         "awkward": lambda: loop_suite.in_awkward_shapes(arguments.skip, arguments.rounds),

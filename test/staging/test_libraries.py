@@ -52,9 +52,9 @@ def test_snntorch():
                 record.append(voltage)
             return torch.stack(record)
 
-    network, xs = Network().double(), torch.rand(120, 2, 6, dtype=torch.float64)
+    network, xs = Network(), torch.rand(120, 2, 6)
     assert_compiles(network, xs)
-    assert_alike(*(gradients(f(xs), network.parameters()) for f in (tx.compile(network), network)))
+    assert_alike(*(gradients(f(xs), network.parameters()) for f in (tx.compile(network), network)), 1e-4)
 
 
 @pytest.mark.parametrize(

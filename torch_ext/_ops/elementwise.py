@@ -186,6 +186,21 @@ def copysign(size: Operand, sign: Operand) -> Array:
     return arithmetic.copysign(*promote_to_float(size, sign))
 
 
+@rules.elementwise("nextafter")
+def nextafter(start: Array, toward: Array) -> Array:
+    if start.dtype is not toward.dtype or start.dtype not in (torch.float32, torch.float64):
+        return NotImplemented  # type: ignore[no-any-return]
+    word = arithmetic.word_dtype(start.dtype)
+    is_outward = (toward > start).eq(start > 0)
+    moved = (start.bitcast(word) + where(is_outward, constant(1, word), -1)).bitcast(start.dtype)
+    smallest = arithmetic.copysign(constant(1, word).bitcast(start.dtype), toward)
+    return where(
+        start.ne(start) | toward.ne(toward),
+        start + toward,
+        where(start.eq(toward), toward, where(start.eq(0), smallest, moved)),
+    )
+
+
 def _promoting(function: Binary, *names: str) -> None:
     rules.elementwise(*names)(lambda a, b: function(*promote(a, b)))
 

@@ -390,6 +390,8 @@ class Recording:
                 f"{what} changes the shape or the storage of a tensor from outside the body",
                 "Use the form that returns a new tensor, or copy_ to change only the values.",
             )
+        if (view.dtype, view.geometry.sizes) != (tensor.recorded_view.dtype, tensor.recorded_view.geometry.sizes):
+            self.autograd.grad_states.pop(id(tensor), None)  # as `module.double()` does to its parameters
         with private.plain_torch(), torch.inference_mode(tensor.is_inference()):
             tensor.data = RecordedTensor.over(view)
         tensor.recorded_view = view
