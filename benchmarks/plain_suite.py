@@ -1,6 +1,7 @@
 """Plain Python under `compile`: sixteen programs, three libraries, and code without loops."""
 
 import functools
+import linecache
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -129,7 +130,9 @@ def straight_code() -> None:
         for count in (2_000, 20_000):
             names: dict[str, Any] = {}
             lines = "".join(f"    {statement.format(k=k)}\n" for k in range(count // ops))
-            exec(f"def function(x):\n{lines}    return x", names)
+            source, file = f"def function(x):\n{lines}    return x\n", f"<{name} of {count}>"
+            linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+            exec(compile(source, file, "exec"), names)
             with _Passing() as mode:
                 eager = seconds(functools.partial(names["function"], torch.rand(64)))
             ours = _compile_seconds(lambda: (names["function"], (torch.rand(64),)))  # noqa: B023

@@ -1,6 +1,8 @@
 #include "codegen/emit_program.h"
 
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "codegen/emit_kernel.h"
 #include "codegen/services.h"
@@ -17,6 +19,51 @@ constexpr int64_t kCyclesBetweenPolls = 1 << 20;
 constexpr int64_t kHeapCycles = 100;
 // LLVM takes time quadratic in the length of a basic block.
 constexpr int64_t kStatementsPerBlock = 128;
+// In a block of this many statements, a run of launches is a table, which costs LLVM next to nothing.
+constexpr size_t kLongBlock = 512, kShortestTable = 8;
+
+// Each launch is its shards, its number of slots, and for each an offset in the arena or ~(position among the
+// caller's).
+constexpr char kLaunchAll[] = R"(
+define internal void @launch_all(ptr %kernels, i64 %count, ptr %words, ptr %pointers, ptr %arena, ptr %table) noinline {
+entry:
+  br label %launch
+launch:
+  %k = phi i64 [0, %entry], [%next, %call]
+  %head = phi ptr [%words, %entry], [%rest, %call]
+  %shards = load i64, ptr %head
+  %count_at = getelementptr i64, ptr %head, i64 1
+  %slots = load i64, ptr %count_at
+  %places = getelementptr i64, ptr %head, i64 2
+  br label %slot
+slot:
+  %s = phi i64 [0, %launch], [%s_next, %slot]
+  %place_at = getelementptr i64, ptr %places, i64 %s
+  %place = load i64, ptr %place_at
+  %is_callers = icmp slt i64 %place, 0
+  %inverse = xor i64 %place, -1
+  %position = select i1 %is_callers, i64 %inverse, i64 0
+  %callers_at = getelementptr ptr, ptr %pointers, i64 %position
+  %callers = load ptr, ptr %callers_at
+  %own = getelementptr i8, ptr %arena, i64 %place
+  %pointer = select i1 %is_callers, ptr %callers, ptr %own
+  %to = getelementptr ptr, ptr %table, i64 %s
+  store ptr %pointer, ptr %to
+  %s_next = add i64 %s, 1
+  %has_slot = icmp slt i64 %s_next, %slots
+  br i1 %has_slot, label %slot, label %call
+call:
+  %kernel_at = getelementptr ptr, ptr %kernels, i64 %k
+  %kernel = load ptr, ptr %kernel_at
+  call void %kernel(ptr %table, i64 0, i64 %shards)
+  %rest = getelementptr i64, ptr %places, i64 %slots
+  %next = add i64 %k, 1
+  %has_launch = icmp slt i64 %next, %count
+  br i1 %has_launch, label %launch, label %done
+done:
+  ret void
+}
+)";
 
 class ProgramEmitter {
  public:
@@ -57,11 +104,54 @@ class ProgramEmitter {
   // Returns the cycles of one pass, loops inside it aside.
   int64_t emit(const Block& block) {
     int64_t cycles = 1, statements = 0;
-    for (const Statement& statement : block) {
-      match(statement, [&](const auto& part) { cycles += emit(part); });
+    for (auto at = block.begin(); at != block.end();) {
+      const auto fits = [&](const Statement& statement) { return fits_in_table(statement); };
+      const auto end = block.size() < kLongBlock ? at : std::find_if_not(at, block.end(), fits);
+      if (end - at >= static_cast<ptrdiff_t>(kShortestTable)) {
+        cycles += emit_table({std::exchange(at, end), end});
+      } else {
+        match(*at++, [&](const auto& part) { cycles += emit(part); });
+      }
       if (++statements % kStatementsPerBlock == 0) start_basic_block();
     }
     return std::min(cycles, kCyclesBetweenPolls);
+  }
+
+  bool fits_in_table(const Statement& statement) const {
+    const Launch* launch = std::get_if<Launch>(&statement);
+    if (!launch || launch->shared_cycles) return false;
+    const Kernel& kernel = program_.kernels[launch->kernel];
+    const auto is_fixed = [&](BufferId id) {
+      const Space space = program_.buffers[id].space;
+      return pointers_[id].empty() && (space == Space::Caller || space == Space::Arena);
+    };
+    return !kernel.calls_services && kernel.shards_slot == kNone && std::ranges::all_of(launch->buffers, is_fixed);
+  }
+
+  int64_t emit_table(std::span<const Statement> launches) {
+    int64_t cycles = 0;
+    Ints words;
+    std::string names;
+    for (const Statement& statement : launches) {
+      const Launch& launch = std::get<Launch>(statement);
+      const Kernel& kernel = program_.kernels[launch.kernel];
+      const std::string name = str("@kernel", launch.kernel);
+      if (module_.is_new(name)) define(name, kernel);
+      names += (names.empty() ? "ptr " : ", ptr ") + name;
+      words.insert(words.end(), {kernel.shards, std::ssize(launch.buffers)});
+      for (const BufferId id : launch.buffers) {
+        const Buffer& buffer = program_.buffers[id];
+        words.push_back(buffer.space == Space::Caller ? ~buffer.offset : buffer.offset);
+      }
+      table_size_ = std::max(table_size_, launch.buffers.size());
+      cycles += kernel.cycles;
+    }
+    if (module_.is_new("@launch_all")) module_.define(kLaunchAll);
+    const std::string kernels = out_.fresh("@kernels");
+    module_.define(str(kernels, " = private constant [", launches.size(), " x ptr] [", names, "]\n"));
+    out_.line(str("call void @launch_all(ptr ", kernels, ", i64 ", launches.size(), ", ptr ", define_words(words),
+                  ", ptr %pointers, ptr %arena, ptr %table)"));
+    return cycles;
   }
 
   // By a branch that LLVM cannot see is always taken.

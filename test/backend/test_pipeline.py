@@ -79,20 +79,22 @@ def test_ir_of_a_write_in_a_branch():
 computation "main" {
   %0: bool[] = parameter 0 device_data=true
   %1: float32[3] = parameter 1
-  %2: float32[], %3: float32[3] = cond(%0) captures(%1) then {
-    %4: float32[] = constant 0
-    %5: float32[2] = broadcast(%4)
-    %6: int64[] = constant 1
-    %7: float32[3] = update_slice(%1, %5, %6)
-    %8: float32[2] = slice(%7) starts=[1]
-    %9: float32[] = reduce(%8) dims=[0] combiner=add
-    yield %9, %7
+  %2: bool[] = constant true
+  %3: bool[] = constant false
+  %4: float32[], %5: float32[3], %6: bool[] = cond(%0) captures(%1, %3, %2) then {
+    %7: float32[] = constant 0
+    %8: float32[2] = broadcast(%7)
+    %9: int64[] = constant 1
+    %10: float32[3] = update_slice(%1, %8, %9)
+    %11: float32[2] = slice(%10) starts=[1]
+    %12: float32[] = reduce(%11) dims=[0] combiner=add
+    yield %12, %10, %3
   } else {
-    %10: float32[1] = slice(%1) starts=[0]
-    %11: float32[] = reshape(%10)
-    yield %11, %1
+    %13: float32[1] = slice(%1) starts=[0]
+    %14: float32[] = reshape(%13)
+    yield %14, %1, %2
   }
-  return %2, %3
+  return %4, %5
   result 1 overwrites %1
 }
 """,
@@ -176,3 +178,13 @@ def test_debug_says_what_compiled(monkeypatch, capsys):
     log = capsys.readouterr().err
     assert re.search(r"compiled fori_loop at test_pipeline.py:\d+: a new graph", log)
     assert "after hoist_invariants" in log
+
+
+def test_a_long_run_of_launches():
+    def function(x, y):
+        for op in [torch.cumsum, torch.roll] * 300:
+            x[1:] = op(x, 0 if op is torch.cumsum else 1)[:-1] % 7 + y[1:]
+        return x * 2
+
+    x, y = torch.arange(40.0), torch.ones(40)
+    assert torch.equal(tx.compile(function)(x.clone(), y), function(x, y))

@@ -13,6 +13,8 @@ from torch import nn
 
 import torch_ext as tx
 
+NUMBERS = iter(range(999))
+
 
 def test_prints_and_logs_run_at_their_step(capsys, caplog):
     logger = logging.getLogger("a solver")
@@ -102,9 +104,7 @@ def test_a_traceback_has_the_users_line():
     assert (frame.name, frame.line) == ("function", "x = x @ torch.ones(3, 3)")
 
 
-@pytest.mark.parametrize(
-    "draw", [lambda: np.random.rand(), lambda: random.random(), lambda it=iter(range(99)): next(it)]
-)
+@pytest.mark.parametrize("draw", [lambda: np.random.rand(), lambda: random.random(), lambda: next(NUMBERS)])
 def test_what_cannot_be_repeated_names_its_line(draw):
     def function(x):
         for _ in range(20):

@@ -25,7 +25,8 @@ def test_program_is_rolled_and_right(name):
 def test_export(name):
     function, args = CASES[name](120)
     context = tx.lower(function, *args)
-    assert "stablehlo.while" in (text := context.stablehlo_text())
+    text = context.stablehlo_text()
+    assert "stablehlo.while" in text
     outputs = run_stablehlo(text, context.parameter_id_tensor_mapping().values())
     for actual, expected in zip(outputs, tree_leaves(function(*args)), strict=False):
         torch.testing.assert_close(actual, torch.as_tensor(expected, dtype=actual.dtype), rtol=1e-3, atol=1e-3)

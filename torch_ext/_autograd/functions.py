@@ -155,7 +155,7 @@ def _reader_of_grad() -> Reader:
 
 
 @rules.handles(Tensor.grad.__get__)  # type: ignore[union-attr]
-def _get_grad(recording: Recording, func: Function, tensor: Tensor) -> Tensor | None:
+def _get_grad(recording: Recording, func: Function, tensor: Tensor) -> Any:
     return grad_state(recording, tensor).get(_reader_of_grad())
 
 

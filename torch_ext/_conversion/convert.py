@@ -8,7 +8,8 @@ import weakref
 from typing import Any
 
 from torch_ext._conversion import analysis
-from torch_ext._conversion.expressions import FRAME_READERS, RUNTIME, ExpressionRewriter
+from torch_ext._conversion.expressions import RUNTIME, ExpressionRewriter
+from torch_ext._conversion.matches import MatchRewriter
 from torch_ext._conversion.source import Definition, compile_like, definition_of
 from torch_ext._conversion.statements import BLOCK, StatementRewriter
 
@@ -21,12 +22,8 @@ def _can_have_blocks(function: ast.FunctionDef) -> bool:
     for node in analysis.own_nodes(function.body):
         if isinstance(node, ast.Yield | ast.YieldFrom | ast.TryStar):
             return False
-        is_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-        if (
-            is_call
-            and node.func.id in FRAME_READERS - {"globals", "breakpoint"}
-            and (not node.args or node.func.id[0] == "e")
-        ):  # type: ignore[attr-defined]
+        name = node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else None
+        if name in ("eval", "exec") or (name in ("locals", "vars", "dir") and not getattr(node, "args", None)):
             return False
         # A `finally` may run while a jump is under way, which its own loops and jumps would mistake for theirs.
         cleanup = analysis.own_nodes(node.finalbody) if isinstance(node, ast.Try) else ()
@@ -38,10 +35,12 @@ def _can_have_blocks(function: ast.FunctionDef) -> bool:
 def _rewrite(definition: Definition, original: types.CodeType, runtime: object) -> types.CodeType:
     node = copy.deepcopy(definition.node)
     if isinstance(node, ast.Lambda):
-        body = [ast.copy_location(ast.Return(node.body), node.body)]
-        node = ast.copy_location(ast.FunctionDef("_lambda", node.args, body, [], None), node)  # type: ignore[call-overload]
+        body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node.body)]
+        node = ast.copy_location(ast.FunctionDef("_lambda", node.args, body, [], None), node)
     assert isinstance(node, ast.FunctionDef)
     has_blocks = _can_have_blocks(node)
+    if has_blocks:
+        MatchRewriter().visit(node)
     first = next((x.arg for x in (*node.args.posonlyargs, *node.args.args)), None)
     has_class = "__class__" in original.co_freevars
     expressions = ExpressionRewriter(

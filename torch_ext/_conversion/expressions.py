@@ -161,13 +161,8 @@ class ExpressionRewriter(ast.NodeTransformer):
             native = copy.deepcopy(generator)
             native.generators[0].iter = load(".items")
             parts = self._loops(generator, [generator.elt])
-            return runtime(
-                "reduce",
-                node.func,
-                thunk(self.generic_visit(native), ".items"),
-                *parts,
-                *map(self.visit, node.args[1:]),
-            )  # type: ignore[arg-type]
+            self.generic_visit(native)
+            return runtime("reduce", node.func, thunk(native, ".items"), *parts, *map(self.visit, node.args[1:]))
         self.generic_visit(node)
         node.func = ast.copy_location(runtime("callee", node.func), node)
         return node

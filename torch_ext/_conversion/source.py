@@ -9,7 +9,7 @@ import linecache
 import types
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 # What these instructions mention is the same wherever the function stands, unlike its jumps and its calls.
@@ -46,7 +46,7 @@ def compile_like(node: FunctionNode, owner: str | None, model: types.CodeType) -
     """Compiles a function with the free variables, the file and the class of `model`."""
     header = f"def scope({', '.join(model.co_freevars)}): pass"
     module = ast.parse(f"class {owner}:\n {header}" if owner else header)
-    scope = module.body[0].body[0] if owner else module.body[0]  # type: ignore[attr-defined]
+    scope: Any = module.body[0].body[0] if owner else module.body[0]  # type: ignore[attr-defined]
     scope.body = [ast.Expr(node) if isinstance(node, ast.Lambda) else node]
     if isinstance(node, ast.FunctionDef) and node.name not in model.co_freevars:
         scope.body.insert(0, ast.Global([node.name]))

@@ -71,7 +71,7 @@ class StatementRewriter:
         self._depth += 1
         body = [*self._declarations(shared), *(self._simple(first) if first else []), *self._block(block)]
         self._depth -= 1
-        return ast.FunctionDef(name, parameters(*[".item"] * bool(first)), body, [], None)  # type: ignore[call-overload, no-any-return]
+        return ast.FunctionDef(name, parameters(*[".item"] * bool(first)), body, [], None)
 
     def _site(self, node: ast.stmt, assigned: set[str], live: Targets, **facts: Any) -> ast.expr:
         def names(found: Names | set[str]) -> Names:

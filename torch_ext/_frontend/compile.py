@@ -18,8 +18,9 @@ from torch_ext._frontend.variants import Variant, signature_of
 from torch_ext._layout.ops import clone_in_layout
 from torch_ext._library.registry import registry
 from torch_ext._staging.api import runs_as_python
+from torch_ext._staging.attempts import PythonRaises, stage
 from torch_ext._staging.loops import describe
-from torch_ext._staging.program import Call, Growing, PythonRaises, stage
+from torch_ext._staging.program import Call, Growing
 from torch_ext._staging.running import RunAgain, in_python_after
 from torch_ext._staging.runtime import callee
 from torch_ext._staging.session import Plan
@@ -153,9 +154,10 @@ class _Recordings:
         except _ListIsRead:
             return None
         staged.report_notices(strict=self._strict)
-        for position in staged.appended_arguments:
+        for position in staged.changes.appended_arguments:
             self._growing.setdefault(position, True)
         variant = Variant(staged, self._name, call.arguments)
+        staged.forget_state()
         with self._lock:
             earlier = [other for other in self._by_signature.pop(signature, ()) if other.is_current()]
             self._by_signature[signature] = [variant, *earlier][:_MAX_VARIANTS]

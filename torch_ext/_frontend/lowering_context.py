@@ -18,7 +18,8 @@ from torch_ext._device.closing import Pending, close_graph
 from torch_ext._ir.dtypes import DTYPES
 from torch_ext._ir.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
 from torch_ext._planner.memory_plan import MemoryPlan, memory_plan_of
-from torch_ext._staging.program import Call, StagedCall, stage
+from torch_ext._staging.attempts import stage
+from torch_ext._staging.program import Call, StagedCall
 from torch_ext._staging.session import Plan
 from torch_ext._tracing.recording import active
 from torch_ext._tracing.retrace import RunEagerly
@@ -194,7 +195,7 @@ def lower(fn: Callable[..., Any], *example_args: Any) -> LoweringContext:
     call = Call(fn, example_args, {}, has_inputs=True)
     staged = record_without_running("lower", call, Plan(is_exported=True))
     staged.report_notices(strict=False)
-    staged.keep_logs()
+    staged.changes.keep_logs()
     context = LoweringContext()
     context._built, context._arguments = staged.trace.context, call.arguments
     return context

@@ -66,7 +66,7 @@ def signature_of(arguments: Sequence[Any]) -> list[Hashable]:
     return signature
 
 
-def _signature_of_state(arguments: Sequence[Any], leaves: Sequence[Any]) -> list[Hashable]:
+def _signature_of_state(arguments: Sequence[Any], leaves: Sequence[Any]) -> list[object]:
     # Which tensors are the same counts between the two as well.
     own = [_Identity(x) if isinstance(x, np.ndarray | torch.nn.Parameter) else x for x in leaves]
     found = signature_of([*(x for x in arguments if isinstance(x, torch.Tensor)), *own])[-len(leaves) :]

@@ -47,7 +47,7 @@ class SharedResults:
         self._conditional: list[tuple[_Place, int, _Place]] = []
         for cell, members in groups.items():
             if cell.aliases and len(members) == 1:
-                self._place_by_links(*members.values(), groups, places)
+                self._place_by_links(next(iter(members.values())), groups, places)
         self._places = [places[id(tensor)] for tensor in tensors]
         self._is_needed = bool(self._conditional) or self._places != list(map(_Place, range(len(tensors))))
 

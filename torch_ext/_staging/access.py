@@ -25,7 +25,7 @@ from torch_ext._tracing.number import Number
 def with_optional_gradients(session: Session, function: Callable[[], Any]) -> Any:
     """Calls it so that a gradient which only some runs have is a choice between None and a tensor."""
 
-    def optional(present: Array, gradient: torch.Tensor) -> Choice:
+    def optional(present: Array, gradient: torch.Tensor) -> Any:
         session.has_staged_values = True
         return Choice(Number.holding(present.to(torch.int64)), [None, gradient])
 
@@ -48,6 +48,12 @@ def _present(value: Any, error: Callable[[], Exception]) -> Any:
         return option
 
     return fork(value, checked, takes_missing=True)
+
+
+def _converted_property(cls: Any, name: str) -> Callable[[Any], Any] | None:
+    member = getattr(cls, name, None)
+    is_plain = type(member) is property and cls.__getattribute__ is object.__getattribute__
+    return calls.converted(member.fget) if is_plain else None  # type: ignore[union-attr]
 
 
 def raw_attribute(value: Any, name: str) -> Any:
@@ -74,13 +80,12 @@ def raw_attribute(value: Any, name: str) -> Any:
             value = with_recorded_state(session.recording, value)
     elif cls is np.ndarray and name not in ("shape", "dtype", "ndim", "size"):
         calls.note_reads(session, [value])
-    elif not isinstance(value, type) and type(member := getattr(cls, name, None)) is property:
-        if (getter := calls.converted(member.fget)) and cls.__getattribute__ is object.__getattribute__:
-            try:
-                return getter(value)
-            except AttributeError:
-                if not hasattr(cls, "__getattr__"):
-                    raise
+    elif getter := _converted_property(cls, name):
+        try:
+            return getter(value)
+        except AttributeError:
+            if not hasattr(cls, "__getattr__"):
+                raise
     return getattr(value, name)
 
 
@@ -115,7 +120,7 @@ def _is_unknown(mask: torch.Tensor) -> bool:
     return not is_knowable(session_now().recording.read(mask))
 
 
-def _positions(mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def positions_of(mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Returns the indices that select what the mask does."""
     flat, found = lists.positions_in(mask.flatten()), []
     for size in reversed(mask.shape[1:]):
@@ -131,7 +136,7 @@ def _without_masks(tensor: torch.Tensor, index: Any) -> Any:
         if isinstance(part, torch.Tensor) and part.dtype is torch.bool and not isinstance(tensor, DynamicTensor):
             dim = tensor.ndim - len(parts) + k + 1 - part.ndim if any(x is Ellipsis for x in parts[:k]) else k
             if all(x is not None for x in parts) and _is_mask(tensor.shape[dim:], part) and _is_unknown(part):
-                return *parts[:k], *_positions(part), *parts[k + 1 :]
+                return *parts[:k], *positions_of(part), *parts[k + 1 :]
             break
     return index
 
@@ -159,10 +164,12 @@ def item(value: Any, index: Any) -> Any:
     if cls is Choice or type(index) is Choice:
         return calls.on_options(item, value, index)
     if isinstance(value, torch.Tensor):
+        if isinstance(index, DynamicTensor) and (index.dtype, index.ndim) == (torch.bool, 1):
+            return lists.select_by_varying_mask(value, index)
         part = calls.call_as_is(value.__getitem__, _without_masks(value, index))
-        if isinstance(part, DynamicTensor) and session.on_ragged_slice and not isinstance(value, DynamicTensor):
-            if any(size.known is None and size.is_usual for size in part.sizes):
-                session.on_ragged_slice()
+        sizes = part.sizes if isinstance(part, DynamicTensor) and not isinstance(value, DynamicTensor) else ()
+        if session.on_ragged_slice and any(size.known is None and size.is_usual for size in sizes):
+            session.on_ragged_slice()
         return part
     if cls in (list, tuple, collections.deque):
         index = _list_index(value, index)

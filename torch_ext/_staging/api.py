@@ -10,7 +10,8 @@ from torch_ext._base.errors import UnsupportedError
 from torch_ext._base.options import current_options
 from torch_ext._control import branch, eager, leaves, loop_forms
 from torch_ext._staging import branches, calls
-from torch_ext._staging.program import Call, stage
+from torch_ext._staging.attempts import stage
+from torch_ext._staging.program import Call
 from torch_ext._staging.running import RunAgain, Runner, in_python_after
 from torch_ext._staging.session import Plan
 from torch_ext._staging.sizes import GROWTH
@@ -95,8 +96,10 @@ def _record_cond(recording: Recording, pred: Any, on_true: Any, on_false: Any, o
     predicate = leaves.truth_of(recording, pred, "cond's pred")
     if recording.session is None:
         return branch.record_cond(recording, predicate, on_true, on_false, operands)
-    sides = [lambda side=side: calls.with_plain_result(side)(*operands) for side in (on_true, on_false)]
-    return branches.branch(Number.holding(predicate), *sides, None, [on_true, on_false, operands], is_explicit=True)
+    first, second = (functools.partial(calls.with_plain_result(side), *operands) for side in (on_true, on_false))
+    return branches.branch(
+        Number.holding(predicate), first, second, None, [on_true, on_false, operands], is_explicit=True
+    )
 
 
 @private.hidden_from_dynamo

@@ -140,6 +140,21 @@ def _count(_: Function, start: Any = 0, step: Any = 1) -> Any:
     return iterables.counted(start, step)
 
 
+@calls.replaces(itertools.product)
+def _product(_: Function, *sources: Any, repeat: int = 1) -> Any:
+    own = list(map(_source, sources))
+    return (
+        iterables.product(own * repeat)
+        if repeat == 1 or not any(hasattr(x, "__next__") for x in own)
+        else itertools.product(*own, repeat=repeat)
+    )
+
+
+@calls.replaces(itertools.pairwise)
+def _pairwise(_: Function, source: Any) -> Any:
+    return iterables.pairs(_source(source))
+
+
 @calls.replaces(list)
 def _list(_: Function, iterable: Any = ()) -> Any:
     return reductions.spliced(iterable)
@@ -170,7 +185,10 @@ def _with_callback(function: Function, callback: Any, /, *rest: Any) -> Any:
 @calls.replaces_methods(list, "append")
 def _store(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Calls what only keeps its arguments, and so can take any."""
-    if getattr(function, "__name__", "") == "setdefault":
+    name = getattr(function, "__name__", "")
+    if name in ("dict", "update") and args and (type(args[0]) is Choice or has_rows(args[0])):
+        return calls.call_as_is(lambda items: function(items, **kwargs), args[0])
+    if name == "setdefault":
         owner = function.__self__  # type: ignore[attr-defined]
         owner[args[0]] = _or_default(dict.get(owner, args[0], MISSING), args[1] if len(args) > 1 else None)
         return owner[args[0]]

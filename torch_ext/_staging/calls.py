@@ -65,7 +65,7 @@ def converted(function: Any) -> Function | None:
     if function.__code__ not in session.codes:
         session.codes.add(function.__code__)
         session.names |= names_in(function.__code__)
-    made = convert(function, RUNTIME)
+    made = None if purity.only_dispatches(function) else convert(function, RUNTIME)
     if made is not None or function.__name__ in ("__init__", "__new__"):  # those of dataclasses only store
         return made or function
     session.note_unconverted()
@@ -130,7 +130,7 @@ def _method(method: Any) -> Function:
 def _construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if issubclass(cls, BaseException):
         return cls(*args, **kwargs)
-    initialise = converted(cls.__init__) if type(cls).__call__ is type.__call__ else None  # type: ignore[misc]
+    initialise = converted(cls.__init__) if type(cls).__call__ is type.__call__ else None
     if initialise is None:
         only_stores = hasattr(cls, "_fields") or cls is types.SimpleNamespace
         if only_stores or (purity.is_converted(module_name_of(cls)) and is_composite(cls)):
@@ -216,8 +216,8 @@ def call_as_is(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     session = current_session()
     if session is not None and (flag := next((name for name, x in kwargs.items() if _is_recorded_bool(x)), None)):
         # An option such as `is_causal` chooses what is recorded.
-        sides = [functools.partial(call_as_is, function, *args, **kwargs | {flag: x}) for x in (True, False)]
-        return branch(truth(kwargs[flag]), *sides, None, [function, args, kwargs])
+        on, off = (functools.partial(call_as_is, function, *args, **kwargs | {flag: x}) for x in (True, False))
+        return branch(truth(kwargs[flag]), on, off, None, [function, args, kwargs])
     if session is None or not session.has_staged_values:
         return function(*args, **kwargs)
     for name, value in kwargs.items():

@@ -151,9 +151,9 @@ class Carrier:
                 continue
             if isinstance(part.form, Dense):
                 sizes = sizes_of(part.value) if None in part.form.shape else ()
-                for dim, size in enumerate(sizes):
+                for dim, extent in enumerate(sizes):
                     if part.form.shape[dim] is None:
-                        found.append((self._size((*part.path, dim)), size))
+                        found.append((self._size((*part.path, dim)), extent))
                         found[-1][0].row_bytes = (
                             math.prod(n or 1 for n in part.form.shape) * part.form.dtype.itemsize or 1
                         )
@@ -225,7 +225,9 @@ class Carrier:
         self._size(path, is_of_list=True).require_room(count_of(items))
         buffers = [rows.unwritten(kind.shape, kind.dtype, kind.device) for kind in kinds]
         for is_run, group in itertools.groupby(items, lambda item: isinstance(item, Rows)):
-            for run in group if is_run else [list(group)]:
+            members = list(group)
+            runs: list[Any] = members if is_run else [members]
+            for run in runs:
                 length = run.count if is_run else Extent.constant(len(run))
                 if length.highest <= 0:
                     continue
@@ -249,7 +251,9 @@ class Carrier:
         def stack(column: Sequence[Any], kind: LeafType) -> torch.Tensor:
             with torch.enable_grad():
                 return (
-                    torch.tensor(list(column), dtype=kind.dtype, device=CPU) if kind.is_number else torch.stack(column)
+                    torch.tensor(list(column), dtype=kind.dtype, device=CPU)
+                    if kind.is_number
+                    else torch.stack(list(column))
                 )
 
         return [self._recording.call(stack, *pair) for pair in zip(columns, self.kinds(form, path), strict=True)]
@@ -343,7 +347,7 @@ def as_number(leaf: Any) -> Number:
     if isinstance(leaf, Number):
         return leaf
     from_tensor = isinstance(leaf, torch.Tensor)
-    return Number.item_of(current().read(leaf)) if from_tensor else as_recorded_number(leaf)  # type: ignore[no-any-return]
+    return Number.item_of(current().read(leaf)) if from_tensor else as_recorded_number(leaf)
 
 
 def count_of(items: Sequence[Any]) -> Extent:

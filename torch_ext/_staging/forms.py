@@ -7,7 +7,7 @@ different types, it lists each. Merging only ever widens a form, so a loop finds
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -197,11 +197,11 @@ class Forms:
             item = self.merge(item, part.item if isinstance(part, Segment) else part)
         return Record(list, Keys(kept + 1, ()), (*parts[:kept], Segment(item)), [])
 
-    def key_of(self, form: Form) -> Hashable:
+    def key_of(self, form: Form) -> object:
         """Returns what two forms have in common if one form can cover both. None if it is only ever itself."""
         if isinstance(form, Const):
             value = form.value
-            if isinstance(value, torch.nn.Parameter) or isinstance(value, Rows):
+            if isinstance(value, torch.nn.Parameter | Rows):
                 return None
             if number_dtype(value) is not None or isinstance(value, torch.Tensor):
                 return self.key_of(self._take_apart(value))

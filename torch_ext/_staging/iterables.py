@@ -1,6 +1,7 @@
 """What a `for` loop can be rolled over: anything with a length, and an item at each position."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ class StagedRange(Holder):
             offset = position if type(step) is int and step == 1 else position * step
             value = offset if type(start) is int and start == 0 else start + offset
             if type(step) is int and is_proven(value) and (type(stop) is int or is_proven(stop)):
-                ends = (stop, stop) if type(stop) is int else stop.span[:2]
+                ends = stop.span[:2] if isinstance(stop, Number) else (stop, stop)
                 lowest, highest = value.span[:2]
                 span = (
                     Span(lowest, min(highest, ends[1] - 1), True)
@@ -264,3 +265,23 @@ def in_reverse(iterable: Any) -> Any:
 def counted(start: Any = 0, step: Any = 1) -> Iterator[Any]:
     steps = Steps(ENDLESS, lambda k: start + k * step) if type(start) is type(step) is int else None
     return _lazily(steps, [], lambda: itertools.count(start, step))
+
+
+def product(iterables: Sequence[Any]) -> Iterator[Any]:
+    parts, steps = list(filter(None, map(steps_of, iterables))), None
+    if len(parts) == len(iterables) and all(type(part.count) is int for part in parts):
+        counts = [part.count for part in parts]
+
+        def item(position: Any) -> tuple[Any, ...]:
+            return tuple(part.item(position // math.prod(counts[k + 1 :]) % counts[k]) for k, part in enumerate(parts))
+
+        steps = Steps(math.prod(counts), item, [x for part in parts for x in part.held])
+    return _lazily(steps, iterables, itertools.product)
+
+
+def pairs(iterable: Any) -> Iterator[Any]:
+    inner = steps_of(iterable)
+    if inner is None or type(inner.count) is not int:
+        return _lazily(None, [iterable], itertools.pairwise)
+    steps = inner._replace(count=max(inner.count - 1, 0), item=lambda k: (inner.item(k), inner.item(k + 1)))
+    return _lazily(steps, [iterable], itertools.pairwise)

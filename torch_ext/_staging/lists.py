@@ -1,6 +1,5 @@
 """Operations on lists that hold `Rows`, and on any list at a recorded position."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +9,12 @@ import torch
 from torch_ext._base.errors import DataDependenceError, IndexRangeError, OperandError
 from torch_ext._control.loop_forms import record_scan
 from torch_ext._dispatch.indexing import is_proven
-from torch_ext._ir.array import check, where
+from torch_ext._ir.array import check, require, where
 from torch_ext._ir.dtypes import NUMBER_DTYPES, python_type
 from torch_ext._staging import rows
 from torch_ext._staging.branches import branch
 from torch_ext._staging.carrying import Carrier, as_number, count_of, padded
-from torch_ext._staging.forms import NOTHING, Const, Dense, Forms, OneOf, Scalar, Segment, number_dtype
+from torch_ext._staging.forms import NOTHING, Const, Dense, Form, Forms, OneOf, Scalar, Segment, number_dtype
 from torch_ext._staging.session import session_now
 from torch_ext._staging.values import Choice, Rows, Text, has_rows, number_of
 from torch_ext._state.snapshot import Snapshot
@@ -45,10 +44,10 @@ def is_data(item: Any) -> bool:
 def as_rows(items: Sequence[Any]) -> Rows:
     """Returns all the items as one run."""
     if len(items) == 1 and type(items[0]) is Rows:
-        return items[0]  # type: ignore[no-any-return]
+        return items[0]
     if not has_rows(items) and not all(map(is_data, items)):
         raise DataDependenceError.at(
-            f"A list of {type(items[0]).__name__} objects is indexed by a value that is known only when the compiled code runs"
+            f"A list of {type(items[0]).__name__} objects is indexed by a value that only the running program knows"
         )
     session = session_now()
     with session.recording.running(user_code=False):
@@ -56,9 +55,10 @@ def as_rows(items: Sequence[Any]) -> Rows:
             session.recording, Snapshot(()) if not has_rows(items) else session.snapshot, (), by_identity=True
         )
         described = forms.describe_all(items)
-        form = Segment(
-            functools.reduce(forms.merge, (x.item if isinstance(x, Segment) else x for x in described), NOTHING)
-        )
+        item: Form = NOTHING
+        for part in described:
+            item = forms.merge(item, part.item if isinstance(part, Segment) else part)
+        form = Segment(item)
         carrier = Carrier(session, forms, None)
         carrier.measure(form, list(items), ())
         made: Rows = carrier.build(form, iter(carrier.leaves(form, list(items), ())), ())
@@ -83,7 +83,7 @@ def _position(index: Any, count: Extent) -> Any:
         raise TypeError("list indices must be integers or slices, not float")
     length = number_of(count)
     if type(index) is int or is_proven(index):
-        lowest, highest = (index, index) if type(index) is int else index.span[:2]
+        lowest, highest = index.span[:2] if isinstance(index, Number) else (index, index)
         if lowest >= 0 and highest < count.lowest:
             return index
         if -count.lowest <= lowest and highest < 0:
@@ -236,12 +236,18 @@ def _mapped(run: Rows, function: Callable[[Any], torch.Tensor]) -> torch.Tensor:
 def _stacked(run: list[Any]) -> torch.Tensor:
     if not isinstance(run[0], Rows):
         return torch.stack(run)
+    if isinstance(form := run[0].form, OneOf) and len(form.options) == 2 and Const(None) in form.options:
+        # As in a list that was made of None, and then filled.
+        absent, (tags, *buffers) = form.options.index(Const(None)), run[0].buffers
+        is_filled = session_now().recording.read((tags[: number_of(run[0].count)] != absent).all())
+        require(is_filled, lambda _: TypeError("expected Tensor as an element of the list, but got NoneType"))
+        return _stacked([Rows(form.options[1 - absent], buffers, run[0].count, run[0].make_item, ())])
     if isinstance(run[0].form, Const):
         item = run[0].form.value
         return item.expand(run[0].count.bound, *item.shape)[: number_of(run[0].count)]  # type: ignore[no-any-return]
     if not isinstance(run[0].form, Dense) or None in run[0].form.shape:
         raise DataDependenceError.at("The items of this list differ in type or shape from run to run")
-    return run[0].buffers[0][: number_of(run[0].count)]  # type: ignore[no-any-return]
+    return run[0].buffers[0][: number_of(run[0].count)]
 
 
 def _require_items(items: list[Any], what: str) -> None:
@@ -309,6 +315,16 @@ def tensor(items: list[Any], dtype: torch.dtype | None) -> torch.Tensor:
 def select_by_mask(source: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """Returns `source[mask]` for a vector of bools that only the program knows."""
     return source[positions_in(mask)]
+
+
+def select_by_varying_mask(source: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Returns `source[mask]` for a vector of bools whose length is data too."""
+    (length,), (rows_of_source, *rest) = sizes_of(mask), sizes_of(source)
+    if any(size.known is None for size in rest):
+        raise DataDependenceError.at("A mask selects the rows of a tensor whose other sizes vary too")
+    check(length.array().eq(rows_of_source.array()), IndexRangeError, "The mask is not as long as the tensor")
+    most = min(length.bound, rows_of_source.bound)
+    return select_by_mask(padded(source, [most, *(size.bound for size in rest)]), padded(mask, [most]))
 
 
 def positions_in(mask: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Stages `for` and `while`: takes steps in Python until the state's types repeat, and records one step for the rest."""
 
 import contextlib
+import functools
 import itertools
 import math
 import types
@@ -138,25 +139,29 @@ class _Loop:
                 continue
             elif self._python_steps:
                 start = self._recording.builder.size
-            if self._why_unrolled and type(goes_on) is not bool and is_knowable(goes_on.array()):
-                if not (goes_on := goes_on.python_value()):
-                    break
+            is_decided_now = self._why_unrolled and type(goes_on) is not bool and is_knowable(goes_on.array())
+            if is_decided_now and not (goes_on := goes_on.python_value()):
+                break
             if goes_on is True:
                 self._step(position)
             elif self._why_unrolled and self._is_unrollable(goes_on):
-                self._guarded(goes_on, lambda: self._step(position))  # noqa: B023
+                self._guarded(goes_on, functools.partial(self._step, position))
             elif self._why_unrolled:
                 assert self._failure is not None
                 raise self._failure
             else:
                 self._can_unroll &= self._is_unrollable(goes_on)
-                return self._guarded(goes_on, lambda: (self._step(position), self.run(position + 1)))  # noqa: B023
+                return self._guarded(goes_on, functools.partial(self._run_after_step, position))
             position += 1
         if start >= 0 and self._recording.builder.size > start:
             report_unrolled(session, self._site, position, self._why_unrolled or "it ends before its types repeat")
 
-    def _guarded(self, goes_on: Number, function: Callable[[], Any]) -> None:
-        branch(goes_on, lambda: function() and None, _nothing, self._site, self._roots)
+    def _run_after_step(self, position: int) -> None:
+        self._step(position)
+        self.run(position + 1)
+
+    def _guarded(self, goes_on: Number, function: Callable[[], None]) -> None:
+        branch(goes_on, function, _nothing, self._site, self._roots)
 
     def _is_unrollable(self, goes_on: Any) -> bool:
         if (
@@ -242,9 +247,13 @@ class _Loop:
             return flag.array() & (counters[0] < counters[1]) if counters else flag.array()  # type: ignore[no-any-return]
 
         def advance(counters: list[Array], flag: Any, _: Any) -> tuple[list[Array], Any]:
+            if flag is True and not (
+                counters or session.raised is not None or session.has_prints or session.may_overflow
+            ):
+                raise StateError.at("This loop never ends")
             return [counters[0] + 1, counters[1]] if counters else [], flag
 
-        counters = [] if self._steps is None else [as_number(position).array(), as_number(count).array()]
+        counters: list[Array] = [] if self._steps is None else [as_number(position).array(), as_number(count).array()]
         spec = LoopSpec("the loop", state, counters, holds, step, advance, runs=runs, shares_with_inputs=True)
         if is_counted and type(count) is int:
             spec = spec._replace(steps=count - position)
@@ -259,8 +268,6 @@ class _Loop:
             frame.kill([RESULT] * site.may_return)
         self._step(index)
         flag = self._goes_on(None) if needs_flag else None
-        if flag is True and self._steps is None and self._session.raised is None and not self._session.has_prints:
-            raise StateError.at("This loop never ends")
         frame.kill_unused(site)
         return flag
 

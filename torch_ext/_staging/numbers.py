@@ -21,7 +21,10 @@ from torch_ext._tracing.number import Number, ResultNumber
 
 Function = Callable[..., Any]
 
-_SAME_NAMES = "sqrt exp expm1 exp2 log log1p log2 log10 sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh erf erfc lgamma atan2 hypot copysign fmod pow"
+_SAME_NAMES = (
+    "sqrt exp expm1 exp2 log log1p log2 log10 sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh erf erfc "
+    "lgamma atan2 hypot copysign fmod pow"
+)
 _REAL = {getattr(math, name): getattr(torch, name) for name in _SAME_NAMES.split()}
 _REAL |= {math.fabs: torch.abs, math.degrees: torch.rad2deg, math.radians: torch.deg2rad}
 _TOTAL = frozenset(

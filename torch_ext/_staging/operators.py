@@ -10,7 +10,7 @@ import torch
 
 from torch_ext._base.errors import DataDependenceError
 from torch_ext._conversion.expressions import Site
-from torch_ext._staging import calls, iterables, texts
+from torch_ext._staging import calls, effects, iterables, texts
 from torch_ext._staging.branches import branch, fork, not_, truth
 from torch_ext._staging.session import current_session
 from torch_ext._staging.values import Choice, Text, has_rows, require_keys, require_read
@@ -42,6 +42,13 @@ def binary(name: str, left: Any, right: Any) -> Any:
         if name in ("Eq", "NotEq") and (holds := _test_of_options(left, right, function)) is not None:
             return holds
         return calls.on_options(functools.partial(binary, name), left, right)
+    if (
+        name in _COMPARISONS
+        and type(left) is type(right) in (tuple, list)
+        and effects.holds_recorded((left, right))
+        and not (has_rows(left) or has_rows(right))
+    ):
+        return _compare_items(name, left, right)
     if isinstance(left, str | Text) or type(right) is Text:
         return texts.operate(function, left, right)
     if name == "InAdd" and type(left) is list:
@@ -56,6 +63,18 @@ def binary(name: str, left: Any, right: Any) -> Any:
     return _by_users_method(name, left, right, function)
 
 
+def _compare_items(name: str, left: Sequence[Any], right: Sequence[Any]) -> Any:
+    """The first pair of items that differ decides."""
+    if not (left and right) or (name in ("Eq", "NotEq") and len(left) != len(right)):
+        return _OPERATORS[name](len(left), len(right))
+
+    def decide() -> Any:
+        return name == "NotEq" if name in ("Eq", "NotEq") else binary(name, left[0], right[0])
+
+    are_equal = left[0] is right[0] or truth(binary("Eq", left[0], right[0]))
+    return branch(are_equal, lambda: _compare_items(name, left[1:], right[1:]), decide, None, [left, right])
+
+
 def _by_users_method(name: str, left: Any, right: Any, function: Callable[[Any, Any], Any]) -> Any:
     own = _NAMES[name]
     plain = _NAMES[name.removeprefix("In")]
@@ -63,10 +82,9 @@ def _by_users_method(name: str, left: Any, right: Any, function: Callable[[Any, 
         if type(right) is type(left) or not isinstance(right, type(left)):  # a subclass would come first
             result = method(left, right)
             return function(left, right) if result is NotImplemented else result
-    elif (
-        type(left) in _NUMBERS and name not in _COMPARISONS and (method := calls.special_method(right, f"__r{plain}__"))
-    ):
-        if (result := method(right, left)) is not NotImplemented:
+    elif type(left) in _NUMBERS and name not in _COMPARISONS:
+        method = calls.special_method(right, f"__r{plain}__")
+        if method and (result := method(right, left)) is not NotImplemented:
             return result
     return function(left, right)
 
@@ -115,11 +133,9 @@ def _contains(container: Any, item: Any) -> Any:
         and type(container) in (range, iterables.StagedRange)
         and not item.dtype.is_floating_point
     ):
-        offset = item - container.start
+        offset, count = item - container.start, calls.callee(len)(container)
         position = offset // container.step
-        return truth(
-            (offset % container.step == 0) & (position >= 0) & (position < iterables.steps_of(container).count)
-        )  # type: ignore[union-attr]
+        return truth((offset % container.step == 0) & (position >= 0) & (position < count))
     is_searched = type(container) in (list, tuple) or (
         isinstance(item, Number) and type(container) in (set, frozenset, dict)
     )

@@ -1,5 +1,6 @@
 """Which functions are converted, and which of the others do something that a program cannot repeat."""
 
+import dis
 import functools
 import types
 from typing import Any
@@ -100,6 +101,14 @@ _HARMLESS_NAMES = frozenset(
 )
 
 
+_LONG_CODE = 1 << 14  # bytes, or some 400 lines
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+# A variable is called after PUSH_NULL.
+_NOT_STRAIGHT = frozenset(
+    (*dis.hasjrel, *map(dis.opmap.get, ("PUSH_NULL", "MAKE_FUNCTION", "FORMAT_VALUE", "IS_OP", "CONTAINS_OP")))
+)
+
+
 @functools.lru_cache(maxsize=4096)
 def is_converted(module: str) -> bool:
     return module.startswith(_CONVERTED_IN_TORCH) or not (module.partition(".")[0] in _NUMERICAL or is_standard(module))
@@ -124,8 +133,9 @@ def module_of(function: Any) -> str:
         return module_of_code(function)
     if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
         return module_name_of(function.__objclass__)
-    if not isinstance(function, type) and isinstance(type(function).__call__, types.FunctionType):
-        return module_of_code(type(function).__call__)
+    call: Any = type(function).__call__
+    if not isinstance(function, type) and isinstance(call, types.FunctionType):
+        return module_of_code(call)
     owner = owner_of(function)
     if owner is None or module_name_of(function):
         return module_name_of(function) or module_name_of(type(function))
@@ -154,3 +164,29 @@ def makes_generator(function: Any) -> bool:
     """Returns whether it makes a random generator, whose draws are the same at each call if it is given a seed."""
     is_factory = isinstance(function, type) or function is np.random.default_rng
     return is_factory and module_of(function).startswith(("numpy.random", "random"))
+
+
+@functools.cache
+def _names_of_ops() -> frozenset[str]:
+    return frozenset(
+        (
+            *dir(torch.Tensor),
+            *dir(torch.nn.functional),
+            *(name for name, x in vars(torch).items() if isinstance(x, types.BuiltinFunctionType)),
+        )
+    ) - {"item", "tolist", "grad", "apply_"}
+
+
+def only_dispatches(function: types.FunctionType) -> bool:
+    """Returns whether it is long, straight code that names nothing but torch's ops, and so is not worth converting."""
+    code = function.__code__
+    if len(code.co_code) < _LONG_CODE or code.co_exceptiontable or not _NOT_STRAIGHT.isdisjoint(code.co_code[::2]):
+        return False
+    loaded = (
+        {x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"}
+        if _LOAD_GLOBAL in code.co_code[::2]
+        else set()
+    )
+    values = map(function.__globals__.get, loaded)
+    are_ops = _names_of_ops().issuperset(set(code.co_names) - loaded)
+    return are_ops and all(x is torch or x is torch.nn.functional or isinstance(x, torch.Tensor) for x in values)

@@ -92,7 +92,7 @@ def _folded(iterable: Any, loop: Loop, total: Any, combine: Function, *roots: An
 
 
 def collect(kind: str, iterable: Any, loop: Loop) -> Any:
-    return _folded(iterable, loop, *(([], _appended) if kind == "list" else ({}, _with_item)))
+    return _folded(iterable, loop, [], _appended) if kind == "list" else _folded(iterable, loop, {}, _with_item)
 
 
 def _search(iterable: Any, loop: Loop, wanted: bool) -> Any:

@@ -37,7 +37,7 @@ class Splitter:
         return len(self.tensors) - 1
 
     def split(self, value: Any, *, copies_inputs: bool, changed: frozenset[int] = frozenset()) -> Maker:
-        """Returns what makes the value. With `copies_inputs`, so are older tensors, and unchanged containers of such."""
+        """Returns what makes the value. With `copies_inputs`, older tensors and unchanged containers are copied."""
         is_older = id(value) in self._known or self._session.outlives_call(value)
         is_copied = (
             copies_inputs

@@ -46,7 +46,7 @@ class Runner:
     def run(self, arguments: Sequence[Any], printed: int = 0) -> list[torch.Tensor]:
         if not self._may_run_again:
             return self._staged.trace.run(self._name, arguments)
-        saved = None if self._written else []
+        saved: list[tuple[torch.Tensor, torch.Tensor]] | None = None if self._written else []
         if self._saves:
             saved = [(x := source.fetch(arguments).detach(), x.clone()) for source in self._written]
         random_state = torch.default_generator.get_state() if self._saves else None

@@ -164,7 +164,7 @@ class Session:
                 continue
             if site in self.plan.by_identity:
                 raise errors.StateError.at(
-                    f"A {type(value).__name__} is changed that a loop or a branch has left under two names, or in a list",
+                    f"A {type(value).__name__} is changed that a loop or a branch has left under two names",
                     "Copy it where it is stored.",
                 )
             self.plan.by_identity.add(site)
@@ -173,7 +173,7 @@ class Session:
 
 def current_session() -> Session | None:
     recording = active.recording
-    return recording and recording.session
+    return None if recording is None else recording.session
 
 
 def session_now() -> Session:

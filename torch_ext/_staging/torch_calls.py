@@ -1,18 +1,22 @@
 """The functions of torch that take lists, or give Python values."""
 
+import statistics
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from torch_ext._base.errors import UnsupportedError
 from torch_ext._ir.fallback import record_call
 from torch_ext._staging import access, calls, effects, lists
 from torch_ext._staging.branches import truth
+from torch_ext._staging.forms import Scalar, number_dtype
 from torch_ext._staging.session import session_now
-from torch_ext._staging.values import has_rows, require_read
+from torch_ext._staging.values import Rows, has_rows, require_read
 from torch_ext._tracing.concrete import is_knowable
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
+from torch_ext._tracing.number import Number
 from torch_ext._tracing.random_state import recorded_generator
 
 Function = Callable[..., Any]
@@ -57,11 +61,48 @@ def _to_list(method: Any) -> Any:
     return lists.from_tensor(tensor)
 
 
+@calls.replaces(torch.nonzero, torch.argwhere, torch.where, torch.masked_select)
+@calls.replaces_methods(torch.Tensor, "nonzero argwhere masked_select")
+def _find(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Gives a result whose length is data."""
+    owner, name = getattr(function, "__self__", None), function.__name__
+    operands: Any = (owner, *args) if isinstance(owner, torch.Tensor) else args
+    is_plain = len(operands) == 1 + (name == "masked_select") and kwargs.keys() <= {"as_tuple"}
+    is_plain = is_plain and all(
+        isinstance(x, torch.Tensor) and not isinstance(x, DynamicTensor) and x.ndim for x in operands
+    )
+    if not is_plain or is_knowable(session_now().recording.read(operands[-1])):
+        return calls.call_as_is(function, *args, **kwargs)
+    if name == "masked_select":
+        return lists.select_by_mask(*(x.flatten() for x in torch.broadcast_tensors(*operands)))
+    positions = access.positions_of(operands[0] != 0)
+    return positions if name == "where" or kwargs.get("as_tuple") else torch.stack(positions, 1)
+
+
+_STATISTICS: dict[Any, Function] = {np.mean: torch.mean, np.sum: torch.sum, np.min: torch.min, np.max: torch.max}
+_STATISTICS |= {np.std: lambda x: x.std(correction=0), np.var: lambda x: x.var(correction=0)}
+_STATISTICS |= {statistics.mean: torch.mean, statistics.fmean: torch.mean}
+
+
+@calls.replaces(*_STATISTICS)
+def _statistic(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Summarises a list of recorded floats, as of losses."""
+    items = args[0] if len(args) == 1 and not kwargs and type(args[0]) in (list, tuple) else ()
+    require_read(items)
+    are_floats = all(
+        x.form == Scalar(torch.float64) if isinstance(x, Rows) else number_dtype(x) is torch.float64 for x in items
+    )
+    if not (are_floats and any(isinstance(x, Rows | Number) for x in items)):
+        return calls.call_foreign(function, *args, **kwargs)
+    return _STATISTICS[function](lists.tensor(list(items), torch.float64)).item()
+
+
 @calls.replaces(torch.equal, torch.allclose)
 @calls.replaces_methods(torch.Tensor, "equal allclose")
 def _compare(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner = getattr(function, "__self__", None)
-    first, second, *rest = (owner, *args) if isinstance(owner, torch.Tensor) else args
+    operands: Any = (owner, *args) if isinstance(owner, torch.Tensor) else args
+    first, second, *rest = operands
     if function.__name__ == "equal":
         return first.shape == second.shape and truth((first == second).all())
     return truth(torch.isclose(first, second, *rest, **kwargs).all())

@@ -50,7 +50,7 @@ class Staged(Holder):
     __bool__ = __len__ = __iter__ = __index__ = __int__ = __float__ = __str__ = __getitem__ = __call__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __enter__ = __exit__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __matmul__ = _refuse
-    __eq__ = __ne__ = __hash__ = __format__ = _refuse  # type: ignore[assignment]
+    __eq__ = __ne__ = __hash__ = __format__ = _refuse
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -76,7 +76,7 @@ class Choice(Staged):
         inside = [k for k in self.allowed if k in positions]
         if len(inside) in (0, len(self.allowed)):
             return bool(inside)
-        test = self.tag == inside[0]
+        test: Any = self.tag == inside[0]
         for position in inside[1:]:
             test = test | (self.tag == position)
         test.narrows = self, inside
@@ -148,7 +148,7 @@ class Unread(Rows):
         self.on_read()
 
     __bool__ = __len__ = __iter__ = __str__ = __repr__ = __getitem__ = __add__ = __radd__ = __lt__ = __gt__ = _read
-    __eq__ = __ne__ = __hash__ = __format__ = _read  # type: ignore[assignment]
+    __eq__ = __ne__ = __hash__ = __format__ = _read
 
 
 _ROW_TYPES = frozenset((Rows, Unread))
@@ -206,7 +206,7 @@ class Text(Holder):
 def require_read(*values: Any) -> None:
     """Says that code reads these, which a list that was assumed to be only appended to must then be recorded for."""
     for value in values:
-        if isinstance(value, list) and value and type(value[0]) is Unread:
+        if type(value) is list and value and type(value[0]) is Unread:
             value[0].on_read()
 
 

@@ -22,7 +22,7 @@ class StateGuards:
     def __init__(
         self, snapshot: Snapshot, names: Iterable[str], inputs: Collection[tuple[Place, Any]], unread: Collection[Place]
     ) -> None:
-        """`names` are those of code that has run. `inputs` are read afresh, and `unread` lists were only appended to."""
+        """`names` are those of code that has run. `inputs` are read afresh, and `unread` lists only grow."""
         self.values = _C.Guards(MISSING)  # they may be so again later
         self.objects = _C.Guards(MISSING)
         self._snapshot, self._inputs, self._unread = snapshot, inputs, unread

@@ -5,7 +5,7 @@ import copy
 import enum
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,9 +32,7 @@ class Keys(NamedTuple):
     attributes: tuple[str, ...]
 
 
-@functools.lru_cache(maxsize=4096)
-def is_composite(cls: type) -> bool:
-    """Returns whether all that an instance holds is its items and attributes."""
+def _is_composite(cls: type) -> bool:
     if cls is object or issubclass(cls, enum.Enum | torch.Size):
         return False
     if cls.__module__ == "torch.return_types":
@@ -46,6 +44,10 @@ def is_composite(cls: type) -> bool:
         or isinstance(cls.__new__, types.FunctionType)
         or any(cls.__new__ is base.__new__ for base in _BASES)
     )
+
+
+# Whether all that an instance holds is its items and attributes.
+is_composite: Callable[[type], bool] = functools.lru_cache(maxsize=4096)(_is_composite)
 
 
 def parts_of(value: Any) -> tuple[Keys, list[Any]]:

@@ -127,7 +127,7 @@ class Recording:
         self.is_finished = False  # its program has been made, and only a backward pass can be added
         self.operands: Sequence[Any] = ()  # of the torch function that is being recorded
         # Gives a value that is None unless a flag holds. The front end, which can express that, replaces it.
-        self.optional: Callable[[Array, torch.Tensor], Any] = required_gradient
+        self.optional: Callable[[Array, torch.Tensor], torch.Tensor | None] = required_gradient
         self.session: Any = None  # what carries Python's own state and control flow, where they are staged
         self.op_count = 0  # of the ATen ops so far
         self.is_closed = False  # it may have no parameter but those declared, as a decomposition
