@@ -72,7 +72,7 @@ def conjugate_gradients(xs):
     p = r.clone()
     rs = r @ r
     hist = []
-    for k in range(1, 500):
+    for k in range(1, 500):  # noqa: B007
         Ap = A @ p
         a = rs / (p @ Ap)
         x += a * p
@@ -137,7 +137,7 @@ def ways_to_iterate(xs):
         o.append(t)
     for b in xs.unbind(0):
         t = 0.5 * t + b.sum()
-    for a, b in zip(xs[:-1], xs[1:]):
+    for a, b in zip(xs[:-2], xs[2:], strict=True):
         t = t * 0.5 + a @ b
     for a, b in itertools.pairwise(xs):
         t = t * 0.5 + a @ b

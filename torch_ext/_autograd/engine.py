@@ -13,6 +13,7 @@ import torch
 
 from torch_ext._autograd.cotangent import Cotangent, Cotangents, any_present, total_of
 from torch_ext._dispatch.function_mode import FunctionMode, saving_values
+from torch_ext._state.snapshot import Snapshot
 from torch_ext._storage.history import AutogradNode, Edge, InputNode, Leaf, edge_to, gradient_error
 from torch_ext._torch_private import autograd
 from torch_ext._tracing.dynamic_tensor import as_extent, sizes_of
@@ -124,8 +125,17 @@ def _run_node(node: autograd.Node, cotangents: dict[int, Cotangent]) -> Cotangen
 
 
 def _call_hook(hook: Callable[..., Any], *gradients: Any) -> Any:
-    with FunctionMode(current()):
-        return hook(*gradients)
+    recording = current()
+    if recording.session is not None:
+        with FunctionMode(recording):
+            return recording.session.converted(hook)(*gradients)
+    # A backward pass that is recorded after its program has no Python state.
+    snapshot = Snapshot([("a hook", hook)])
+    with FunctionMode(recording):
+        result = hook(*gradients)
+    if snapshot.take_changes():
+        raise gradient_error("A hook that changes Python state, in a backward pass from outside the compiled code,")
+    return result
 
 
 def after_hooks(hooks: Iterable[Callable[[torch.Tensor], Any]], gradient: Cotangent) -> Cotangent:

@@ -115,7 +115,7 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         if not isinstance(node.ctx, ast.Load):
-            return ast.Attribute(runtime("owner", self.visit(node.value)), node.attr, node.ctx)
+            return ast.Attribute(runtime("Attributes", self.visit(node.value)), node.attr, node.ctx)
         return runtime("attribute", self.visit(node.value), ast.Constant(self.mangled(node.attr)))
 
     def visit_Slice(self, node: ast.Slice) -> Any:

@@ -125,6 +125,7 @@ class StatementRewriter:
                     )
         for item in getattr(node, "items", ()):
             self._expressions.generic_visit(item)
+            item.context_expr = ast.copy_location(runtime("manager", item.context_expr), item.context_expr)
         return [node]
 
     def _if(self, node: ast.If) -> Block:
@@ -212,7 +213,10 @@ class StatementRewriter:
         if isinstance(target, ast.Attribute):
             old = runtime("attribute", load(".owner"), ast.Constant(self._expressions.mangled(target.attr)))
             new = runtime("binary", name, old, visit(node.value))
-            return [owner, ast.Assign([ast.Attribute(runtime("owner", load(".owner")), target.attr, ast.Store())], new)]
+            return [
+                owner,
+                ast.Assign([ast.Attribute(runtime("Attributes", load(".owner")), target.attr, ast.Store())], new),
+            ]
         old = runtime("item_to_update", load(".owner"), load(".index"))
         update = runtime("update_item", load(".owner"), load(".index"), name, old, visit(node.value))
         return [owner, _store(".index", visit(target.slice)), ast.Expr(update)]

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch_ext._control.optimizers import with_recorded_state
 from torch_ext._ir.array import Array
 from torch_ext._ir.dtypes import python_type
-from torch_ext._staging import calls, iterables, lists
+from torch_ext._staging import calls, iterables, lists, purity
 from torch_ext._staging.branches import as_python_number, fork
 from torch_ext._staging.operators import binary
 from torch_ext._staging.session import Session, current_session, session_now
@@ -61,6 +62,7 @@ def raw_attribute(value: Any, name: str) -> Any:
     if session is None:
         return getattr(value, name)
     if isinstance(value, torch.Tensor):
+        session.reads_gradient_flags |= name in ("requires_grad", "grad_fn", "is_leaf") and bool(session.regions)
         if name == "grad":
             return with_optional_gradients(session, lambda: value.grad)
         if isinstance(value, Number) and not hasattr(torch.Tensor, name) and hasattr(python_type(value.dtype), name):
@@ -96,17 +98,27 @@ def attribute(value: Any, name: str) -> Any:
     return _present(found, lambda: AttributeError(f"'{type(value).__name__}' object has no attribute '{name}'"))
 
 
-class _ChoiceOwner:
-    def __init__(self, choice: Choice) -> None:
-        vars(self)["choice"] = choice
+def set_attribute(target: Any, name: str, value: Any) -> None:
+    if type(target) is Choice:
+        return fork(target, lambda option: set_attribute(option, name, value), value)  # type: ignore[no-any-return]
+    member = getattr(type(target), name, None)
+    is_plain = type(member) is property and calls.special_method(target, "__setattr__") is None
+    setter = calls.converted(member.fset) if is_plain else None  # type: ignore[union-attr]
+    setter(target, value) if setter else setattr(target, name, value)
+    return None
+
+
+class Attributes:
+    """What an assignment to an attribute of a value, or `del` of one, is made on."""
+
+    def __init__(self, target: Any) -> None:
+        vars(self)["target"] = target
 
     def __setattr__(self, name: str, value: Any) -> None:
-        fork(vars(self)["choice"], lambda option: setattr(option, name, value), value)
+        set_attribute(vars(self)["target"], name, value)
 
-
-def owner(value: Any) -> Any:
-    """Returns what an assignment to an attribute of the value is made on."""
-    return _ChoiceOwner(value) if type(value) is Choice else value
+    def __delattr__(self, name: str) -> None:
+        calls.call_as_is(delattr, vars(self)["target"], name)
 
 
 def _is_mask(shape: Sequence[int], index: Any) -> bool:
@@ -186,6 +198,8 @@ def item(value: Any, index: Any) -> Any:
         calls.note_reads(session, [value])
         if isinstance(index, Number) and value.ndim == 1 and value.dtype in (np.float64, np.int64):
             return torch.tensor(value)[index].item()
+    elif value is os.environ:
+        return calls.call_foreign(value.__getitem__, index)
     elif isinstance(value, dict):
         return _present(value[str(index) if type(index) is Text else index], lambda: KeyError(index))
     return (str(value) if cls is Text else value)[index]
@@ -212,7 +226,7 @@ def set_item(target: Any, index: Any, value: Any) -> None:
             target[index] = value
     elif method := calls.special_method(target, "__setitem__"):
         method(target, index, value)
-    elif isinstance(target, np.ndarray):
+    elif isinstance(target, purity.UNTRACKED):
         calls.write_array(session, target, lambda: calls.call_as_is(target.__setitem__, index, value))
     else:
         target[index.python_value() if isinstance(index, Number) else str(index) if type(index) is Text else index] = (

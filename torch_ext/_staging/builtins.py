@@ -86,9 +86,9 @@ def _getattr(function: Function, value: Any, name: Any, *default: Any) -> Any:
     )
 
 
-@calls.replaces(setattr, object.__setattr__)
-def _setattr(function: Function, target: Any, name: Any, value: Any) -> None:
-    function(access.owner(target), str(name), value)
+@calls.replaces(setattr)
+def _setattr(_: Function, target: Any, name: Any, value: Any) -> None:
+    access.set_attribute(target, str(name), value)
 
 
 @calls.replaces(len)
@@ -174,12 +174,17 @@ def _next(_: Function, iterator: Any, *default: Any) -> Any:
     return effects.once(session, f"Taking an item from a {type(iterator).__name__}", lambda: next(iterator, *default))
 
 
+@calls.replaces(sorted)
+def _sorted(function: Function, iterable: Any, *, key: Any = None, reverse: bool = False) -> Any:
+    return calls.call_foreign(function, iterable, key=key and calls.callee(key), reverse=reverse)
+
+
 @calls.replaces(map, filter, functools.reduce, itertools.starmap, itertools.takewhile, itertools.dropwhile)
 def _with_callback(function: Function, callback: Any, /, *rest: Any) -> Any:
     return calls.call_foreign(function, callback and calls.callee(callback), *rest)
 
 
-@calls.replaces(dict, functools.partial)
+@calls.replaces(dict, functools.partial, object.__setattr__)
 @calls.replaces_methods(dict, "update setdefault")
 @calls.replaces_methods(collections.deque, "append appendleft")
 @calls.replaces_methods(list, "append")

@@ -1,8 +1,11 @@
 """Every call that converted code makes: the callee is converted too, replaced, or called with real arguments."""
 
+import array
+import contextlib
 import functools
+import os
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +32,7 @@ _replacements: dict[int, Function] = {}
 _methods: dict[str, list[tuple[type, Function]]] = {}
 # Each gives a function that stands for a callable of some package that need not be installed, or None.
 recognisers: list[Callable[[Any], Function | None]] = []
+_MANAGER_FACTORY = contextlib.contextmanager(iter).__code__
 _ARRAY_WRITERS = frozenset(
     ("fill", "sort", "put", "resize", "partition", "copyto", "fill_diagonal", "place", "putmask")
 )
@@ -90,6 +94,8 @@ def callee(function: Any) -> Any:
         source = vars(function).get("compiles")
         if source is not None and purity.module_of_code(function).startswith("torch_ext."):
             return callee(source)
+        if function.__code__ is _MANAGER_FACTORY:
+            return contextlib.contextmanager(callee(function.__wrapped__))
         return _recognised(function) or converted(function) or functools.partial(call_foreign, function)
     if cls is types.MethodType or cls is types.BuiltinMethodType:
         return _method(function)
@@ -127,6 +133,18 @@ def _method(method: Any) -> Function:
     return functools.partial(call_foreign, method)
 
 
+@contextlib.contextmanager
+def _converting_post_init(made: Any) -> Iterator[None]:
+    """A dataclass's `__init__` has no source, and calls this method."""
+    method = special_method(made, "__post_init__") if type(made).__dictoffset__ else None
+    own = vars(made) if method else {}
+    own["__post_init__"] = method and functools.partial(method, made)
+    try:
+        yield
+    finally:
+        del own["__post_init__"]
+
+
 def _construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if issubclass(cls, BaseException):
         return cls(*args, **kwargs)
@@ -138,7 +156,8 @@ def _construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return call_foreign(cls, *args, **kwargs)
     made = cls.__new__(cls) if cls.__new__ is object.__new__ else cls.__new__(cls, *args, **kwargs)
     if isinstance(made, cls):
-        initialise(made, *args, **kwargs)
+        with _converting_post_init(made):
+            initialise(made, *args, **kwargs)
     return made
 
 
@@ -150,6 +169,14 @@ def call_foreign(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         session.seeded.append(call_as_is(function, *args, **kwargs))
         return session.seeded[-1]
     call = functools.partial(call_as_is, function, *args, **kwargs)
+    if (owner is os.environ and name in ("get", "__getitem__")) or function is os.getenv:
+        seen = call()
+        session.recording.assumptions.append(lambda _: function(*args, **kwargs) == seen)
+        return seen
+    if name in ("__next__", "send") and is_older(session, owner):
+        return effects.once(session, f"Taking an item from a {type(owner).__name__}", call)
+    if isinstance(owner, bytearray | array.array) and name in dir(list):
+        return write_array(session, owner, call)
     if purity.has_effect(function):
         is_own = any(owner is x for x in session.seeded) and not is_older(session, owner)
         return call() if is_own else effects.once(session, f"{getattr(function, '__qualname__', name)}()", call)
@@ -173,9 +200,10 @@ def note_reads(session: Session, values: Sequence[Any]) -> None:
             session.arrays.setdefault(id(value), (value, value.copy()))
 
 
-def write_array(session: Session, array: np.ndarray[Any, Any], write: Callable[[], Any]) -> Any:
-    if is_older(session, array) or (array.base is not None and is_older(session, array.base)):
-        return effects.once(session, "A write to a NumPy array", write)
+def write_array(session: Session, target: Any, write: Callable[[], Any]) -> Any:
+    base = getattr(target, "base", None)
+    if is_older(session, target) or (base is not None and is_older(session, base)):
+        return effects.once(session, "A write to an array that is no tensor", write)
     return write()
 
 

@@ -1,4 +1,4 @@
-"""`assert`, `raise` and `try`."""
+"""`assert`, `raise`, `try` and `with`."""
 
 import contextlib
 import sys
@@ -7,12 +7,45 @@ from typing import Any
 
 from torch_ext._conversion.expressions import Site
 from torch_ext._ir.array import graph
+from torch_ext._staging import calls
 from torch_ext._staging.branches import branch, not_
 from torch_ext._staging.session import REFUSALS, current_session
 
 
 class HandledError(Exception):
     """The running program has met an error that the user's code would handle. Only Python can go on from there."""
+
+
+class _Manager:
+    def __init__(self, value: Any, enter: Callable[..., Any], leave: Callable[..., Any]) -> None:
+        self._value, self._enter, self._leave = value, enter, leave
+
+    def __enter__(self) -> Any:
+        return self._enter(self._value)
+
+    def __exit__(self, *details: Any) -> Any:
+        # It can suppress neither a refusal nor the signals that end a recording.
+        is_ours = details[0] is not None and (issubclass(details[0], REFUSALS) or not issubclass(details[0], Exception))
+        return self._leave(self._value, *details) and not is_ours
+
+
+def manager(value: Any) -> Any:
+    """Returns the context manager, with its methods converted if the user has written them."""
+    if type(value) is contextlib.suppress:
+        return _suppressing(value._exceptions)  # type: ignore[attr-defined]
+    enter, leave = (calls.special_method(value, name) for name in ("__enter__", "__exit__"))
+    return _Manager(value, enter, leave) if enter and leave else value
+
+
+@contextlib.contextmanager
+def _suppressing(classes: tuple[Any, ...]) -> Iterator[None]:
+    try:
+        with handling(lambda: classes):
+            yield
+    except REFUSALS:
+        raise
+    except classes:
+        pass
 
 
 def raised(error: Any) -> Any:

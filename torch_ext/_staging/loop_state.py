@@ -4,6 +4,8 @@ import collections
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
+
 from torch_ext._base.errors import StateError
 from torch_ext._staging.branches import changed_objects, without_absent_cache
 from torch_ext._staging.carrying import Carrier
@@ -84,8 +86,15 @@ class LoopState:
         fresh = [slot for slot in slots if slot not in self._slots]
         before = self._slots | dict(zip(fresh, forms.describe_all(list(map(self._at_entry, fresh))), strict=True))
         after = dict(zip(slots, forms.describe_all(values), strict=True))
-        for slot in slots:
+        for slot, value in zip(slots, values, strict=True):
             self._consider_peeling(slot, before[slot], after[slot])
+            flags = (
+                {x.requires_grad for x in (self._at_entry(slot), value) if isinstance(x, torch.Tensor)}
+                if self._session.reads_gradient_flags
+                else ()
+            )
+            if len(flags) > 1 and self.may_peel(2):
+                raise FirstStepDiffers(self, slot.name, 2)
         widened = {slot: without_absent_cache(slot, forms.merge(before[slot], after[slot])) for slot in slots}
         wrong = [slot for slot in slots if widened[slot] != before[slot]]
         # A variable that no step reads, and that is carried by nothing, needs no second look.

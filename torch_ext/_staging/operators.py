@@ -10,14 +10,17 @@ import torch
 
 from torch_ext._base.errors import DataDependenceError
 from torch_ext._conversion.expressions import Site
+from torch_ext._dispatch.indexing import is_proven
 from torch_ext._staging import calls, effects, iterables, texts
 from torch_ext._staging.branches import branch, fork, not_, truth
+from torch_ext._staging.forms import number_dtype
 from torch_ext._staging.session import current_session
 from torch_ext._staging.values import Choice, Text, has_rows, require_keys, require_read
 from torch_ext._state.places import MISSING
 from torch_ext._state.snapshot import PLAIN_TYPES
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._tracing.number import Number, ResultNumber
+from torch_ext._tracing.number_rules import Span
 
 Thunk = Callable[[], Any]
 _ARITHMETIC = {
@@ -36,6 +39,15 @@ def binary(name: str, left: Any, right: Any) -> Any:
     if function is None:
         holds = _is(left, right) if name.startswith("Is") else _contains(right, left)
         return not_(holds) if "Not" in name else holds
+    if (
+        name in ("Pow", "InPow")
+        and is_proven(right)
+        and right.span.lowest < 0 <= right.span.highest
+        and number_dtype(left) is torch.int64
+    ):
+        # An int to a power is a float only where that is negative.
+        natural = Number.holding(right.array(), Span(0, right.span.highest, True))
+        return branch(right < 0, lambda: left**right, lambda: left**natural, None, [])
     if (type(left) in _NUMBERS and type(right) in _NUMBERS) or (session := current_session()) is None:
         return function(left, right)
     if type(left) is Choice or type(right) is Choice:

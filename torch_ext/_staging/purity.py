@@ -1,5 +1,6 @@
 """Which functions are converted, and which of the others do something that a program cannot repeat."""
 
+import array
 import dis
 import functools
 import types
@@ -15,6 +16,7 @@ _CONVERTED_IN_TORCH = (
     *("torch.nn.modules.", "torch.distributions.", "torch.optim.lr_scheduler", "torch.utils._contextlib"),
     *("torch.amp.autocast_mode", "torch.nn.utils.parametrize"),
 )
+UNTRACKED = (np.ndarray, bytearray, array.array)  # containers whose contents no snapshot has
 _NUMERICAL = frozenset(("torch", "torch_ext", "numpy", "scipy", "mpmath", "sympy", "optree", "einops", "packaging"))
 _EFFECTFUL = frozenset(
     [
@@ -133,6 +135,8 @@ def module_of(function: Any) -> str:
         return module_of_code(function)
     if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
         return module_name_of(function.__objclass__)
+    if hasattr(type(function), "cache_info"):
+        return "functools"
     call: Any = type(function).__call__
     if not isinstance(function, type) and isinstance(call, types.FunctionType):
         return module_of_code(call)

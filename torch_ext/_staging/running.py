@@ -41,7 +41,7 @@ class Runner:
         self._may_run_again = self._always_saves or self._is_optional or staged.changes_state
         self._is_doubtful = session.may_raise_wrongly
         self._may_run_again |= self._is_doubtful
-        self._saves = self._always_saves or self._is_optional or self._is_doubtful  # until a run has succeeded
+        self._saves = self._may_run_again  # until a run has succeeded
 
     def run(self, arguments: Sequence[Any], printed: int = 0) -> list[torch.Tensor]:
         if not self._may_run_again:
@@ -60,7 +60,7 @@ class Runner:
                 self._is_doubtful
                 or isinstance(error, HandledError)
                 or self._staged.changes_state
-                or (self._is_optional and again.is_refusal)
+                or (self._is_optional and isinstance(error, Error))
             )
             if saved is None or not (again.needs_room or (needs_python and not again.printed)):
                 self._prints.flush()

@@ -30,9 +30,9 @@ def for_(iterable: Any, body: Callable[[Any], Any], site: Any) -> None:
 
 
 _BY_MODULE = {
-    access: "attribute owner item Items item_to_update update_item",
+    access: "attribute Attributes item Items item_to_update update_item",
     branches: "truth not_",
-    exceptions: "raised assert_ handling raise_if_unbound",
+    exceptions: "manager raised assert_ handling raise_if_unbound",
     loops: "while_ end_loop loop_else unless_jumped",
     operators: "binary unary and_ or_ compare",
     reductions: "each collect reduce unpacked spliced any_of",

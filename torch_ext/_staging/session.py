@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from torch_ext._base import errors
 from torch_ext._conversion.expressions import Site
 from torch_ext._state.objects import parts_of
@@ -105,6 +107,7 @@ class Session:
         self.has_staged_values = False
         self.has_unconverted = False
         self.has_prints = False
+        self.reads_gradient_flags = False  # such as `requires_grad`, inside a loop
         self.may_overflow = False
         self.may_raise_wrongly = False  # the program raises an error on some path, which staging may have caused
         self.may_be_handled = False
@@ -133,10 +136,15 @@ class Session:
     @contextlib.contextmanager
     def region(self, snapshot: Snapshot, *, is_loop: bool, is_plain: bool) -> Iterator[None]:
         self.regions.append(Region(snapshot, self.recording.scope, is_loop, is_plain))
+        grad_mode = torch.is_grad_enabled()
         try:
             yield
+            if is_plain and torch.is_grad_enabled() != grad_mode:
+                raise errors.StateError.at("A loop's step or a branch turns gradients on or off for the code after it")
         finally:
             self.regions.pop()
+            if is_plain:
+                torch.set_grad_enabled(grad_mode)
 
     @contextlib.contextmanager
     def tentatively(self) -> Iterator[None]:

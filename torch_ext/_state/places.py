@@ -188,3 +188,16 @@ def slot_names(cls: type) -> list[str]:
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     ]
+
+
+class GradientFlag(Place):
+    """Whether a real tensor requires a gradient."""
+
+    def get(self, key: str) -> Any:
+        return self.holder.requires_grad
+
+    def put(self, key: str, value: Any) -> None:
+        self.holder.requires_grad = bool(value)
+
+    def guard(self, guards: _C.Guards, key: Any, value: Any) -> None:
+        """It is checked with the shape of each tensor that a program reads."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_ext._state.places import ClassAttributes, Items, Place, Slots, Variable, slot_names
+from torch_ext._state.places import ClassAttributes, GradientFlag, Items, Place, Slots, Variable, slot_names
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 PLAIN_TYPES = frozenset(
@@ -143,6 +143,8 @@ class Snapshot:
         elif module_name_of(cls).startswith(("torch_ext", "torch._", "torch.library", "torch.fx")):
             return
         elif issubclass(cls, torch.Tensor):
+            if cls is torch.nn.Parameter or (cls is torch.Tensor and value.is_leaf and value.is_floating_point()):
+                self._add(GradientFlag(value, name + ".{}", ["requires_grad"]))
             if any(not key.startswith("_") for key in vars(value)):
                 self._add(Place(vars(value), name + ".{}"), is_named=True)
         elif cls is types.FunctionType:

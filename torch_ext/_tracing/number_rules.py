@@ -168,7 +168,19 @@ def _shift(symbol: str) -> Rule:
 
 
 def _comparison(name: str, *, swapped: bool = False) -> Rule:
-    return lambda a, b: Quantity(apply(name, *(_common(b, a) if swapped else _common(a, b))))
+    def rule(a: Quantity, b: Quantity) -> Quantity:
+        a, b = (b, a) if swapped else (a, b)
+        (first, second), whole = _common(a, b), b if a.is_float else a
+        is_exact = whole.array.dtype is not torch.int64 or (
+            whole.span.is_proven and max(map(abs, whole.span[:2])) < 2**53
+        )
+        if is_exact or first.dtype is torch.int64:
+            return Quantity(apply(name, first, second))
+        # Python compares an int with a float exactly, also where the int rounds to that float.
+        as_integers = apply(name, a.array.to(torch.int64), b.array.to(torch.int64))
+        return Quantity(where(first.eq(second), as_integers, apply(name, first, second)))
+
+    return rule
 
 
 def decided(name: str, a: Quantity, b: Quantity) -> bool | None:
