@@ -19,8 +19,8 @@ constexpr int64_t kCyclesBetweenPolls = 1 << 20;
 constexpr int64_t kHeapCycles = 100;
 // LLVM takes time quadratic in the length of a basic block.
 constexpr int64_t kStatementsPerBlock = 128;
-// In a block of this many statements, a run of launches is a table, which costs LLVM next to nothing.
-constexpr size_t kLongBlock = 512, kShortestTable = 8;
+// In a block whose launches pass this many pointers, a run of them is a table, which costs LLVM next to nothing.
+constexpr size_t kManyPointers = 1500, kShortestTable = 8;
 
 // Each launch is its shards, its number of slots, and for each an offset in the arena or ~(position among the
 // caller's).
@@ -104,9 +104,13 @@ class ProgramEmitter {
   // Returns the cycles of one pass, loops inside it aside.
   int64_t emit(const Block& block) {
     int64_t cycles = 1, statements = 0;
+    size_t passed = 0;
+    for (const Statement& statement : block) {
+      if (fits_in_table(statement)) passed += std::get<Launch>(statement).buffers.size();
+    }
     for (auto at = block.begin(); at != block.end();) {
       const auto fits = [&](const Statement& statement) { return fits_in_table(statement); };
-      const auto end = block.size() < kLongBlock ? at : std::find_if_not(at, block.end(), fits);
+      const auto end = passed < kManyPointers ? at : std::find_if_not(at, block.end(), fits);
       if (end - at >= static_cast<ptrdiff_t>(kShortestTable)) {
         cycles += emit_table({std::exchange(at, end), end});
       } else {

@@ -1,5 +1,6 @@
 """Records a choice between two branches as one `cond` node. Each branch runs once, and is completed afterwards."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch_ext._control import leaves
 from torch_ext._control.leaves import LeafType
 from torch_ext._ir.array import Array, constant, zeros
 from torch_ext._ir.strides import Geometry, dense_strides, share_elements, strides_after
-from torch_ext._storage.aliases import link, links_of
+from torch_ext._storage.aliases import ancestors, link, links_of
 from torch_ext._storage.cells import Cell, Scope, View
 from torch_ext._storage.history import Edge
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
@@ -32,25 +33,34 @@ class _Side(NamedTuple):
     aliases: list[tuple[int, View | int, Array | None, bool]]
 
 
+def _older_views(scope: Scope, start: View, is_exact: bool) -> list[tuple[View, Array | None, bool]]:
+    """Returns each view from before the scope that `start` may be, once, with the condition that it is."""
+    reached: dict[Cell, list[tuple[View, Array | None, bool]]] = {start.cell: [(start, None, is_exact)]}
+    for cell in sorted((x for x in ancestors(start.cell) if x.scope is scope), key=lambda x: -x.number):
+        for (view, holds, is_exact), older in itertools.product(reached.pop(cell, ()), links_of(cell)):
+            both, stays_exact = (
+                older.holds if holds is None else holds & older.holds,
+                is_exact and older.is_exact and view.is_whole,
+            )
+            known = reached.setdefault(older.view.cell, [])
+            same = next((k for k, x in enumerate(known) if x[2] == stays_exact and x[0].is_same(older.view)), None)
+            if same is not None:
+                both |= known.pop(same)[1]
+            known.append((older.view, both, stays_exact))
+    return [x for views in reached.values() for x in views]
+
+
 def _aliases_of(recording: Recording, scope: Scope, results: Sequence[Any]) -> list[Any]:
     """Returns the `aliases` of a `_Side`. An int stands for all of an earlier result of the same node."""
     found: list[tuple[int, View | int, Array | None, bool]] = []
     seen: dict[Cell, tuple[int, View]] = {}
-
-    def follow(position: int, view: View, holds: Array | None, is_exact: bool) -> None:
-        if view.cell.scope is not scope:
-            found.append((position, view, holds, is_exact))
-            return
-        for older in links_of(view.cell):
-            both = older.holds if holds is None else holds & older.holds
-            follow(position, older.view, both, is_exact and older.is_exact and view.is_whole)
 
     for position, leaf in enumerate(results):
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Number):
             continue
         is_dynamic = isinstance(leaf, DynamicTensor)
         view = leaf.frame if isinstance(leaf, DynamicTensor) else recording.view_of(leaf)
-        follow(position, view, None, not is_dynamic and view.recast is None)
+        found += [(position, *x) for x in _older_views(scope, view, not is_dynamic and view.recast is None)]
         if view.cell.scope is scope and view.cell in seen:
             earlier, other = seen[view.cell]
             if view.picks or other.picks or share_elements(view.geometry, other.geometry):

@@ -120,6 +120,7 @@ class Identities:
         self._recording, self._carries, self._body = recording, carries, recording.scope
         self._outer: list[View] = []
         self._fresh: list[View] = []
+        self._identities: dict[int, Array] = {}  # of those
         self._pairs = _aliased_pairs(carries, self._body)
         self._first = len(appender.arguments)
         self._starts = [None if carry.initial is None else self._number_of(carry.initial) for carry in carries]
@@ -173,10 +174,14 @@ class Identities:
             return constant(self._number_of(view), torch.int64)
         if not any(view.is_same(other) for other in self._fresh):
             self._fresh.append(view)
-        identity = ((self._steps + 1) << 20) + next(k for k, other in enumerate(self._fresh) if other.is_same(view))
+        number = next(k for k, other in enumerate(self._fresh) if other.is_same(view))
+        if number in self._identities:
+            return self._identities[number]
+        identity = ((self._steps + 1) << 20) + number
         for found in links_of(view.cell):
             other = self._identity(found.view, position) if found.is_exact and view.is_whole else _UNKNOWN
             identity = where(found.holds, other, identity)
+        self._identities[number] = identity
         return identity
 
     def _keep_when_dropped(self, first: int, holders: list[int], after: list[Array], appender: Appender) -> int | None:
@@ -257,4 +262,6 @@ class Identities:
 
 def _is_whole(view: View | None) -> bool:
     """Returns whether the view is all of each cell that it may be."""
-    return view is not None and view.is_whole and all(x.is_exact and _is_whole(x.view) for x in links_of(view.cell))
+    if view is None or not view.is_whole:
+        return False
+    return all(x.is_exact and x.view.is_whole for cell in ancestors(view.cell) for x in links_of(cell))

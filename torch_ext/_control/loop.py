@@ -102,7 +102,7 @@ class _LoopRecorder:
         paths = ["carry" + path for path in private.leaf_paths(init)]
         self.own_count = len(initial)  # the carries of the state follow
         initial += spec.state.initial() if spec.state else []
-        paths += ["a variable or an attribute"] * (len(initial) - self.own_count)
+        paths += ["a variable"] * (len(initial) - self.own_count)
         self.slots = [
             _Slot(path, leaf, leaves.type_of(recording, leaf, path), recording.edge_of(leaf) is not None)
             for path, leaf in zip(paths, initial, strict=True)

@@ -112,7 +112,7 @@ class Variant:
 
     def inputs_for(self, arguments: list[Any]) -> tuple[list[Any], list[Any]] | None:
         """Returns the program's inputs and the values of its state, or None if it does not serve this call."""
-        if not (self._values.hold() and self.is_current()):
+        if not (self._values.hold() and (self.is_current() if self._layouts else self._objects.hold())):
             return None
         state, values = self.staged.state, []
         if state.slots:

@@ -11,7 +11,7 @@ import torch
 from torch_ext._base.errors import StateError
 from torch_ext._control.leaves import LeafType, as_recorded_number
 from torch_ext._control.loop_forms import record_scan
-from torch_ext._ir.array import constant, where, zeros
+from torch_ext._ir.array import Array, constant, where, zeros
 from torch_ext._ir.dtypes import python_type
 from torch_ext._staging import rows
 from torch_ext._staging.forms import (
@@ -57,12 +57,21 @@ class _Part(NamedTuple):
     path: Path
 
 
-def padded(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+class _Merged(NamedTuple):
+    """A choice of which several options have one form here, as two shapes do where a size is data."""
+
+    choice: Choice
+
+    def options(self) -> dict[int, Any]:
+        return {k: self.choice.options[k] for k in self.choice.allowed}
+
+
+def padded(tensor: torch.Tensor, shape: Sequence[int], with_zeros: bool = True) -> torch.Tensor:
     """Returns a tensor of this shape that starts with one whose sizes vary. Call it as the user's code."""
     sizes = sizes_of(tensor)
     if any(size.highest > bound for size, bound in zip(sizes, shape, strict=True)):
         tensor = tensor[tuple(map(slice, shape))]
-    whole = tensor.new_zeros(tuple(shape))
+    whole = tensor.new_zeros(tuple(shape)) if with_zeros else rows.unwritten(shape, tensor.dtype, tensor.device)
     with torch.enable_grad():
         whole[tuple(slice(number_of(size)) for size in sizes_of(tensor))] = tensor
     return whole
@@ -70,6 +79,8 @@ def padded(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 class Carrier:
     """Carries the values of some forms through one loop, which takes `steps` steps, or one branch."""
+
+    pads_with_zeros = True
 
     def __init__(self, session: Session, forms: Forms, site: object, steps: Span | None = None) -> None:
         self._session, self._recording, self._forms, self._site, self._steps = (
@@ -112,7 +123,9 @@ class Carrier:
             return
         if type(value) is Choice and len(value.allowed) == 1:
             value = value.options[value.allowed[0]]
-        if isinstance(form, OneOf):
+        if type(value) is Choice and not isinstance(form, OneOf):
+            yield _Part(form, _Merged(value), path)
+        elif isinstance(form, OneOf):
             yield from self._parts_of_options(form, value, path)
         elif value is not DEAD and not isinstance(form, Segment) and not self._accepts(form, value):
             raise StateError.at("An object is both changed and replaced by another, in a way that cannot be carried")
@@ -133,8 +146,11 @@ class Carrier:
             for k, x in given.items()
             if x is not DEAD
         }
-        if None in positions.values() or len(set(positions.values())) < len(positions):
+        if None in positions.values():
             raise StateError.at("A value has options here that cannot be told apart after the loop or the branch")
+        if len(set(positions.values())) < len(positions):
+            yield _Part(form, _Merged(value), path)
+            return
         yield _Part(form, (value, positions), path)
         held = {position: given[k] for k, position in positions.items()}
         for j, option in enumerate(form.options):
@@ -149,7 +165,10 @@ class Carrier:
         for part in self._parts(form, value, path):
             if part.value is DEAD:
                 continue
-            if isinstance(part.form, Dense):
+            if type(part.value) is _Merged:
+                for option in part.value.options().values():
+                    is_wrong |= self.measure(part.form, option, part.path, is_step=is_step)
+            elif isinstance(part.form, Dense):
                 sizes = sizes_of(part.value) if None in part.form.shape else ()
                 for dim, extent in enumerate(sizes):
                     if part.form.shape[dim] is None:
@@ -204,7 +223,9 @@ class Carrier:
     def leaves(self, form: Form, value: Any, path: Path) -> list[Any]:
         found: list[Any] = []
         for part in self._parts(form, value, path):
-            if isinstance(part.form, OneOf):
+            if type(part.value) is _Merged:
+                found += self._merged_leaves(part.form, part.value, part.path)
+            elif isinstance(part.form, OneOf):
                 found.append(_tag_of(*part.value))
             elif isinstance(part.form, Segment):
                 found += self._segment(part.form, [] if part.value is DEAD else part.value, part.path)
@@ -214,11 +235,32 @@ class Carrier:
                 sizes = [(dim, size) for dim, size in enumerate(sizes_of(part.value)) if part.form.shape[dim] is None]
                 for dim, size in sizes:
                     self._size((*part.path, dim)).require_room(size)
-                found.append(self._recording.call(padded, part.value, self.kinds(part.form, part.path)[0].shape))
+                found.append(
+                    self._recording.call(
+                        padded, part.value, self.kinds(part.form, part.path)[0].shape, self.pads_with_zeros
+                    )
+                )
                 found += [number_of(size) for _, size in sizes]
             else:
                 found.append(part.value)
         return found
+
+    def _merged_leaves(self, form: Form, value: _Merged, path: Path) -> list[Any]:
+        def select(holds: Array, first: Any, second: Any, kind: LeafType) -> Any:
+            if kind.is_number:
+                return Number.holding(where(holds, as_number(first).array(), as_number(second).array()))
+            with torch.enable_grad():
+                return self._recording.call(torch.where, self._recording.new_tensor(holds), first, second)
+
+        found: list[Any] = []
+        for position, option in value.options().items():
+            own, holds = self.leaves(form, option, path), value.choice.tag.array().eq(position)
+            found = list(map(functools.partial(select, holds), own, found, self.kinds(form, path))) if found else own
+        return found
+
+    def forget_given_sizes(self) -> None:
+        for size in self._sizes.values():
+            size.given = None
 
     def _segment(self, form: Segment, items: list[Any], path: Path) -> list[Any]:
         kinds, count = self.kinds(form, path)[:-1], Extent.constant(0)

@@ -96,11 +96,11 @@ def copies_in(original: Any, copy: Any, path: Path = ()) -> Iterator[tuple[Path,
 class Originals(dict[Hashable, Any]):
     """The objects of one call: those that it was given, by ("given", path), and those that it makes."""
 
-    def __init__(self, given: Any) -> None:
-        self._given = given
+    __slots__ = ("given",)
+    given: Any
 
     def __missing__(self, key: Any) -> Any:
-        value = self._given
+        value = self.given
         for position in key[1]:
             value = value[position] if type(value) in (list, tuple) else parts_of(value)[1][position]
         self[key] = value

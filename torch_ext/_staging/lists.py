@@ -263,9 +263,14 @@ def rank_of_items(items: list[Any]) -> int:
     return _stacked(_runs(items)[0][:1]).ndim - 1
 
 
+def _joined(parts: list[torch.Tensor], dim: int) -> torch.Tensor:
+    # `cat` would fill all the room that was reserved.
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0].clone(memory_format=torch.contiguous_format)
+
+
 def stack(items: list[Any], dim: int = 0) -> torch.Tensor:
     _require_items(items, "stack")
-    stacked = torch.cat(list(map(_stacked, _runs(items))))
+    stacked = _joined(list(map(_stacked, _runs(items))), 0)
     return stacked if dim % stacked.ndim == 0 else stacked.movedim(0, dim).contiguous()
 
 
@@ -291,7 +296,7 @@ def cat(items: list[Any], dim: int = 0) -> torch.Tensor:
             stacked = _stacked(run)
             along = dim % (stacked.ndim - 1)
             parts.append(stacked.movedim(along + 1, 1).flatten(0, 1).movedim(0, along))
-    return torch.cat(parts, dim)
+    return _joined(parts, dim)
 
 
 def tensor(items: list[Any], dtype: torch.dtype | None) -> torch.Tensor:

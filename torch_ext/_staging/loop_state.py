@@ -54,6 +54,7 @@ class LoopState:
 
     def _store(self, leaves: Sequence[Any], *, is_given: bool) -> None:
         remaining = iter(leaves)
+        self._carrier.forget_given_sizes()
         for k, (slot, form) in enumerate(self._slots.items()):
             slot.store(self._carrier.build(form, remaining, (k,), is_given=is_given))
 

@@ -91,10 +91,6 @@ class StagedCall:
         self.unread = [place for place, is_unread in plan.appended.items() if is_unread]
         self._grad_mode: bool | None = None  # as the call leaves it, if it changes that
 
-    @property
-    def changes_state(self) -> bool:
-        return bool(self.changes)
-
     def record(self, call: Call) -> None:
         recording, grad_mode, on_error = self.recording, torch.is_grad_enabled(), graph.on_error
         recording.session = self.session
@@ -152,6 +148,7 @@ class StagedCall:
             self.changes.note_for_export(splitter.tensors)
         else:
             self.changes.split(splitter)
+        self.changes_state = bool(self.changes)
         return splitter.tensors, declared
 
     def _unread(self, give_up: Callable[[], None]) -> Unread:
@@ -165,12 +162,16 @@ class StagedCall:
 
     def finish(self, results: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any], values: list[Any]) -> Any:
         """Leaves Python's state as the call does, and returns its result. `values` are those of `state`."""
-        table = Originals((args, kwargs, values))
+        table = Originals()
+        table.given = args, kwargs, values
         result = self._make_result(results, table)
-        self.changes.commit(results, table)
+        if self.changes_state:
+            self.changes.commit(results, table)
         if self._grad_mode is not None:
             torch.set_grad_enabled(self._grad_mode)
-        if result is MISSING or (type(result) is tuple and any(x is MISSING for x in result)):
+        if self.session.has_staged_values and any(
+            x is MISSING for x in (result if type(result) is tuple else [result])
+        ):
             raise UnboundLocalError("cannot access a local variable where it is not associated with a value")
         return result
 

@@ -101,6 +101,7 @@ class Splitter:
         session, start = self._session, len(self.tensors)
         forms = Forms(session.recording, session.snapshot, (), by_identity=True)
         carrier, (form,) = Carrier(session, forms, None), forms.describe_all([value])
+        carrier.pads_with_zeros = session.plan.is_exported  # a call drops the padding
         carrier.measure(form, value, ())
         for leaf in carrier.leaves(form, value, ()):
             self._add(as_number(leaf) if not isinstance(leaf, torch.Tensor) else leaf)

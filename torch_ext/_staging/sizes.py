@@ -29,7 +29,7 @@ class Size:
         self.start: Span | None = None
         self.change = Span(0, 0)
         self.row_bytes = 8
-        self._given: Extent | None = None
+        self.given: Extent | None = None  # as the step that is being recorded starts
         self._is_seeded = steps is None
         self._corrections = 0
 
@@ -39,7 +39,7 @@ class Size:
 
     def observe_step(self, size: Extent) -> bool:
         """Takes the size at the end of a step. Returns whether the step was recorded with a wrong range."""
-        given, self._given = self._given, None
+        given = self.given
         if self._steps is None or self.start is None:
             before = self.start
             self.observe_start(size)
@@ -107,8 +107,8 @@ class Size:
         span = self._range_after(Span(0, max(steps.highest - 1, 0)) if steps else Span(0, 0))
         highest = min(span.highest, self.most)
         # Even one that is known must be a symbol, to show what the step adds to it.
-        self._given = bounded(value, min(span.lowest, highest - 1), highest) if steps else None
-        return self._given or bounded(value, span.lowest, highest)
+        self.given = bounded(value, min(span.lowest, highest - 1), highest) if steps else None
+        return self.given or bounded(value, span.lowest, highest)
 
     def as_final(self, value: Array) -> Extent:
         span = self._range_after(self._steps or Span(0, 0))

@@ -3,6 +3,7 @@
 Each has a value of its own. A write to one is repeated in the others, under the condition that they are the same.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,23 +27,30 @@ class Link(NamedTuple):
 
 
 class AliasGroup:
-    """The links of cells that are connected, older cells first."""
+    """The links of cells that are connected."""
 
     def __init__(self) -> None:
-        self.links: list[Link] = []
+        self.by_cell: dict[Cell, list[Link]] = {}
+        self.by_target: dict[Cell, list[Link]] = {}
         # Pairs of which it is not known whether they are the same memory. A write to one makes the other unreadable.
         self.undecided: list[tuple[Cell, Cell]] = []
         self._is_updating = False
 
-    def _live_links(self) -> list[Link]:
-        return [link for link in self.links if link.cell.scope.is_open and link.view.cell.scope.is_open]
+    def add(self, link: Link) -> None:
+        self.by_cell.setdefault(link.cell, []).append(link)
+        self.by_target.setdefault(link.view.cell, []).append(link)
+
+    def _live_links(self, written: Cell) -> list[Link]:
+        """Returns those that a write may go along, older cells first."""
+        cells = sorted((cell for cell in self.sharing(written) if cell.scope.is_open), key=lambda cell: cell.number)
+        return [link for cell in cells for link in self.by_cell.get(cell, ()) if link.view.cell.scope.is_open]
 
     def after_write(self, scope: Scope, written: Cell) -> None:
         if self._is_updating:
             return
         self._is_updating = True
         try:
-            links = self._live_links()
+            links = self._live_links(written)
             changed = self._write_to_older(scope, written, links)
             self._write_to_newer(scope, changed, links)
         finally:
@@ -93,10 +101,12 @@ class AliasGroup:
 
     def sharing(self, cell: Cell) -> set[Cell]:
         """Returns the cells that may share memory with this one, itself included."""
-        found = set(ancestors(cell))
-        for link in self.links:
-            if link.view.cell in found:
-                found.add(link.cell)
+        pending = list(ancestors(cell))
+        found = set(pending)
+        while pending:
+            newer = {link.cell for link in self.by_target.get(pending.pop(), ())} - found
+            found |= newer
+            pending += newer
         return found
 
 
@@ -109,27 +119,27 @@ def _refuse_later_use(cell: Cell, scope: Scope) -> None:
 
 
 def links_of(cell: Cell) -> list[Link]:
-    return [link for link in cell.aliases.links if link.cell is cell] if cell.aliases else []
+    return cell.aliases.by_cell.get(cell, []) if cell.aliases else []
 
 
 def ancestors(cell: Cell) -> Iterator[Cell]:
     """Yields the cell, and the older ones that it may be a view of."""
-    found = {cell}
-    yield cell
-    for link in reversed(cell.aliases.links) if cell.aliases else ():
-        if link.cell in found and link.view.cell not in found:
-            found.add(link.view.cell)
-            yield link.view.cell
+    found, pending = {cell}, [cell]
+    while pending:
+        yield (cell := pending.pop())
+        older = dict.fromkeys(link.view.cell for link in links_of(cell) if link.view.cell not in found)
+        found.update(older)
+        pending += older
 
 
 def _common_group(first: Cell, second: Cell) -> AliasGroup:
-    group: AliasGroup = second.aliases or first.aliases or AliasGroup()
-    if first.aliases and first.aliases is not group:
-        other = first.aliases
-        group.links += other.links
+    groups = sorted((x for x in (first.aliases, second.aliases) if x), key=lambda group: len(group.by_cell))
+    group: AliasGroup = groups[-1] if groups else AliasGroup()
+    if groups and (other := groups[0]) is not group:
+        for link in itertools.chain.from_iterable(other.by_cell.values()):
+            group.add(link)
         group.undecided += other.undecided
-        group.links.sort(key=lambda link: link.cell.number)
-        for cell in [*(x for link in other.links for x in (link.cell, link.view.cell)), *sum(other.undecided, ())]:
+        for cell in itertools.chain(other.by_cell, other.by_target, *other.undecided):
             cell.aliases = group
     first.aliases = second.aliases = group
     return group
@@ -137,9 +147,7 @@ def _common_group(first: Cell, second: Cell) -> AliasGroup:
 
 def link(cell: Cell, view: View, holds: Array, *, is_exact: bool = True) -> None:
     is_exact = is_exact and view.recast is None and view.geometry.sizes == cell.geometry.sizes
-    group = _common_group(cell, view.cell)
-    group.links.append(Link(cell, view, holds, is_exact))
-    group.links.sort(key=lambda link: link.cell.number)
+    _common_group(cell, view.cell).add(Link(cell, view, holds, is_exact))
 
 
 def link_undecided(first: Cell, second: Cell) -> None:
