@@ -146,8 +146,7 @@ class _Loop:
                 self._step(position)
             elif self._why_unrolled and self._is_unrollable(goes_on):
                 self._guarded(goes_on, functools.partial(self._step, position))
-            elif self._why_unrolled:
-                assert self._failure is not None
+            elif self._why_unrolled and self._failure is not None:
                 raise self._failure
             else:
                 self._can_unroll &= self._is_unrollable(goes_on)
