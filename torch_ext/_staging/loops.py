@@ -231,6 +231,8 @@ class _Loop:
             for items, before in zip(self._steps.held, lengths, strict=True) if self._steps else ():
                 if len(items) != len(before) or any(a is not b for a, b in zip(items, before, strict=True)):
                     raise StateError.at("A loop changes the list that it goes over")
+            if flag is False:
+                raise FirstStepDiffers(self, "", 1)  # it is the last
             if (
                 recording.op_count == ops
                 and runs
