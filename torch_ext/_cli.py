@@ -3,9 +3,16 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
-from torch_ext._planner import command as plan_command
+# Beautiful Soup decodes CSV files. Its CSS selectors, which are optional, would take a quarter of the command's time.
+with warnings.catch_warnings(action="ignore"):
+    sys.modules.setdefault("soupsieve", None)  # type: ignore[arg-type]
+    from torch_ext._planner import command as plan_command
+
+    if sys.modules["soupsieve"] is None:
+        del sys.modules["soupsieve"]
 
 
 def _list_ops(arguments: argparse.Namespace) -> int:

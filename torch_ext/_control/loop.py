@@ -238,6 +238,8 @@ class _LoopRecorder:
         def fill(scope: Scope) -> list[Array]:
             scopes.append(scope)
             counters, given = self._enter(scope)
+            if self.spec.on_cond_write is None and self.is_first is None:  # it runs none of the user's code
+                return [self.spec.cond(counters, private.tree_unflatten(given[: self.own_count], self.structure))]
             verdict, state = self._call(
                 lambda carry: Number.holding(self.spec.cond(counters, carry)), given, is_step=False
             )

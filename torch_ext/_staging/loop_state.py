@@ -1,7 +1,7 @@
 """Finds what a loop's step changes in Python's state, by running it, and carries that."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,11 +29,9 @@ class FirstStepDiffers(BaseException):
 
 
 class LoopState:
-    def __init__(
-        self, session: Session, roots: Iterable[tuple[str, Any]], site: object, steps: Span, *, is_plain: bool
-    ) -> None:
+    def __init__(self, session: Session, snapshot: Snapshot, site: object, steps: Span, *, is_plain: bool) -> None:
         self._session, self._recording, self._is_plain = session, session.recording, is_plain
-        self.snapshot = Snapshot(roots)
+        self.snapshot = snapshot
         self._outer = set(self._recording.scopes)
         self._forms = Forms(self._recording, self.snapshot, self._outer, by_identity=site in session.plan.by_identity)
         self._carrier = Carrier(session, self._forms, site, steps)

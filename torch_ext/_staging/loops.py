@@ -26,6 +26,7 @@ from torch_ext._staging.session import LoopReport, Session, current_session
 from torch_ext._staging.slots import Frame
 from torch_ext._staging.values import Choice, bounded, number_of
 from torch_ext._state.places import read_cell, write_cell
+from torch_ext._state.snapshot import Snapshot
 from torch_ext._tracing.concrete import is_knowable
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.number_rules import Span
@@ -219,7 +220,7 @@ class _Loop:
             site.assigned - (site.live_in_body if runs else frozenset().union(site.live_in_body, *site.live.values()))
         )
         steps = Span(max(counts.lowest - position, int(runs)) if is_counted else int(runs), most)
-        state = LoopState(session, (("the loop", root) for root in self._roots), site, steps, is_plain=True)
+        state = LoopState(session, Snapshot(("the loop", root) for root in self._roots), site, steps, is_plain=True)
         state.may_peel = lambda worth: self._peeled < worth
         needs_flag = self._steps is None or site.may_jump
         lengths = [list(items) for items in self._steps.held] if self._steps else []

@@ -57,11 +57,14 @@ class _Session(Session):
     """Also stages the bodies of our own loop functions, for the layer below."""
 
     converted = staticmethod(with_plain_result)
+    is_one_loop = False  # the call is one of those, and has not started, so that its snapshot serves that too
 
     def state_of_loop(self, functions: list[tuple[str, Any]], steps: Span) -> LoopState:
         line = user_line()
         self.loops[line.file, line.line] = LoopReport(line.file, line.line, True, "")
-        return LoopState(self, functions, (line.file, line.line), steps, is_plain=False)
+        is_current, self.is_one_loop = self.is_one_loop, False
+        snapshot = self.snapshot if is_current and not self.regions else Snapshot(functions)
+        return LoopState(self, snapshot, (line.file, line.line), steps, is_plain=False)
 
 
 def _stand_in(recording: Recording, position: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -136,6 +139,7 @@ class StagedCall:
         copies = list(copies_in(originals, (args, kwargs, state)))
         self.changes = StateChanges(session, [(path, x) for path, x in copies if len(path) > 1])
 
+        session.is_one_loop = call.structure is None
         result = self.recording.call(callee(call.function), *args, **kwargs)
 
         session.check_copies()

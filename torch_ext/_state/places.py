@@ -64,6 +64,8 @@ class Place:
         return {key: value for key in self.keys if (value := self.get(key)) is not MISSING}
 
     def changed_keys(self, before: Any, after: Any) -> list[Any]:
+        if not (before or after):
+            return []
         if (
             len(before) == len(after)
             and all(map(operator.is_, before.values(), after.values()))
