@@ -44,8 +44,8 @@ def _older_views(scope: Scope, start: View, is_exact: bool) -> list[tuple[View, 
             )
             known = reached.setdefault(older.view.cell, [])
             same = next((k for k, x in enumerate(known) if x[2] == stays_exact and x[0].is_same(older.view)), None)
-            if same is not None:
-                both |= known.pop(same)[1]
+            if same is not None and (other := known.pop(same)[1]) is not None:
+                both |= other
             known.append((older.view, both, stays_exact))
     return [x for views in reached.values() for x in views]
 

@@ -100,7 +100,7 @@ class _Loop:
         self._can_unroll = True
         self._failure: Exception | None = None
         self._why_unrolled = session.plan.unrolled.get(site) or (
-            "it was not worth another attempt" if session.plan.is_minimal else ""
+            "the call has failed with its loops rolled" if session.plan.is_minimal else ""
         )
 
     def _step(self, position: Any) -> None:

@@ -16,7 +16,7 @@ from torch_ext._tracing.concrete import evaluate
 from torch_ext._tracing.extent import Atom, Extent
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.number_rules import Span
-from torch_ext._tracing.recording import current
+from torch_ext._tracing.recording import active
 
 
 class _Dead(enum.Enum):
@@ -166,7 +166,9 @@ class Text(Holder):
 
     def __str__(self) -> str:
         """Returns the string now, which works if the values are the same at every step."""
-        recording = current()
+        recording = active.recording
+        if recording is None:  # as in the message of an exception that has ended the recording
+            return self.function(*self.arguments)
 
         def known(value: Any) -> Any:
             if isinstance(value, Number):

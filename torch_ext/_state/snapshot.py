@@ -182,6 +182,7 @@ class Snapshot:
         self._add(Place(function.__globals__, "{}", names), is_named=True)
         modules = [
             *map(function.__globals__.get, names),
+            *map(sys.modules.get, names),  # as it may import them itself
             *(Variable(cell, "").get("") for cell in function.__closure__ or ()),
         ]
         for found in modules:
