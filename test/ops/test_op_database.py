@@ -30,9 +30,15 @@ def test_core_overload(name):
     assert outcome.status == (Status.FALLS_BACK if name in CORE_FALLBACKS else Status.COMPILED), outcome.reason
 
 
-@pytest.mark.parametrize(
-    "select", [torch.nonzero, torch.unique, lambda x: x.masked_select(x > 1), lambda x: x.repeat_interleave(x)]
-)
+@pytest.mark.parametrize("select", [torch.nonzero, lambda x: x.masked_select(x > 1)])
+def test_a_mask_in_a_loop(select):
+    x = torch.tensor([0, 2, 1, 2])
+    once = x + select(x).sum()
+    for start in (x, x.to(tx.device())):
+        assert torch.equal(tx.fori_loop(0, 2, lambda i, c: c + select(c).sum(), start).cpu(), once + select(once).sum())
+
+
+@pytest.mark.parametrize("select", [torch.unique, lambda x: x.repeat_interleave(x)])
 def test_a_size_that_depends_on_data(select):
     x = torch.tensor([0, 2, 1, 2])
     assert torch.equal(select(x.to(tx.device()) * 2).cpu(), select(x * 2))

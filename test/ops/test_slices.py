@@ -302,6 +302,10 @@ def test_a_full_window_works_in_any_op():
     assert_agrees(directly, collected(function, 0, 3), torch.randn(12, 2, 5), torch.randn(3, 2, 2))
 
 
+def test_the_length_of_a_slice_is_a_number():
+    assert_agrees(directly, collected(lambda i, x: x * len(x[:i]) + int(x[i:].shape[0]), 0, 5), torch.randn(9))
+
+
 def test_a_changed_bound_does_not_compile_again():
     x = torch.randn(N)
     for n in (5, 9, 20):
@@ -341,10 +345,8 @@ def test_a_written_slice_is_updated_in_place():
     ("function", "words"),
     [
         (lambda i, x: x[:i], "needs the size of a slice"),
-        (lambda i, x: len(x[:i]), r"len\(\) needs the size"),
-        (lambda i, x: int(x[:i].shape[0]), "known only when"),
         (lambda i, x: x[:i].median(), "aten.median.default needs the size"),
-        (lambda i, x: x[:i].tolist(), "needs the size"),
+        (lambda i, x: x[:i].tolist(), "known only when"),
         (lambda i, x: x[:i].squeeze().sum(), "squeeze needs the size"),
         (lambda i, x: (x[:i] + x).sum(), "needs equal sizes"),
         (lambda i, x: x[:i] @ x[i:], "needs equal sizes"),

@@ -14,7 +14,7 @@ from torch_ext._staging.branches import fork
 from torch_ext._staging.loops import is_older
 from torch_ext._staging.numbers import number_in
 from torch_ext._staging.session import session_now
-from torch_ext._staging.values import Choice, Text, has_rows, number_of, require_keys, require_read
+from torch_ext._staging.values import Choice, Text, has_rows, require_keys, require_read
 from torch_ext._state.places import MISSING
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
 from torch_ext._tracing.number import Number, ResultNumber
@@ -96,7 +96,7 @@ def _len(_: Function, value: Any) -> Any:
     if type(value) is Choice:
         return fork(value, functools.partial(_len, len))
     if isinstance(value, DynamicTensor):
-        return number_of(value.sizes[0])
+        return iterables.rows_of(value)
     if type(value) is iterables.StagedRange:
         return value.steps().count
     if has_rows(value):

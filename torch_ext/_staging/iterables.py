@@ -13,6 +13,7 @@ from torch_ext._ir.array import check, require
 from torch_ext._staging import lists, rows
 from torch_ext._staging.carrying import as_number
 from torch_ext._staging.forms import number_dtype
+from torch_ext._staging.session import session_now
 from torch_ext._staging.values import has_rows, number_of, require_keys
 from torch_ext._state.snapshot import Holder
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
@@ -114,9 +115,17 @@ class LazyIterator(Holder):
         return next(self.state[0])
 
 
+def rows_of(tensor: DynamicTensor) -> Any:
+    """Returns `len(tensor)`. Outside plain loops, `x[i : i + k]` has k rows for Python, and the program checks that."""
+    size = tensor.sizes[0]
+    if size.is_usual and not any(region.is_plain and region.is_loop for region in session_now().regions):
+        return len(tensor)
+    return number_of(size)
+
+
 def _of_tensor(tensor: torch.Tensor) -> Steps:
     if isinstance(tensor, DynamicTensor):
-        return Steps(number_of(tensor.sizes[0]), tensor.__getitem__)
+        return Steps(rows_of(tensor), tensor.__getitem__)
     return Steps(len(tensor), lambda k: pick(tensor, 0, k.array()) if isinstance(k, Number) else tensor[k])
 
 
