@@ -42,3 +42,13 @@ def test_on_xla(name):
 @pytest.mark.parametrize("seed", [*range(40), 194, 225, 869])
 def test_random_source(seed):
     assert source_programs.check(seed) == "agreed"
+
+
+def test_export_of_a_length_that_is_data():
+    def function(xs):
+        return torch.stack([x for x in xs if x > 0])
+
+    context = tx.lower(function, xs := torch.randn(20))
+    padded, length = run_stablehlo(context.stablehlo_text(), context.parameter_id_tensor_mapping().values())
+    assert torch.equal(padded[:length], function(xs))
+    assert not padded[length:].any()
