@@ -191,3 +191,16 @@ def test_changed_python_variable_is_never_stale():
     for scale, function in ((2.0, torch.neg), (3.0, torch.neg), (3.0, torch.abs)):
         results.append(tx.fori_loop(0, 1, lambda i, c: function(c) * scale, torch.ones(())).item())
     assert results == [-2, -3, 3]
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_write_through_the_result_of_cond_in_a_loop(eager):
+    x = torch.ones(2)
+
+    def body(i, c):
+        chosen = tx.cond(x.sum() > 0, lambda: x, lambda: c + 1)
+        chosen[0] *= 2
+        return chosen
+
+    with tx.options(eager=eager):
+        assert tx.fori_loop(0, 3, body, torch.zeros(2)).tolist() == x.tolist() == [8, 1]

@@ -35,7 +35,7 @@ class Python:
 
     @staticmethod
     def cond(pred, on_true, on_false, *operands):
-        return _unshared((on_true if pred else on_false)(*operands))
+        return (on_true if pred else on_false)(*operands)
 
 
 def _unshared(tree):

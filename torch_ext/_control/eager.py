@@ -13,14 +13,14 @@ from torch_ext._tracing.number import as_python_number
 Function = Callable[..., Any]
 
 
-def _as_result(tree: Any) -> Any:
+def _as_result(tree: Any, *, is_copied: bool = True) -> Any:
     copies: dict[int, torch.Tensor] = {}
 
     def convert(leaf: Any) -> Any:
         number = as_python_number(leaf)
         if number is not None:
             return torch.tensor(number, dtype=NUMBER_DTYPES[type(number)])
-        if isinstance(leaf, torch.Tensor) and id(leaf) not in copies:
+        if is_copied and isinstance(leaf, torch.Tensor) and id(leaf) not in copies:
             copies[id(leaf)] = leaf.clone()
         return copies.get(id(leaf), leaf)
 
@@ -40,7 +40,7 @@ def while_loop(cond: Function, body: Function, carry: Any) -> Any:
 
 
 def cond(predicate: Any, on_true: Function, on_false: Function, operands: tuple[Any, ...]) -> Any:
-    return _as_result((on_true if predicate else on_false)(*operands))
+    return _as_result((on_true if predicate else on_false)(*operands), is_copied=False)
 
 
 def scan(step: Function, carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
