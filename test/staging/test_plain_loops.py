@@ -57,6 +57,17 @@ def two_names(xs):
 
 
 @program
+def a_choice_before_the_loop(xs):
+    a, b, total = xs[0] * 1, xs[1] * 1, 0
+    for x in xs:
+        a[x > 0] = 0.5
+        total = total + b
+        a, b = a * 0.9, b + 0.1 * a
+        total = total + (a if x[0] > 0 else b)
+    return total
+
+
+@program
 def negative_numbers(xs):
     found = []
     for i in range(-70, 70, 3):

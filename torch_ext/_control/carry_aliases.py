@@ -47,8 +47,9 @@ def _aliased_pairs(carries: Sequence[CarriedTensor], body: Scope) -> set[frozens
     """Returns the pairs of cells, each a carry's or an outer one, that are the same memory in some step."""
     own = {carry.cell for carry in carries}
     sources = {carry.cell: _sources(carry.returned) for carry in carries}
-    pairs = set()
-    for origins in ({carry.cell: _sharing(carry.initial) for carry in carries}, sources):
+    # Two tensors that a branch has chosen between each share memory with its result, but not with each other.
+    pairs = {frozenset((x.cell, other)) for x in carries for other in _sharing(x.initial) if other.scope.is_open}
+    for origins in ({carry.cell: _sources(carry.initial) for carry in carries}, sources):
         holders: dict[Cell, list[Cell]] = {}
         for cell, found in origins.items():
             for origin in found:

@@ -42,6 +42,8 @@ class CarriedState(Protocol):
 
     def initial(self) -> list[Any]: ...
 
+    def names(self) -> list[str]: ...
+
     def call(self, function: Callable[[], Any], given: Sequence[Any], *, is_step: bool) -> tuple[Any, list[Any] | None]:
         """Calls the user's code in that state. Returns its result and the next state, or None if a cond changed it."""
 
@@ -102,7 +104,7 @@ class _LoopRecorder:
         paths = ["carry" + path for path in private.leaf_paths(init)]
         self.own_count = len(initial)  # the carries of the state follow
         initial += spec.state.initial() if spec.state else []
-        paths += ["a variable"] * (len(initial) - self.own_count)
+        paths += spec.state.names() if spec.state else []
         self.slots = [
             _Slot(path, leaf, leaves.type_of(recording, leaf, path), recording.edge_of(leaf) is not None)
             for path, leaf in zip(paths, initial, strict=True)

@@ -8,7 +8,7 @@ import torch
 
 from torch_ext._base.errors import StateError
 from torch_ext._staging.branches import changed_objects, without_absent_cache
-from torch_ext._staging.carrying import Carrier
+from torch_ext._staging.carrying import Carrier, leaf_count
 from torch_ext._staging.forms import Const, Dense, Form, Forms, Record, Segment, options_of
 from torch_ext._staging.session import Session
 from torch_ext._staging.slots import Slot, slots_in
@@ -49,6 +49,9 @@ class LoopState:
             for k, (slot, form) in enumerate(self._slots.items())
             for x in self._carrier.leaves(form, self._at_entry(slot), (k,))
         ]
+
+    def names(self) -> list[str]:
+        return [slot.name for slot, form in self._slots.items() for _ in range(leaf_count(form))]
 
     def _store(self, leaves: Sequence[Any], *, is_given: bool) -> None:
         remaining = iter(leaves)
