@@ -39,7 +39,7 @@ def test_on_xla(name):
         assert_alike(tx.compile(function, strict=True)(*args), reference(*same_args), 1e-3)
 
 
-@pytest.mark.parametrize("seed", [*range(40), 194, 225, 869])
+@pytest.mark.parametrize("seed", [*range(40), 194, 225, 869, 4314])
 def test_random_source(seed):
     assert source_programs.check(seed) == "agreed"
 

@@ -82,7 +82,7 @@ def refuse_visible_aliases(carries: Sequence[CarriedTensor], body: Scope, cond: 
                 continue
             # A carry gets its value anew at each step. An outer tensor would keep missing the write.
             is_seen = other in body.first_writes or (
-                body.last_reads.get(other, -1) > body.first_writes[written]
+                _last_read(body, other) > body.first_writes[written]
                 if other in names
                 else other in body.last_reads or other in cond.last_reads
             )
@@ -90,6 +90,12 @@ def refuse_visible_aliases(carries: Sequence[CarriedTensor], body: Scope, cond: 
             if is_seen or is_lost:
                 outer = "a tensor from outside the loop"
                 raise _refuse(names.get(written, outer), names.get(other, outer))
+
+
+def _last_read(body: Scope, cell: Cell) -> int:
+    """Counts the reads of each result of a branch that may be this cell too."""
+    sharing = cell.aliases.sharing(cell) if cell.aliases else {cell}
+    return max(body.last_reads.get(other, -1) for other in sharing)
 
 
 def _is_handed_in(outer: Cell, written: Cell, carries: Sequence[CarriedTensor]) -> bool:

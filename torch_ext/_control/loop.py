@@ -407,6 +407,11 @@ class _LoopRecorder:
         for key, base in self.rewritten.items():
             recording.set_history(base, Edge(node, positions[key]))
         appended = list(results)[self.is_first is not None :]
+        for k in self._tensor_positions() if self.written else ():
+            # The first step may read it after those writes, which a loop around this one must know.
+            initial = self.slots[k].initial
+            if _is_tensor(initial) and recording.cell_of(step.given[k]) in step.scope.last_reads:
+                scope.read(recording.cell_of(initial))
         scope.inherit_reads(step.scope)
         scope.inherit_reads(cond_scope)
 
