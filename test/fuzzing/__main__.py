@@ -9,6 +9,10 @@ import sys
 import traceback
 
 _SEEDS_PER_WORKER = 250
+_QUICK_XLA = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 
 
 def _work(kind, seeds):
@@ -70,7 +74,7 @@ def main():
     arguments = parser.parse_args()
     os.environ["TORCH_EXT_CACHE_DIR"] = ""
     # XLA's optimisation of machine code takes most of the time, and is not what is being tested.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault("XLA_FLAGS", _QUICK_XLA)
     seeds = range(arguments.first, arguments.first + arguments.count)
     if arguments.show is not None:
         return _show(arguments.kind, arguments.show)

@@ -70,6 +70,7 @@ def compare_meaning(seed, with_xla=True):
 
     def outcome(cf, around_forward, around_backward):
         tensors = [x.clone().requires_grad_() for x in arguments[:3]]
+        names["generator"] = generator = torch.Generator().manual_seed(seed)
 
         def both(*given):
             first, second = around_forward(lambda *inner: names["program"](cf, *inner))(*given)
@@ -80,7 +81,7 @@ def compare_meaning(seed, with_xla=True):
         first, second = around_backward(both)(*tensors, arguments[3])
         seen = first.detach().clone()
         first.detach().zero_()
-        return seen, second, [x.grad for x in tensors]
+        return seen, second, [x.grad for x in tensors], generator.get_state()
 
     def plain(function):
         return function

@@ -1,7 +1,7 @@
 """Random programs about what is easy to lose: absent gradients, shared results, scalars and the random state.
 
 Each is Python source in float64 that defines `program(cf, x, y, unused, scale)`. Draws match eager's in distribution
-only, so a program uses just the difference of two draws that must be equal, or draws from a generator of its own.
+only, so a program uses just the difference of two draws that must be equal, or draws from the global `generator`.
 """
 
 import random
@@ -16,6 +16,7 @@ _VALUES = [
     "{a}.detach()", "torch.xlogy({s}, {a}.abs() + 1)", "{a} + {b}[{i} % 3]", "{a} * {b}[: {i}].sum()",
     "{a}.masked_fill({b} > 0.3, {s})", "torch.full_like({a}, {s})", "F.softplus({a}) / ({s} + 5)",
     "{a} + repeated_draw({a}, {k})", "{a} + forked_draw({a})", "{a} + seeded_draw({a}, {k})",
+    "{a} + torch.rand(3, generator=generator, dtype=torch.float64)",
 ]  # fmt: skip
 
 

@@ -92,3 +92,41 @@ def test_recording_draws_nothing():
     state = torch.get_rng_state()
     tx.lower(lambda x: x + torch.rand(2) + torch.poisson(x) + torch.randperm(2), torch.ones(2))
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("compiles_backward", [False, True])
+def test_gradients_through_draws_from_a_generator_in_nested_loops(compiles_backward):
+    generator = torch.Generator()
+
+    def loss(x):
+        for _ in range(12):
+            for _ in range(10):
+                x = (x * torch.rand(3, generator=generator)).sin() + 1
+        return (x * torch.randn(3, generator=generator)).sum()
+
+    def gradient(forward, x):
+        return torch.autograd.grad(forward(x), x)[0]
+
+    compiled = tx.compile(loss, strict=True)
+    ours = tx.compile(lambda x: gradient(loss, x)) if compiles_backward else lambda x: gradient(compiled, x)
+    outcomes = []
+    for function in (ours, lambda x: gradient(loss, x)):
+        generator.manual_seed(5)
+        outcomes.append([*(function(torch.ones(3, requires_grad=True)) for _ in range(3)), generator.get_state()])
+    torch.testing.assert_close(*outcomes)
+
+
+def test_a_generator_is_seeded_saved_and_restored_where_the_code_does_it():
+    generator = torch.Generator()
+
+    def draws(x):
+        for i in range(12):
+            generator.manual_seed(i)
+            state = generator.get_state()
+            x = x + torch.rand(3, generator=generator)
+            generator.set_state(state)
+            x = x * torch.rand(3, generator=generator)
+        return x
+
+    ours = tx.compile(draws, strict=True)(torch.ones(3)), generator.get_state()
+    torch.testing.assert_close(ours, (draws(torch.ones(3)), generator.get_state()))

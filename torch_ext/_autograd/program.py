@@ -215,10 +215,6 @@ class Differentiable:
     def _vjp(self, gradients: Gradients, needed: Sequence[bool]) -> tuple[list[int], list[int], list[Output]]:
         """Returns `reached` and `uncertain` as in a plan, and the gradients followed by the flags."""
         forward, recording = self._forward, self._forward.recording
-        if recording.autograd.host_draw:
-            raise gradient_error(
-                f"backward through compiled code in which {recording.autograd.host_draw} has a generator"
-            )
         seeds = [
             (forward.exits[k], Cotangent(x)) for k, x in zip(self._positions, gradients, strict=True) if x is not None
         ]

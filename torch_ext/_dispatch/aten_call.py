@@ -19,6 +19,7 @@ from torch_ext._torch_private.patches import is_default_generator
 from torch_ext._tracing.concrete import evaluate
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import Recording
+from torch_ext._tracing.user_generator import user_generator
 
 _SHAPE_ADVICE = "Shapes in compiled code cannot depend on data. Use torch.where with a mask instead."
 
@@ -107,11 +108,14 @@ def record_aten_call(
         arguments = private.tree_unflatten(filled, structure)
         if "device" in schema.parameters:
             arguments["device"] = next((x.device for x in real if isinstance(x, torch.Tensor)), "cpu")
+        if owner:
+            # The trial call has zeros for a state.
+            arguments["generator"] = torch.Generator().set_state(real[-1]) if is_recorded else torch.Generator()
         with _seeded_by(real[-1]) if is_keyed else contextlib.nullcontext():
             results, result_structure = private.tree_flatten(_call(op, arguments))
         result_types.structure = result_structure, [isinstance(x, torch.Tensor) for x in results]
         fresh = [] if any(schema.returned) else [x for x in results if isinstance(x, torch.Tensor)]
-        return written_in(arguments) + fresh
+        return written_in(arguments) + fresh + ([arguments["generator"].get_state()] if owner else [])
 
     def operand(tensor: torch.Tensor) -> tuple[Array, Geometry]:
         geometry = recording.view_of(tensor).geometry
@@ -123,18 +127,23 @@ def record_aten_call(
     draws = torch.Tag.nondeterministic_seeded in op.tags
     # A draw from the default generator is seeded by the recorded random state, and so can be repeated.
     is_keyed = draws and is_default_generator(named.get("generator"))
+    owner = user_generator(recording, named["generator"]) if draws and not is_keyed else None
     if is_keyed:
         values.append((WeakScalar(fresh_key().value, torch.int64, ()), Geometry((), ())))
-    elif draws:
-        recording.autograd.host_draw = str(op)
+    elif owner:
+        values.append((owner.get_state(), owner.geometry))
     # Another library's op may be defined again, or have results that depend on its own state.
     is_pure = op.namespace == "aten"
     kinds = tuple((type(x), x.dtype, geometry.sizes, geometry.strides) for x, geometry in values)
     constants = tuple((type(x), x) for x in template)
     signature: Any = op, repr(structure), constants, tuple(wiring), kinds, torch.get_default_dtype()
     result_types = _result_types_for(signature) if is_pure else ResultTypes()
+    is_recorded = False
     with _keeping_random_state(named["generator"]) if draws and not is_keyed else contextlib.nullcontext():
         results = record_call(str(op), function, values, is_pure=is_pure, result_types=result_types)
+    is_recorded = True
+    if owner:
+        owner.set_state(results.pop()[0])
 
     targets = written_in(named)
     for target, (value, strides) in zip(targets, results, strict=False):

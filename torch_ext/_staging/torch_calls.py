@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from torch_ext._base.errors import UnsupportedError
-from torch_ext._ir.fallback import record_call
-from torch_ext._staging import access, calls, effects, lists
+from torch_ext._staging import access, calls, lists
 from torch_ext._staging.branches import truth
 from torch_ext._staging.forms import Scalar, number_dtype
 from torch_ext._staging.session import session_now
@@ -18,6 +17,7 @@ from torch_ext._tracing.concrete import is_knowable
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.random_state import recorded_generator
+from torch_ext._tracing.user_generator import user_generator
 
 Function = Callable[..., Any]
 
@@ -120,23 +120,30 @@ def _seed(_: Function, seed: Any) -> Any:
 
 @calls.replaces(torch.Generator)
 def _new_generator(_: Function, /, *args: Any, **kwargs: Any) -> torch.Generator:
-    """Makes one generator for all runs, which each run resets. A draw from it is a call of torch's own function."""
+    """Makes one generator for all runs, which each run resets."""
     generator = torch.Generator(*args, **kwargs)
-    seed = generator.initial_seed()
-    effects.on_host(session_now(), "Generator", lambda: generator.manual_seed(seed), ())
+    _generator_method(generator.manual_seed, generator.initial_seed())
     return generator
 
 
 @calls.replaces_methods(torch.Generator, "manual_seed set_state get_state seed initial_seed")
 def _generator_method(method: Any, /, *args: Any) -> Any:
-    session, generator, name = session_now(), method.__self__, method.__name__
+    recording, generator, name = session_now().recording, method.__self__, method.__name__
     if generator is torch.default_generator:
         return getattr(recorded_generator(), name)(*args)
-    if name in ("manual_seed", "set_state"):
-        effects.on_host(session, f"Generator.{name}", method, args)
-        return generator
-    if name != "get_state":
+    if name in ("seed", "initial_seed"):
         raise UnsupportedError.at(f"Compiled code cannot call a generator's {name}()", "Call it before.")
-    with session.recording.running(user_code=False):
-        state = record_call("Generator.get_state", lambda: [method()], [], results_like=[method()])[0][0]
-    return session.recording.new_tensor(state)
+    with recording.running(user_code=False):
+        recording.start_op()
+        if (state := user_generator(recording, generator)) is None:
+            return method(*args)
+        if name == "get_state":
+            return recording.new_tensor(state.get_state())
+        (argument,) = args
+        if name == "set_state":
+            state.set_state(recording.read(argument))
+        elif isinstance(argument, torch.Tensor):
+            state.manual_seed(recording.read(argument).to(torch.int64))
+        else:
+            state.set_state(recording.read(recording.lift(torch.Generator().manual_seed(argument).get_state())))
+    return generator

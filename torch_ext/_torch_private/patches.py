@@ -74,5 +74,10 @@ def dynamo_patches(is_recording: Callable[[], bool]) -> list[Patch]:
     ]
 
 
+def is_same_generator(first: Any, second: Any) -> bool:
+    """Returns whether they share one state. An op gets another Python object than its caller gave."""
+    return bool(first._cdata == second._cdata)
+
+
 def is_default_generator(generator: Any) -> bool:
-    return generator is None or generator._cdata == torch.default_generator._cdata  # type: ignore[attr-defined]
+    return generator is None or is_same_generator(generator, torch.default_generator)

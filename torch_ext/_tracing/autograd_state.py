@@ -20,7 +20,6 @@ class AutogradState:
         self.optimizer_states: dict[object, Any] = {}
         self.is_stepping = False
         self.has_accumulated = False  # into a real .grad
-        self.host_draw: str | None = None  # a draw from a generator of the user's, which cannot be repeated
 
     def stand_in_for(self, value: Any) -> Any:
         """Returns a real tensor that is written with a gradient, or a view of one, as the recording knows it."""
