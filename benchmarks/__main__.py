@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import (
     gradient_suite,
+    kernel_suite,
     layout_suite,
     loop_suite,
     memory_suite,
@@ -18,6 +19,7 @@ from benchmarks import (
     plain_suite,
     slice_suite,
 )
+from benchmarks.kernels.cases import ARRAY_LOOPS, KERNELS
 from benchmarks.loops import WORKLOADS
 
 
@@ -41,6 +43,8 @@ def main() -> None:
     suites = {
         "loops": lambda: loop_suite.run(arguments.workloads, arguments.skip, arguments.rounds, arguments.chart),
         "plain": lambda: plain_suite.programs(arguments.rounds),
+        "arrays": lambda: kernel_suite.run("Array loops", ARRAY_LOOPS, arguments.skip, arguments.rounds),
+        "kernels": lambda: kernel_suite.run("Kernels in float64", KERNELS, arguments.skip, arguments.rounds),
         "libraries": lambda: plain_suite.libraries(arguments.rounds),
         "straight": plain_suite.straight_code,
         "float64": lambda: loop_suite.in_float64(arguments.workloads, arguments.skip, arguments.rounds),

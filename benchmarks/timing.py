@@ -13,6 +13,9 @@ _SAMPLE_SECONDS = 0.02
 
 
 def seconds(run: Run) -> float:
+    """Times one call. A run that changes its inputs has a method `reset`, which is called before."""
+    if reset := getattr(run, "reset", None):
+        reset()
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
