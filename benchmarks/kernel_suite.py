@@ -53,7 +53,9 @@ def _jax_run(case: Case, arrays: Arguments) -> Run:
     from benchmarks.kernels import in_jax
 
     with jax.enable_x64(True):
-        function = jax.jit(getattr(in_jax, case.name), static_argnums=[k for k, x in enumerate(arrays) if type(x) is int])
+        function = jax.jit(
+            getattr(in_jax, case.name), static_argnums=[k for k, x in enumerate(arrays) if type(x) is int]
+        )
         arguments = [jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays]
 
     def run() -> Any:
@@ -76,7 +78,9 @@ def _row(case: Case, skip: Sequence[str], rounds: int) -> list[Any]:
     expected = np.asarray(results["serial"])
     tolerance = (1e-4 if expected.dtype == np.float32 else 1e-9) * np.abs(expected).max()
     for name, result in results.items():
-        np.testing.assert_allclose(np.asarray(result), expected, rtol=0, atol=tolerance, err_msg=f"{case.title}: {name}")
+        np.testing.assert_allclose(
+            np.asarray(result), expected, rtol=0, atol=tolerance, err_msg=f"{case.title}: {name}"
+        )
     times = median_seconds(runs, rounds)
     over = {name: time / times["ours"] for name, time in times.items() if name != "ours"}
     first_over = [first[name] / first["ours"] if name in first else None for name in ("serial", "jax")]

@@ -32,7 +32,9 @@ def lu(a: Array) -> Array:
     def eliminate(k: Array, a: Array) -> Array:
         is_later = jnp.arange(len(a)) > k
         factors = jnp.where(is_later, a[:, k] / a[k, k], 0)
-        return (a - jnp.outer(factors, jnp.where(is_later, a[k], 0))).at[:, k].set(jnp.where(is_later, factors, a[:, k]))
+        return (
+            (a - jnp.outer(factors, jnp.where(is_later, a[k], 0))).at[:, k].set(jnp.where(is_later, factors, a[:, k]))
+        )
 
     return lax.fori_loop(0, len(a), eliminate, a)
 

@@ -42,7 +42,7 @@ void to_kernels(benchmark::State& state, MakeGraph make) {
 void plan(benchmark::State& state, MakeGraph make) {
   // The library calls this several times in a row, and compiling takes far longer than planning.
   static std::pair<MakeGraph, int64_t> compiled;
-  static kernel::Program program;
+  static loop::Program program;
   if (const std::pair wanted(make, state.range(0)); std::exchange(compiled, wanted) != wanted) {
     program = compile_to_kernels(close(make(state.range(0))), kTarget, nullptr);
   }

@@ -6,11 +6,12 @@
 #include "ir/graphviz.h"
 #include "ir/lowering_context.h"
 #include "ir/printer.h"
-#include "kernel/printer.h"
+#include "loop/printer.h"
 #include "lower/pipeline.h"
 #include "stablehlo/export.h"
 #include "stablehlo/interruptible_loops.h"
 #include "stablehlo/syntax.h"
+#include "transforms/prove_bounds.h"
 
 namespace tx::bindings {
 namespace {
@@ -49,9 +50,9 @@ void bind_lowering(py::module_& module) {
           },
           "local_bytes"_a, "checks_memory"_a, "is_exact"_a);
 
-  py::class_<kernel::Program>(module, "Program")
-      .def_readonly("arena_bytes", &kernel::Program::arena_bytes)
-      .def("text", [](const kernel::Program& program) { return kernel::print(program); })
+  py::class_<loop::Program>(module, "Program")
+      .def_readonly("arena_bytes", &loop::Program::arena_bytes)
+      .def("text", [](const loop::Program& program) { return loop::print(program); })
       .def("llvm_ir", &codegen::emit_program, "target"_a, py::call_guard<py::gil_scoped_release>());
 
   module.attr("POLL_HANDLER") = stablehlo::kPollHandler;
@@ -86,13 +87,17 @@ void bind_lowering(py::module_& module) {
       .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true), "policy"_a.none(true),
            py::call_guard<py::gil_scoped_release>());
 
-  const auto line_in = [](Location kernel::VaryingBuffer::* member) {
-    return [member](const kernel::VaryingBuffer& buffer) { return buffer.*member ? *(buffer.*member) : SourceLine{}; };
+  const auto line_in = [](Location loop::VaryingBuffer::* member) {
+    return [member](const loop::VaryingBuffer& buffer) { return buffer.*member ? *(buffer.*member) : SourceLine{}; };
   };
-  py::class_<kernel::VaryingBuffer>(module, "VaryingBuffer")
-      .def_readonly("text", &kernel::VaryingBuffer::text)
-      .def_property_readonly("made", line_in(&kernel::VaryingBuffer::made))
-      .def_property_readonly("sliced", line_in(&kernel::VaryingBuffer::sliced));
+  py::class_<loop::VaryingBuffer>(module, "VaryingBuffer")
+      .def_readonly("text", &loop::VaryingBuffer::text)
+      .def_property_readonly("made", line_in(&loop::VaryingBuffer::made))
+      .def_property_readonly("sliced", line_in(&loop::VaryingBuffer::sliced));
+
+  py::class_<Facts>(module, "Facts").def(py::init<>()).def_property_readonly("key", [](const Facts& facts) {
+    return py::bytes(facts.key);
+  });
 
   py::class_<LoweringContext>(module, "LoweringContext")
       .def(py::init([](SpecialScalars policy, Values outputs, const std::vector<Effect>& effects, Values inputs,
@@ -113,7 +118,8 @@ void bind_lowering(py::module_& module) {
              for (const Payload& handler : context.handlers()) handlers.push_back(from_payload(handler));
              return handlers;
            })
-      .def("computation", &LoweringContext::computation, "name"_a)
+      .def("prove_bounds", [](const LoweringContext& context) { return prove_bounds(context.recorded()); })
+      .def("computation", &LoweringContext::computation, "name"_a, "facts"_a = Facts{})
       .def("loop_signatures", [](const LoweringContext& context) {
         std::vector<std::tuple<TypePairs, TypePairs, TypePairs>> signatures;
         for (const auto& [cond_inputs, body_inputs, body_outputs] : context.loop_signatures()) {

@@ -191,7 +191,7 @@ void bind_schedule(py::module_& module) {
 }
 
 void bind_plans(py::module_& module) {
-  using kernel::LoopAllocations;
+  using loop::LoopAllocations;
   py::native_enum<LoopAllocations>(module, "LoopAllocations", "enum.Enum")
       .value("relax", LoopAllocations::Relax)
       .value("keep", LoopAllocations::Keep)

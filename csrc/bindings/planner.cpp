@@ -51,7 +51,7 @@ void bind_planner(py::module_ module) {
   module.def("find_collision", &find_collision, "requests"_a, "offsets"_a);
   module.def(
       "temporaries",
-      [](const kernel::Program& program) {
+      [](const loop::Program& program) {
         const auto [ids, requests] = find_temporaries(program);
         std::vector<std::array<int64_t, 6>> rows;
         for (size_t k = 0; k < ids.size(); ++k) {

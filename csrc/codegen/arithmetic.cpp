@@ -184,6 +184,11 @@ Operand lane_of(FunctionWriter& out, const Operand& vector, int lane) {
 }
 
 Operand combine_lanes(FunctionWriter& out, Op combiner, Operand vector) {
+  if (vector.dtype == DType::Bool && vector.lanes > 1) {
+    const std::string word = str("i", vector.lanes), bits = out.assign("bitcast " + vector.typed() + " to " + word);
+    const bool is_any = combiner == Op::Max;
+    return out.assign(str(is_any ? "icmp ne " : "icmp eq ", word, " ", bits, is_any ? ", 0" : ", -1"), DType::Bool, 1);
+  }
   while (vector.lanes > 1) {
     const int half = vector.lanes / 2;
     std::vector<Operand> halves;

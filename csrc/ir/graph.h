@@ -53,6 +53,7 @@ struct Attributes {
   std::vector<std::string> texts;
   LayoutPtr layout;
   std::shared_ptr<const Streaming> streaming;
+  Ints in_bounds;             // the dimensions along which a start is known to need no clamping
   bool may_drop_nan = false;  // for a maximum that only shifts its terms, whose NaN then spreads by itself
 };
 

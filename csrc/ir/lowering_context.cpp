@@ -47,13 +47,15 @@ void order_leaves_by_use(Region& region, const Values& inputs) {
 
 class Closer : public Rewriter {
  public:
+  explicit Closer(const Facts& facts) : facts_(facts) {}
+
   Computation close(const Region& body, const Values& parameter_leaves) {
     Computation computation;
     for (const Value& leaf : parameter_leaves) {
       builder_.location = leaf.node->location;
       const int64_t id = std::ssize(computation.parameters);
       computation.parameters.push_back(builder_.parameter(leaf.type(), id, leaf.node->attributes.steps));
-      replacements_[leaf] = computation.parameters.back();
+      if (!facts_.constant_leaves.contains(leaf.node.get())) replacements_[leaf] = computation.parameters.back();
     }
     computation.body = rewrite_body(body);
     return computation;
@@ -61,6 +63,14 @@ class Closer : public Rewriter {
 
  private:
   Value rewrite(const Node& node, Values operands) override {
+    if (const auto chosen = facts_.chosen_operands.find(&node); chosen != facts_.chosen_operands.end()) {
+      return operands[chosen->second];
+    }
+    if (const auto dims = facts_.in_bounds.find(&node); dims != facts_.in_bounds.end()) {
+      Attributes attributes = node.attributes;
+      attributes.in_bounds = dims->second;
+      return builder_.emit(node.op, std::move(operands), std::move(attributes));
+    }
     if (node.op != Op::Data) return Rewriter::rewrite(node, std::move(operands));
     return builder_.emit(Op::Constant, {},
                          {.dtype = node.type().dtype, .number = node.attributes.number, .name = "device_data=false"});
@@ -69,9 +79,11 @@ class Closer : public Rewriter {
   Values rewrite_effect(const Node& node, Values operands) override {
     Attributes attributes = node.attributes;
     attributes.number = next_handler_++;
+    if (facts_.passing_checks.contains(&node)) return {};
     return results_of(builder_.effect(node.op, std::move(operands), node.types, attributes, node.payload));
   }
 
+  const Facts& facts_;
   int64_t next_handler_ = 0;
 };
 
@@ -160,9 +172,9 @@ std::vector<Payload> LoweringContext::handlers() const {
   return handlers;
 }
 
-Computation LoweringContext::computation(const std::string& name) const {
+Computation LoweringContext::computation(const std::string& name, const Facts& facts) const {
   const Values leaves = parameters();
-  Computation computation = Closer().close(body_, leaves);
+  Computation computation = Closer(facts).close(body_, leaves);
   computation.name = name;
   ValueMap<int64_t> ids;
   for (const Value& leaf : leaves) ids.emplace(leaf, std::ssize(ids));

@@ -1,7 +1,7 @@
 // Closes a recorded graph: decides which leaves are parameters, numbers them, and gives the cache key.
 #pragma once
 
-#include "ir/graph.h"
+#include "ir/facts.h"
 
 namespace tx {
 
@@ -45,7 +45,8 @@ class LoweringContext {
   std::vector<Payload> handlers() const;
   const Values& leaves() const { return leaves_; }
 
-  Computation computation(const std::string& name) const;
+  const Region& recorded() const { return body_; }
+  Computation computation(const std::string& name, const Facts& facts = {}) const;
   std::vector<LoopSignature> loop_signatures() const;
 
  private:

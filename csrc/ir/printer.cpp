@@ -101,6 +101,7 @@ std::string attribute_text(const Node& node) {
   if (attributes.streaming) add(attributes.streaming->text());
   add_list("dims", attributes.dims);
   add_list("starts", attributes.starts);
+  add_list("in_bounds", attributes.in_bounds);
   if (node.op == Op::Parameter) {
     add_list("strides", attributes.steps);
     if (attributes.shape.empty()) add("device_data=true");

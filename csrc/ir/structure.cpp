@@ -76,7 +76,8 @@ void append_number(std::string& key, int64_t number) {
 }
 
 void append_attributes(std::string& key, const Attributes& attributes) {
-  for (const Ints* list : {&attributes.shape, &attributes.dims, &attributes.starts, &attributes.steps}) {
+  for (const Ints* list :
+       {&attributes.shape, &attributes.dims, &attributes.starts, &attributes.steps, &attributes.in_bounds}) {
     append_list(key, *list);
   }
   append_number(key, static_cast<int>(attributes.dtype));

@@ -2,7 +2,7 @@
 
 #include "ir/aten_arguments.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 Ints describe_aten_call(const Node& node) {
   Ints words;
@@ -28,4 +28,4 @@ Ints describe_aten_call(const Node& node) {
   return words;
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

@@ -2,7 +2,7 @@
 
 #include "ir/graph.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 // An `aten` node as the words that the runtime reads. A list is its length and then its items.
 //   the op's name, a list of characters
@@ -11,4 +11,4 @@ namespace tx::kernel {
 //   the number of arguments, and for each its kind and a list: its numbers, or a tensor's dtype and shape
 Ints describe_aten_call(const Node& node);
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

@@ -14,7 +14,7 @@
 #include "lower/storage_order.h"
 #include "support/error.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
 
 // The limits of a step's loops, which are those of its reduction's operand if it has one.
@@ -31,6 +31,7 @@ Limits loop_limits(const Step& step) {
 
 // Shared by all regions.
 struct Shared {
+  const LoopPlans& plans;
   Fusion fusion;
   ProgramWriter writer;
   const AllocationPolicy& policy;
@@ -65,6 +66,14 @@ class RegionWriter : public RegionBuffers {
       const Place& source = places_.at(move.source);
       return source.buffer == move.destination.buffer && source.strides == move.destination.strides;
     });
+    // Those into a buffer that no move reads go first, and then their sources need no saving.
+    std::set<BufferId> read;
+    for (const Move& move : moves) read.insert(buffer_of(move.source));
+    std::erase_if(moves, [&](const Move& move) {
+      if (!read.contains(move.destination.buffer))
+        writer_.launch({move.source, move.destination}, places_, is_in_loop_);
+      return !read.contains(move.destination.buffer);
+    });
     std::set<BufferId> overwritten;
     for (const Move& move : moves) overwritten.insert(move.destination.buffer);
     std::vector<Place> sources;
@@ -97,8 +106,10 @@ class RegionWriter : public RegionBuffers {
       case Op::Reshape: return settle(value, dense_buffer_of(node->operands[0]));
       case Op::Undefined: return settle(value, new_buffer(value.type(), false));
       case Op::Check:
-        return writer_.append(
-            Check{buffer_of(node->operands[0]), buffer_of(node->operands[1]), node->attributes.number});
+        writer_.entry.ordered({.code = Code::Require,
+                               .operands = {load(node->operands[0]), load(node->operands[1])},
+                               .number = node->attributes.number});
+        return;
       default: break;
     }
     const Place place = is_kept_in_loop(*node)
@@ -120,8 +131,10 @@ class RegionWriter : public RegionBuffers {
     if (varying == step_->limits.end() || !shared_.policy) return false;
     const VaryingBuffer buffer{str(name_of(node.op), " of up to ", node.type().text()), node.location,
                                varying->node->location};
-    return shared_.policy(buffer) == kernel::LoopAllocations::Keep;
+    return shared_.policy(buffer) == loop::LoopAllocations::Keep;
   }
+
+  Reg load(const Value& scalar) { return writer_.load(scalar, places_); }
 
   LayoutWriter layouts() { return {writer_, places_, is_in_loop_}; }
 
@@ -156,9 +169,27 @@ class RegionWriter : public RegionBuffers {
     return copy_to(choose_idle_buffer(result), source);
   }
 
+  bool has_stored_indices(const Node& update) const {
+    return std::all_of(update.operands.begin() + 2, update.operands.end(), [&](const Value& index) {
+      return index.op() == Op::Constant ||
+             (places_.contains(index) && buffer_of(index) != buffer_of(update.operands[0]));
+    });
+  }
+
   void write_update(const Value& value) {
     const Node& node = *value.node;
-    const BufferId buffer = take_or_copy(node.operands[0], value);
+    const Value &old = node.operands[0], &part = node.operands[1];
+    // Where the new part is computed from other elements of the tensor, storing it first saves a copy of them all.
+    Step without_part;
+    if (is_unread_later(buffer_of(old)) && !can_overwrite(buffer_of(old)) && !places_.contains(part) &&
+        2 * part.type().elements() < old.type().elements() && has_stored_indices(node)) {
+      const Place place = dense(new_buffer(part.type(), is_in_loop_), part.shape());
+      launch({.value = part, .destination = place, .limits = step_->limits});
+      places_[part] = place;
+      without_part.limits = step_->limits;
+      step_ = &without_part;
+    }
+    const BufferId buffer = take_or_copy(old, value);
     const Shape& shape = value.shape();
     const Ints strides = dense_strides(shape);
     Nest nest{.value = node.operands[1],
@@ -172,7 +203,8 @@ class RegionWriter : public RegionBuffers {
         const int64_t step = node.attributes.steps[dim];
         const int64_t span = contains(indexed, dim) ? 1 : (nest.value.shape()[dim] - 1) * step + 1;
         nest.destination.strides.push_back(strides[dim] * step);
-        nest.displacements.push_back({node.operands[2 + dim], shape[dim] - span, strides[dim]});
+        nest.displacements.push_back(
+            {node.operands[2 + dim], shape[dim] - span, strides[dim], contains(node.attributes.in_bounds, dim)});
       } else if (const auto found = std::ranges::find(indexed, dim); found != indexed.end()) {
         nest.displacements.push_back({node.operands[2 + (found - indexed.begin())], shape[dim] - 1, strides[dim]});
       } else {
@@ -180,6 +212,7 @@ class RegionWriter : public RegionBuffers {
       }
     }
     launch(nest);
+    if (step_ == &without_part) places_.erase(part);
     settle(value, buffer);
   }
 
@@ -252,14 +285,14 @@ class RegionWriter : public RegionBuffers {
     std::vector<BufferId> buffers;
     for (const Value& result : results) {
       const Value* source = in_place_source(result);
-      const bool is_taken = source && result.type().bytes() > kSmallBytes && places_.contains(*source) &&
+      const bool is_taken = source && result.type().bytes() > cost::kSmallBytes && places_.contains(*source) &&
                             is_dense(*source) && is_unread_later(buffer_of(*source));
       buffers.push_back(is_taken ? claim(buffer_of(*source)) : choose_idle_buffer(result));
     }
-    Branch branch{buffer_of(node->operands[0])};
+    writer_.entry.open({Code::If, DType::Bool, 1, {load(node->operands[0])}});
     for (const int side : {0, 1}) {
       const Region& region = node->regions[side];
-      writer_.open_block();
+      if (side == 1) writer_.entry.open_otherwise();
       RegionWriter inner(shared_, region, is_in_loop_);
       std::vector<Move> moves;
       for (size_t k = 0; k < results.size(); ++k) {
@@ -267,11 +300,9 @@ class RegionWriter : public RegionBuffers {
         inner.prefer(region.results[k], buffers[k]);
         moves.push_back({region.results[k], dense(buffers[k], results[k].shape())});
       }
-      inner.write_steps();
-      inner.write_moves(std::move(moves));
-      (side == 0 ? branch.on_true : branch.on_false) = writer_.close_block();
+      writer_.scoped([&] { inner.write_steps(), inner.write_moves(std::move(moves)); });
     }
-    writer_.append(std::move(branch));
+    writer_.entry.close();
     for (size_t k = 0; k < results.size(); ++k) settle(results[k], buffers[k]);
   }
 
@@ -284,28 +315,101 @@ class RegionWriter : public RegionBuffers {
       carries.push_back(buffer_of(node->arguments[k]));
     }
 
-    Loop loop{.carries = carries};
     const int outer_body = std::exchange(shared_.outermost_body, std::min(shared_.outermost_body, node->depth + 1));
-    writer_.open_block();
-    RegionWriter(shared_, node->regions[0], true).write_steps();
-    loop.flag = buffer_of(node->regions[0].results[0]);
-    loop.condition = writer_.close_block();
-
-    const Region& body = node->regions[1];
-    writer_.open_block();
-    RegionWriter inner(shared_, body, true);
-    for (size_t k = 0; k < carries.size(); ++k) {
-      inner.own_after(carries[k], node->arguments[k]);
-      inner.prefer(body.results[k], carries[k]);
-    }
-    inner.write_steps();
-    loop.rotations = inner.hand_over(carries, node->arguments);
-    loop.body = writer_.close_block();
+    const auto plan = shared_.plans.find(node.get());
+    plan == shared_.plans.end() ? write_while(*node, carries) : write_counted(*node, plan->second, carries);
     shared_.outermost_body = outer_body;
-
-    writer_.append(std::move(loop));
     for (const auto& [value, place] : replaced) places_[value] = place;
     for (size_t k = 0; k < results.size(); ++k) settle(results[k], Place(places_.at(node->arguments[k])));
+  }
+
+  // Returns the rotations. The loop itself advances `counter`.
+  std::vector<Rotation> write_body(const Node& node, const std::vector<BufferId>& carries, const Value& counter = {}) {
+    const Region& body = node.regions[1];
+    RegionWriter inner(shared_, body, true);
+    for (size_t k = 0; k < carries.size(); ++k) {
+      if (node.arguments[k] == counter) continue;
+      inner.own_after(carries[k], node.arguments[k]);
+      inner.prefer(body.results[k], carries[k]);
+    }
+    std::vector<Rotation> rotations;
+    writer_.scoped([&] { inner.write_steps(), rotations = inner.hand_over(carries, node.arguments, counter); });
+    return rotations;
+  }
+
+  void write_while(const Node& node, const std::vector<BufferId>& carries) {
+    writer_.entry.open({Code::While});
+    writer_.scoped([&] { RegionWriter(shared_, node.regions[0], true).write_steps(); });
+    writer_.entry.ordered({Code::LeaveUnless, DType::Bool, 1, {load(node.regions[0].results[0])}});
+    writer_.entry.close(std::make_shared<Loop>(Loop{.rotations = write_body(node, carries), .carries = carries}));
+  }
+
+  void write_counted(const Node& node, const LoopPlan& plan, const std::vector<BufferId>& carries) {
+    FunctionBuilder& entry = writer_.entry;
+    const Value& counter = plan.counted.counter;
+    const Reg first = load(counter), last = entry.apply(Op::Max, load(plan.counted.end), first);
+    Reg begin = first, end = load(plan.counted.end);
+    if (plan.pivot) std::tie(begin, end) = open_pieces(*plan.pivot, first, last);
+
+    const bool was_in_lanes = std::exchange(writer_.is_in_lanes, writer_.is_in_lanes || plan.lanes > 1);
+    // A buffer of the body's own, so that steps which run together do not share it.
+    const BufferId outer = std::exchange(places_.at(counter).buffer, writer_.temporary(counter.type(), true));
+    entry.store(buffer_of(counter), {}, {}, entry.open({Code::For, DType::Int64, 1, {begin, end}}));
+    Loop loop{.most_steps = plan.most_steps, .usual_steps = plan.usual_steps, .skew = plan.skew, .carries = carries};
+    loop.rotations = write_body(node, carries, counter);
+    ValueSet seen;
+    const bool is_in_place = std::ranges::all_of(count_up(std::ssize(carries)), [&](int64_t k) {
+      return node.arguments[k] == counter || stays_in(node.regions[1].results[k], carries[k], seen);
+    });
+    if (is_in_place && loop.rotations.empty()) {
+      loop.lanes = plan.lanes, loop.copies = plan.copies;
+      loop.sweep = sweep_of(plan);
+      if (plan.is_independent) loop.sharing = plan.is_uneven ? Sharing::Interleaved : Sharing::IfFaster;
+    }
+    entry.close(std::make_shared<Loop>(std::move(loop)));
+    writer_.is_in_lanes = was_in_lanes;
+    if (plan.pivot) entry.close(std::make_shared<Loop>(Loop{.most_steps = 3, .usual_steps = 1, .carries = carries}));
+    entry.store(places_.at(counter).buffer = outer, {}, {}, last);
+  }
+
+  std::optional<Sweep> sweep_of(const LoopPlan& plan) const {
+    Sweep sweep{.written = {INT64_MAX, INT64_MIN}};
+    const auto widen = [](Range& range, int64_t row) { range = {std::min(range.lowest, row), std::max(range.highest, row)}; };
+    for (const auto& [tensor, offset, is_write] : plan.row_accesses) {
+      if (!places_.contains(tensor) || !is_dense(tensor)) return std::nullopt;
+      const int64_t pitch = dense_strides(tensor.shape())[0];
+      Sweep::Reach& reach = sweep.reaches.emplace(buffer_of(tensor), Sweep::Reach{{offset, offset}, pitch}).first->second;
+      if (reach.pitch != pitch) return std::nullopt;
+      widen(reach.rows, offset);
+      if (is_write) widen(sweep.written, offset);
+    }
+    return sweep.written.lowest <= sweep.written.highest ? std::optional(sweep) : std::nullopt;
+  }
+
+  // Opens a loop over the steps before the pivot, the pivot, and those after it. Returns the bounds of each.
+  std::pair<Reg, Reg> open_pieces(const LoopPlan::Pivot& pivot, Reg begin, Reg end) {
+    FunctionBuilder& entry = writer_.entry;
+    Index position{pivot.constant};
+    for (const auto& [value, factor] : pivot.terms) position = position + Index::of(load(value)) * factor;
+    const Reg piece = entry.open({Code::For, DType::Int64, 1, {entry.constant(0), entry.constant(3)}});
+    const auto edge = [&](int64_t offset) {
+      const Reg at = entry.value_of(position + Index::of(piece) + offset);
+      return entry.apply(Op::Min, entry.apply(Op::Max, at, begin), end);
+    };
+    return {entry.select(entry.less(piece, entry.constant(1)), begin, edge(-1)),
+            entry.select(entry.less(piece, entry.constant(2)), edge(0), end)};
+  }
+
+  // Whether it, and all that it was updated from, lies in the buffer. Only then is a write of one element no more.
+  bool stays_in(const Value& value, BufferId buffer, ValueSet& seen) const {
+    if (!seen.insert(value).second) return true;
+    const Node& node = *value.node;
+    if (!places_.contains(value) || buffer_of(value) != buffer) return false;
+    const auto stays = [&](const Value& other) { return stays_in(other, buffer, seen); };
+    if (node.op == Op::Cond)
+      return stays(node.regions[0].results[value.index]) && stays(node.regions[1].results[value.index]);
+    if (node.op == Op::While) return stays(node.operands[value.index]) && stays(node.regions[1].results[value.index]);
+    return node.op == Op::Argument || (kind_of(node.op) == OpKind::Update && stays(node.operands[0]));
   }
 
   // Gives the current loop copies in a better order. Returns the places that hold again after it.
@@ -323,7 +427,7 @@ class RegionWriter : public RegionBuffers {
   Place place_of_carry(const Node& loop, const Value& result) {
     const Value& initial = loop.operands[result.index];
     const Ints strides = shared_.order.strides_of(loop.arguments[result.index]);
-    if (initial.type().bytes() <= kSmallBytes)
+    if (initial.type().bytes() <= cost::kSmallBytes)
       return dense(copy_to(new_buffer(initial.type(), true), initial), initial.shape());
     if (tx::is_dense(initial.shape(), strides)) return {take_or_copy(initial, result), strides};
     const bool is_taken = has_strides(initial, strides) && can_overwrite(buffer_of(initial));
@@ -331,10 +435,11 @@ class RegionWriter : public RegionBuffers {
   }
 
   // Makes a loop body's results the next step's carries: small ones by copying, large ones by rotation.
-  std::vector<Rotation> hand_over(const std::vector<BufferId>& carries, const Values& arguments) {
+  std::vector<Rotation> hand_over(const std::vector<BufferId>& carries, const Values& arguments, const Value& counter) {
     const auto strides_of = [&](size_t k) { return places_.at(arguments[k]).strides; };
     const auto is_in_place = [&](size_t k) {
-      return buffer_of(region_.results[k]) == carries[k] && has_strides(region_.results[k], strides_of(k));
+      return arguments[k] == counter ||
+             (buffer_of(region_.results[k]) == carries[k] && has_strides(region_.results[k], strides_of(k)));
     };
     std::vector<Move> moves;
     std::map<BufferId, BufferId> next;  // the buffer whose memory each carry takes
@@ -346,7 +451,7 @@ class RegionWriter : public RegionBuffers {
       const Value& result = region_.results[k];
       const BufferId source = buffer_of(result);
       if (is_in_place(k)) continue;
-      if (result.type().bytes() <= kSmallBytes) {
+      if (result.type().bytes() <= cost::kSmallBytes) {
         moves.push_back({result, dense(carries[k], result.shape())});
         continue;
       }
@@ -361,7 +466,7 @@ class RegionWriter : public RegionBuffers {
     for (const bool chains_only : {true, false}) {
       for (const BufferId first : carries) {
         if (!next.contains(first) || (chains_only && taken.contains(first))) continue;
-        Rotation rotation{.carries = 0};
+        Rotation rotation{.bytes = writer_.buffer(first).type.bytes()};
         BufferId member = first;
         for (; next.contains(member); member = next.extract(member).mapped(), ++rotation.carries)
           rotation.ring.push_back(member);
@@ -378,7 +483,8 @@ class RegionWriter : public RegionBuffers {
 }  // namespace
 
 Program build_program(const Computation& computation, const Target& target, const AllocationPolicy& policy) {
-  Shared shared{fuse(computation), ProgramWriter(target), policy, StorageOrder(computation)};
+  const LoopPlans plans = plan_loops(computation, target);
+  Shared shared{plans, fuse(computation, plans), ProgramWriter(target), policy, StorageOrder(computation)};
   for_each_node(computation.body, [&](const NodePtr& node) { shared.has_streams |= node->op == Op::Pull; });
   int64_t position = 0;
   for (const Value& parameter : computation.parameters) {
@@ -402,9 +508,8 @@ Program build_program(const Computation& computation, const Target& target, cons
     region.own(move->destination.buffer);
     region.prefer(move->source, move->destination.buffer);
   }
-  region.write_steps();
-  region.write_moves(std::move(moves));
+  shared.writer.scoped([&] { region.write_steps(), region.write_moves(std::move(moves)); });
   return shared.writer.finish();
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

@@ -5,7 +5,7 @@
 #include "lower/stored_address.h"
 #include "support/error.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 int KernelContext::slot_of(BufferId buffer) {
   const auto found = std::ranges::find(buffers, buffer);
@@ -41,21 +41,22 @@ Reg Evaluator::evaluate(const Value& value, const Indices& indices) {
   if (node.op == Op::Constant) return builder_.constant(node.attributes.number, value.dtype());
   if (const auto place = context_.places.find(value); place != context_.places.end()) {
     const Index address = address_in(place->second, indices);
-    context_.record_access({address, Purpose::Load, value.dtype()});
-    return builder_.load(context_.slot_of(place->second.buffer), value.dtype(), address, lanes_, mask_);
+    const Slot slot = context_.slot_of(place->second.buffer);
+    context_.record_access({address, Purpose::Load, value.dtype(), 0, slot});
+    return builder_.load(slot, value.dtype(), address, lanes_, mask_);
   }
   const std::tuple key{&node, indices, mask_};
   if (const auto known = known_.find(key); known != known_.end()) return known->second;
   return known_[key] = compute(node, indices);
 }
 
-Index Evaluator::evaluate_index(const Value& value, const Indices& indices, int64_t highest) {
+Index Evaluator::evaluate_index(const Value& value, const Indices& indices, int64_t highest, bool is_in_bounds) {
   const Indices leading(indices.begin(), indices.begin() + value.type().rank());
   if (value.op() == Op::Iota && value.shape()[value.node->attributes.dims[0]] <= highest + 1) {
     return leading[value.node->attributes.dims[0]];
   }
   for (const Index& index : leading) context_.record_access({index, Purpose::Gathered});
-  return builder_.clamped(evaluate(value, leading), highest);
+  return builder_.clamped(evaluate(value, leading), highest, is_in_bounds);
 }
 
 Reg Evaluator::compute(const Node& node, const Indices& indices) {
@@ -101,7 +102,8 @@ Indices Evaluator::source_indices(const Node& view, const Indices& indices) {
       return source;
     case Op::DynamicSlice:
       for (size_t dim = 0; dim < shape.size(); ++dim) {
-        source[dim] = indices[dim] + evaluate_index(view.operands[1 + dim], {}, shape[dim] - attributes.shape[dim]);
+        source[dim] = indices[dim] + evaluate_index(view.operands[1 + dim], {}, shape[dim] - attributes.shape[dim],
+                                                    contains(attributes.in_bounds, dim));
       }
       return source;
     case Op::Gather: {
@@ -208,4 +210,4 @@ Reg Evaluator::window(const Node& node, Indices indices) {
   return builder_.apply(Op::Select, {inside, element, evaluate(node.operands[1], {})}, node.type().dtype);
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

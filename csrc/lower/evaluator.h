@@ -3,16 +3,16 @@
 #pragma once
 
 #include "ir/graph.h"
-#include "kernel/kernel_builder.h"
-#include "kernel/program.h"
+#include "loop/builder.h"
+#include "loop/program.h"
 #include "lower/schedule.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 // What the evaluators of one kernel share.
 struct KernelContext {
   const ValueMap<Place>& places;
-  KernelBuilder builder;
+  FunctionBuilder builder;
   std::vector<BufferId> buffers;  // by slot
 
   // An index that some load or computation depends on.
@@ -21,6 +21,7 @@ struct KernelContext {
     Purpose use;
     DType dtype = DType::Int64;
     int64_t unmasked = 0;  // if set, there is no mask while the index is in [0, unmasked)
+    Slot slot = 0;         // of a load or a store
   };
   // Set for a trial run, whose only purpose is to see how memory is walked.
   std::vector<Access>* accesses = nullptr;
@@ -41,7 +42,7 @@ class Evaluator {
 
   Reg evaluate(const Value& value, const Indices& indices);
   // An int64 value as an index in [0, highest]. It is read at as many leading indices as it has dimensions.
-  Index evaluate_index(const Value& value, const Indices& indices, int64_t highest);
+  Index evaluate_index(const Value& value, const Indices& indices, int64_t highest, bool is_in_bounds = false);
   // Gives `node` this result wherever it is met.
   void assume(const Node* node, Reg result) { assumed_ = {node, result}; }
   // Says that the loops around keep `index` below `limit`, so a window of that length needs no mask.
@@ -61,7 +62,7 @@ class Evaluator {
   void narrow(Reg& mask, Reg holds);
 
   KernelContext& context_;
-  KernelBuilder& builder_;
+  FunctionBuilder& builder_;
   Lanes lanes_;
   Reg mask_;  // the lanes that lie inside every pad and window around the current value
   std::vector<std::pair<Index, Value>> below_;
@@ -69,4 +70,4 @@ class Evaluator {
   std::map<std::tuple<const Node*, Indices, Reg>, Reg> known_;
 };
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

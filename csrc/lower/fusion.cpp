@@ -4,14 +4,12 @@
 #include <map>
 #include <span>
 
+#include "ir/cost_model.h"
 #include "lower/evaluator.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
 
-constexpr int kMaxFusedNodes = 200;  // bounds the evaluator's recursion and LLVM's time
-constexpr int kRecomputedOps = 8;    // what computing a value in all its readers may add up to
-constexpr int kCostlyOps = 100;
 constexpr int kAligned = 0;
 
 // A step while it is being filled.
@@ -34,11 +32,16 @@ struct Use {
 struct Deadline {
   uint64_t stamp = UINT64_MAX;
   int64_t elements = 0;
+  bool is_mirrored = false;  // each element is computed from just the one that an update then replaces by it
 };
+
+bool mirrors(const Node& view, const Node& update) {
+  return is_same_part(view, update) && view.operands[0] == update.operands[0];
+}
 
 // As `roll` gives. Its readers choose between the parts, which costs less than copying them.
 bool is_rejoined(const Node& node) {
-  return node.op == Op::Concat && node.operands.size() <= 3 && node.type().bytes() > kSmallBytes &&
+  return node.op == Op::Concat && node.operands.size() <= 3 && node.type().bytes() > cost::kSmallBytes &&
          std::ranges::all_of(node.operands, [](const Value& part) { return part.op() == Op::Slice; });
 }
 
@@ -55,7 +58,7 @@ bool keeps_indices(const Node& node) {
 
 class Fuser {
  public:
-  explicit Fuser(const Computation& computation) : limits_(computation) {}
+  Fuser(const Computation& computation, const LoopPlans& plans) : limits_(computation), plans_(plans) {}
 
   Fusion run(const Computation& computation) {
     for_each_node(computation.body, [&](const NodePtr& node) { note_overwrites(*node); });
@@ -68,8 +71,8 @@ class Fuser {
   void note_overwrites(const Node& node) {
     const size_t count = kind_of(node.op) == OpKind::Update ? 1 : node.arguments.size();
     for (Value target : std::span(node.operands).first(count)) {
-      for (; target.type().bytes() > kSmallBytes; target = target.operand(0)) {
-        overwritten_at_[target] = node.stamp;
+      for (; target.type().bytes() > cost::kSmallBytes; target = target.operand(0)) {
+        overwritten_by_[target].push_back(&node);
         if (target.op() != Op::Reshape) break;
       }
     }
@@ -78,21 +81,26 @@ class Fuser {
   void note_cost_and_deadline(const Node& node) {
     if (!can_be_fused(node)) return;
     const OpKind kind = kind_of(node.op);
-    int cost =
-        kind == OpKind::Costly ? kCostlyOps : (kind == OpKind::Cheap && node.op != Op::Pad) + 2 * is_rejoined(node);
+    int cost = kind == OpKind::Costly ? cost::kCostlyInstructions
+                                      : (kind == OpKind::Cheap && node.op != Op::Pad) + 2 * is_rejoined(node);
     Deadline earliest;
     const auto consider = [&](Deadline deadline) {
+      if (deadline.stamp == earliest.stamp) earliest.is_mirrored &= deadline.is_mirrored;
       if (deadline.stamp > node.stamp && deadline.stamp < earliest.stamp) earliest = deadline;
     };
     for (const Value& operand : node.operands) {
       cost += costs_[operand.node.get()];
       consider(deadlines_[operand.node.get()]);
-      if (const auto found = overwritten_at_.find(operand); found != overwritten_at_.end()) {
-        consider({found->second, operand.type().elements()});
-      }
+      earliest.is_mirrored &= keeps_indices(node);
+      const auto found = overwritten_by_.find(operand);
+      if (found == overwritten_by_.end()) continue;
+      for (const Node* writer : found->second)
+        consider({writer->stamp, operand.type().elements(), mirrors(node, *writer)});
+      if (earliest.is_mirrored && kind == OpKind::View) break;
     }
     // What lies beneath a broadcast is stored, and so is a reduction that has several readers.
-    costs_[&node] = node.op == Op::Broadcast || kind == OpKind::Reduction ? 0 : std::min(cost, kCostlyOps);
+    costs_[&node] =
+        node.op == Op::Broadcast || kind == OpKind::Reduction ? 0 : std::min(cost, cost::kCostlyInstructions);
     deadlines_[&node] = earliest;
   }
 
@@ -123,24 +131,36 @@ class Fuser {
     if (std::ranges::any_of(uses, [&](const Use& use) { return would_delay_overwrite(node, use); })) return false;
     const OpKind kind = kind_of(node.op);
     if (kind == OpKind::Generator) return true;
-    if (std::ranges::any_of(uses, [](const Use& use) { return use.group->fused_nodes > kMaxFusedNodes; })) {
+    if (std::ranges::any_of(uses, [](const Use& use) { return use.group->fused_nodes > cost::kMostFusedNodes; })) {
       return kind == OpKind::View && kind_of(node.operands[0].op()) != OpKind::View;
     }
-    if (kind == OpKind::View) return true;
+    // One element that a loop reads at every step is better kept in a register.
+    const bool is_element =
+        node.type().elements() == 1 && !node.operands.empty() && node.operands[0].type().elements() > 1;
+    if (kind == OpKind::View && !is_element) return true;
+    if (kind == OpKind::View)
+      return std::ranges::all_of(uses, [&](const Use& use) { return use.group->step->node->depth == node.depth; });
     for (const Use& use : uses) {
       if (use.is_repeated || use.group->step->node->depth != node.depth) return false;
     }
     if (kind == OpKind::Reduction) return uses.size() == 1 && can_be_epilogue(node, uses[0]);
-    return uses.size() == 1 || costs_[&node] * std::ssize(uses) <= kRecomputedOps;
+    return uses.size() == 1 || costs_[&node] * std::ssize(uses) <= cost::kRecomputedInstructions;
   }
 
   // Reading a row of a tensor after the tensor's update would force the update to copy all of it.
   bool would_delay_overwrite(const Node& node, const Use& use) {
     const Deadline deadline = deadlines_[&node];
     const Group* reader = use.group;
+    if (deadline.is_mirrored && reader->step->node->stamp == deadline.stamp && is_written(use)) return false;
     while (reader->step->node->depth > node.depth) reader = reader->parent;
     const bool is_smaller = node.type().elements() < deadline.elements || !limits_.of(node).empty();
     return reader->step->node->stamp >= deadline.stamp && is_smaller;
+  }
+
+  // Whether an update reads it at the index of its new contents.
+  bool is_written(const Use& use) const {
+    const auto path = paths_.find({kAligned, use.group->step->node});
+    return !use.is_repeated && path != paths_.end() && path->second == use.path;
   }
 
   // A sum along rows yields scalars. Costly work on those is better done afterwards, in vectors.
@@ -171,6 +191,13 @@ class Fuser {
       case OpKind::Control:
         for (size_t k = 0; k < (node.op == Op::While ? node.arguments.size() : 1); ++k) {
           require_stored(node.operands[k], whole, /*is_listed=*/false);
+        }
+        if (const auto plan = plans_.find(&node); plan != plans_.end()) {
+          if (const Value& end = plan->second.counted.end; end.op() != Op::Constant) require_stored(end, whole);
+          if (const auto& pivot = plan->second.pivot) {
+            for (const auto& [value, factor] : pivot->terms) require_stored(value, whole);
+          }
+          return visit(node.regions[1], node.arguments, group);
         }
         for (const Region& inner : node.regions) visit(inner, node.arguments, group);
         return;
@@ -210,13 +237,16 @@ class Fuser {
       use.group->step->term_limits = limits_.of_terms(node);
       require_limits(use.group->step->term_limits, use.group);
     }
+    const bool is_in_place =
+        kind_of(node.op) == OpKind::View && is_written(use) && mirrors(node, *use.group->step->node);
     if (!keeps_indices(node)) use.path = paths_.emplace(std::pair{use.path, &node}, next_path_++).first->second;
     for (size_t k = first; k < node.operands.size(); ++k) {
       Use operand_use = use;
+      if (is_in_place && k == 0) operand_use.path = kAligned;
       operand_use.is_repeated |= reads_repeatedly(node, k);
       std::vector<Use>& uses = uses_[node.operands[k]];
       // Among many uses a duplicate changes no decision, and looking for it would take quadratic time.
-      if (uses.size() > 2 * kRecomputedOps || std::ranges::find(uses, operand_use) == uses.end()) {
+      if (uses.size() > 2 * cost::kRecomputedInstructions || std::ranges::find(uses, operand_use) == uses.end()) {
         uses.push_back(operand_use);
       }
     }
@@ -260,12 +290,13 @@ class Fuser {
   }
 
   const LimitAnalysis limits_;
+  const LoopPlans& plans_;
   Fusion fusion_;
   std::vector<std::unique_ptr<Group>> groups_;
   ValueMap<std::vector<Use>> uses_;
   std::unordered_set<const Node*> stored_;
-  ValueMap<uint64_t> overwritten_at_;
-  std::unordered_map<const Node*, int> costs_;  // of computing one element again
+  ValueMap<std::vector<const Node*>> overwritten_by_;  // each branch may have its own
+  std::unordered_map<const Node*, int> costs_;         // of computing one element again
   std::unordered_map<const Node*, Deadline> deadlines_;
   std::map<std::pair<int, const Node*>, int> paths_;
   int next_path_ = kAligned + 1;
@@ -273,8 +304,10 @@ class Fuser {
 
 }  // namespace
 
-Fusion fuse(const Computation& computation) { return Fuser(computation).run(computation); }
+Fusion fuse(const Computation& computation, const LoopPlans& plans) {
+  return Fuser(computation, plans).run(computation);
+}
 
 const Value& beneath_transpose(const Value& value) { return value.op() == Op::Transpose ? value.operand(0) : value; }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

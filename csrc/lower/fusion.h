@@ -1,12 +1,11 @@
 // Decides which values get memory. Every other value is computed inside the kernels that read it.
 #pragma once
 
+#include "ir/cost_model.h"
 #include "transforms/limits.h"
+#include "transforms/plan_loops.h"
 
-namespace tx::kernel {
-
-// Values up to this size can live in registers, and are copied rather than shared.
-inline constexpr int64_t kSmallBytes = 256;
+namespace tx::loop {
 
 // A node whose results are in memory, with everything that is fused into it.
 struct Step {
@@ -26,9 +25,10 @@ struct Step {
 
 using Fusion = std::unordered_map<const Node*, Step>;
 
-Fusion fuse(const Computation& computation);
+// The condition of a loop that has a plan is not computed.
+Fusion fuse(const Computation& computation, const LoopPlans& plans);
 
 // The operand of a `dot` as ATen reads it, which is through any transpose.
 const Value& beneath_transpose(const Value& value);
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

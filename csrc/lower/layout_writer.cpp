@@ -5,7 +5,7 @@
 #include "ir/type_rules.h"
 #include "support/error.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
 
 using layout::Parts;
@@ -334,4 +334,4 @@ void LayoutWriter::launch_by_pieces(const Nest& nest, const Values& pulls, const
   if (!is_direct) finish_totals(nest, totals, stream);
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

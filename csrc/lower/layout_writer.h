@@ -6,7 +6,7 @@
 #include "lower/piecewise.h"
 #include "lower/program_writer.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 class LayoutWriter {
  public:
@@ -51,4 +51,4 @@ class LayoutWriter {
   Values lent_;  // have places only for the statements written here
 };
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

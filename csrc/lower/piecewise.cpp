@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
 
 // Nothing if a box of the node's result needs something other than a box of its operands.
@@ -103,4 +103,4 @@ Value restrict_to(Builder& builder, const Value& root, const LoopBox& box, const
   return Restricter(builder, box, pieces, places).part_of(root, count_up(root.type().rank()));
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

@@ -5,9 +5,9 @@
 #include <set>
 
 #include "ir/builder.h"
-#include "kernel/program.h"
+#include "loop/program.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 // For each dimension of a value, the dimension of the kernel's loops that it follows. One of extent 1 may have -1.
 using LoopDims = Ints;
@@ -41,4 +41,4 @@ struct LoopBox {
 Value restrict_to(Builder& builder, const Value& root, const LoopBox& box, const ValueMap<Value>& pieces,
                   const ValueMap<Place>& places);
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

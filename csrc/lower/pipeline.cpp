@@ -2,18 +2,27 @@
 
 #include "ir/printer.h"
 #include "ir/verifier.h"
-#include "kernel/printer.h"
-#include "kernel/share_alike.h"
 #include "layout/ops.h"
+#include "loop/passes.h"
+#include "loop/printer.h"
 #include "lower/build_program.h"
 #include "storage/guard_storage.h"
 #include "storage/plan_storage.h"
 #include "transforms/passes.h"
 
 namespace tx {
+namespace {
 
-kernel::Program compile_to_kernels(Computation computation, const Target& target, const StageLogger& log,
-                                   const kernel::AllocationPolicy& policy) {
+bool has_op(const Computation& computation, Op op) {
+  bool is_found = false;
+  for_each_node(computation.body, [&](const NodePtr& node) { is_found |= node->op == op; });
+  return is_found;
+}
+
+}  // namespace
+
+loop::Program compile_to_kernels(Computation computation, const Target& target, const StageLogger& log,
+                                 const loop::AllocationPolicy& policy) {
   const auto step = [&](const char* name, Computation result) {
     verify(result);
     if (log) log(name, print(result));
@@ -22,8 +31,11 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
 
   step("resolve_composites", resolve_composites(computation, "native"));
   step("simplify", simplify(computation));
+  const bool has_loop = has_op(computation, Op::While);
   // Products are laid out by whether their operands change in the loop, which hoisting reveals.
   step("hoist_invariants", hoist_invariants(computation));
+  if (has_op(computation, Op::Aten)) step("inline_factorisations", inline_factorisations(computation));
+  if (has_loop && has_op(computation, Op::Dot)) step("multiply_ahead", multiply_ahead(computation));
   step("expand_products", expand_products(computation, target));
   if (layout::has_layouts(computation)) {
     step("materialise_views", materialise_views(computation, target));
@@ -33,14 +45,25 @@ kernel::Program compile_to_kernels(Computation computation, const Target& target
   // The packing that was just added leaves the loop, and is shared by products with the same operand.
   step("hoist_invariants", hoist_invariants(computation));
   step("simplify", simplify(computation));
-  // Last, as it would hide a product that is invariant or shared.
+  // Late, as it would hide a product that is invariant or shared.
   if (!target.is_exact) step("fuse_multiply_adds", fuse_multiply_adds(computation));
+  if (has_loop) {
+    // After that, so that a lane, which is a scalar, has the bits of its tensor's element.
+    step("move_batch_outside", move_batch_outside(computation, target));
+    step("interchange_loops", interchange_loops(computation));
+    step("swap_stencil_buffers", swap_stencil_buffers(computation));
+    step("hoist_invariants", hoist_invariants(computation));
+    step("simplify", simplify(computation));
+  }
 
-  kernel::Program program = kernel::build_program(computation, target, policy);
-  kernel::share_alike(program);
+  loop::Program program = loop::build_program(computation, target, policy);
+  if (log) log("build_program", loop::print(program));
+  loop::optimise(program, [&](const char* name) {
+    if (log) log(name, loop::print(program));
+  });
   if (target.checks_memory) storage::guard_storage(program);
   storage::plan_storage(program, target.local_bytes);
-  if (log) log("plan_storage", kernel::print(program));
+  if (log) log("plan_storage", loop::print(program));
   return program;
 }
 

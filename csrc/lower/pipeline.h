@@ -12,7 +12,7 @@ namespace tx {
 using StageLogger = std::function<void(const std::string& stage, const std::string& text)>;
 
 // From a computation to planned kernels, ready for codegen::emit_program.
-kernel::Program compile_to_kernels(Computation computation, const Target& target, const StageLogger& log,
-                                   const kernel::AllocationPolicy& policy = {});
+loop::Program compile_to_kernels(Computation computation, const Target& target, const StageLogger& log,
+                                 const loop::AllocationPolicy& policy = {});
 
 }  // namespace tx

@@ -1,15 +1,31 @@
 #include "lower/program_writer.h"
 
 #include "ir/builder.h"
-#include "kernel/printer.h"
+#include "loop/copier.h"
+#include "loop/printer.h"
 #include "lower/fusion.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
 
-// These bound the entry function's stack frame, and the time that LLVM spends on it.
-constexpr int64_t kMaxRegisterBytes = 32 << 10;
-constexpr int64_t kMaxInlinedInstructions = 20000;
+// Writes a kernel into its caller.
+class Inliner : public Copier {
+ public:
+  Inliner(const Function& kernel, FunctionBuilder& caller, const std::vector<BufferId>& buffers)
+      : Copier(kernel, caller), buffers_(buffers) {}
+
+ private:
+  Slot slot_for(Slot slot) override { return buffers_[slot]; }
+
+  Reg copy(Reg reg) override {
+    const Code code = from_.at(reg).code;
+    return code == Code::ShardBegin ? builder_.constant(0)
+           : code == Code::ShardEnd ? builder_.constant(from_.shards)
+                                    : Copier::copy(reg);
+  }
+
+  const std::vector<BufferId>& buffers_;
+};
 
 }  // namespace
 
@@ -19,8 +35,8 @@ BufferId ProgramWriter::caller_buffer(const Type& type, int64_t position) {
 }
 
 BufferId ProgramWriter::temporary(const Type& type, bool is_in_loop) {
-  const bool in_registers = (type.elements() == 1 || (is_in_loop && type.bytes() <= kSmallBytes)) &&
-                            register_bytes_ + type.bytes() <= kMaxRegisterBytes;
+  const bool in_registers = (type.elements() == 1 || (is_in_loop && type.bytes() <= cost::kSmallBytes)) &&
+                            register_bytes_ + type.bytes() <= cost::kMostStackBytes;
   if (in_registers) register_bytes_ += type.bytes();
   program_.buffers.push_back({in_registers ? Space::Registers : Space::Arena, type});
   return static_cast<BufferId>(program_.buffers.size()) - 1;
@@ -41,7 +57,11 @@ BufferId ProgramWriter::allocate(const Type& type, const Limits& limits, const V
   launch({elements, {size}}, places, true);
   program_.buffers.push_back({Space::Heap, type});
   const BufferId buffer = static_cast<BufferId>(program_.buffers.size()) - 1;
-  append(Allocate{buffer, size});
+  entry.ordered({.code = Code::Allocate,
+                 .dtype = type.dtype,
+                 .operands = {entry.load(size, DType::Int64, {}, {}, kNone, true)},
+                 .slot = buffer});
+  allocated_.push_back(buffer);
   return buffer;
 }
 
@@ -59,7 +79,7 @@ void ProgramWriter::count_as_local(BufferId id, int64_t bytes, std::string label
   buffer.label = std::move(label);
 }
 
-int ProgramWriter::add(Kernel kernel) {
+int ProgramWriter::add(Function kernel) {
   const auto [entry, is_new] = kernel_ids_.emplace(print(kernel), program_.kernels.size());
   if (is_new) program_.kernels.push_back(std::move(kernel));
   return entry->second;
@@ -72,27 +92,58 @@ Launch ProgramWriter::prepare(const Nest& nest, const ValueMap<Place>& places) {
 
 void ProgramWriter::launch(const Nest& nest, const ValueMap<Place>& places, bool is_in_loop) {
   if (nest.value.type().elements() == 0) return;
-  auto [kernel, buffers] = build_kernel(nest, places, target_);
+  Target target = target_;
+  // Each register will be one for each copy of the loop's body.
+  if (is_in_lanes) target.vector_bytes = 1, target.vector_registers /= cost::kChains;
+  auto [kernel, buffers] = build_kernel(nest, places, target);
   const bool is_inlined =
       kernel.is_fully_unrolled &&
       (is_in_loop || nest.value.type().elements() == 1 || buffer(buffers[0]).space == Space::Registers) &&
-      inlined_instructions_ < kMaxInlinedInstructions;
-  if (is_inlined) inlined_instructions_ += std::ssize(kernel.instructions);
-  append(Launch{add(std::move(kernel)), std::move(buffers), is_inlined});
+      inlined_instructions_ < cost::kMostInlinedInstructions;
+  if (is_inlined || is_in_lanes) {
+    inlined_instructions_ += std::ssize(kernel.instructions);
+    return Inliner(kernel, entry, buffers).copy_block(kernel.body);
+  }
+  const Reg cycles = cycles_of(nest, kernel, places);
+  const std::vector<Reg> sizes =
+      cycles == kNone ? std::vector<Reg>{} : std::vector{entry.constant(kernel.shards), cycles};
+  append(Launch{add(std::move(kernel)), std::move(buffers)}, sizes);
 }
 
-Block ProgramWriter::close_block() {
-  Block block = std::move(open_.back());
-  open_.pop_back();
-  for (size_t k = 0; k < block.size(); ++k) {
-    if (const auto* allocated = std::get_if<Allocate>(&block[k])) block.push_back(Free{allocated->buffer});
+// Of a kernel whose loops end early. Its own estimate takes each of those to be half as long as its bound.
+Reg ProgramWriter::cycles_of(const Nest& nest, const Function& kernel, const ValueMap<Place>& places) {
+  const Shape& extents = nest.reduction ? nest.reduction->operands[0].shape() : nest.value.shape();
+  const auto real = [&](double number) { return entry.constant(bits_of(number, DType::Float64), DType::Float64); };
+  Reg cycles = kNone;
+  for (size_t dim = 0; dim < nest.limits.size(); ++dim) {
+    if (!nest.limits[dim].node) continue;
+    const Reg length = entry.apply(Op::Convert, {load(nest.limits[dim], places)}, DType::Float64);
+    const Reg before = cycles == kNone ? real(static_cast<double>(kernel.cycles)) : cycles;
+    cycles = entry.apply(Op::Mul, entry.apply(Op::Mul, before, real(2.0 / static_cast<double>(extents[dim]))), length);
   }
-  return block;
+  return cycles == kNone ? kNone : entry.apply(Op::Convert, {cycles}, DType::Int64);
+}
+
+void ProgramWriter::append(Call call, std::vector<Reg> operands) {
+  entry.ordered({.code = Code::Call, .operands = std::move(operands), .call = std::make_shared<Call>(std::move(call))});
+}
+
+Reg ProgramWriter::load(const Value& scalar, const ValueMap<Place>& places) {
+  if (scalar.op() == Op::Constant) return entry.constant(scalar.node->attributes.number, scalar.dtype());
+  const Place& place = places.at(scalar);
+  return entry.load(place.buffer, scalar.dtype(), {place.offset}, {}, kNone, true);
+}
+
+void ProgramWriter::scoped(const std::function<void()>& write) {
+  const size_t before = allocated_.size();
+  write();
+  for (; allocated_.size() > before; allocated_.pop_back())
+    entry.ordered({.code = Code::Free, .slot = allocated_.back()});
 }
 
 Program ProgramWriter::finish() {
-  program_.body = close_block();
+  program_.entry = entry.finish();
   return std::move(program_);
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

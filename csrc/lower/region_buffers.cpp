@@ -5,7 +5,7 @@
 
 #include "lower/storage_order.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
 
 constexpr uint64_t kRegionEnd = UINT64_MAX;
@@ -109,4 +109,4 @@ Place RegionBuffers::choose_place(const Value& value, const Ints& strides) {
   return {new_buffer(value.type(), is_in_loop_), strides};
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

@@ -6,7 +6,7 @@
 #include "lower/fusion.h"
 #include "lower/program_writer.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 inline Place dense(BufferId buffer, const Shape& shape) { return {buffer, dense_strides(shape)}; }
 
@@ -66,4 +66,4 @@ class RegionBuffers {
   Moment now_ = 0;
 };
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

@@ -5,16 +5,13 @@
 #include <cmath>
 #include <limits>
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
 
 using Walk = AccessPattern::Walk;
 
 // Costs count instructions, of which a core runs about two a cycle.
-constexpr int kLatency = 8;  // of a dependent add, in those units
-constexpr int64_t kStraightVectors = 16;
-constexpr int64_t kStraightTerms = 64;  // of a reduction: enough for an 8 by 8 product
-constexpr int64_t kStraightOps = 400;
+constexpr int kLatency = cost::kLatency * cost::kInstructionsPerCycle;  // of a dependent add, in those units
 
 class Scheduler {
  public:
@@ -27,10 +24,12 @@ class Scheduler {
       for (Axis& axis : *group) axes_.push_back(&axis);
     }
     choose_vector_axis();
-    const int64_t vectors = count_vectors(), most = schedule_.reduced.empty() ? kStraightVectors : kStraightTerms;
+    const int64_t vectors = count_vectors(),
+                  most = schedule_.reduced.empty() ? cost::kStraightVectors : cost::kStraightTerms;
     schedule_.is_fully_unrolled =
         pattern_.limited.empty() &&
-        (vectors == 1 || (vectors <= most && vectors * (pattern_.vector_ops + pattern_.per_lane_ops) <= kStraightOps));
+        (vectors == 1 ||
+         (vectors <= most && vectors * (pattern_.vector_ops + pattern_.per_lane_ops) <= cost::kStraightInstructions));
     if (schedule_.is_fully_unrolled) {
       for (Axis* axis : axes_) axis->unroll = axis->vectors();
     } else if (!schedule_.reduced.empty()) {
@@ -95,7 +94,7 @@ class Scheduler {
           std::ranges::any_of(pattern_.reduced, [&](int64_t dim) { return walk.strides[dim] != 0; });
       const bool varies = std::ranges::any_of(walk.strides, [](int64_t step) { return step != 0; });
       const bool is_scattered =
-          walk.use == Purpose::Gathered ? stride != 0 : walk.use != Purpose::Counted && stride != 0 && stride != 1;
+          walk.use == Purpose::Gathered ? stride != 0 : walk.use != Purpose::Counted && std::abs(stride) > 1;
       if (varies) cost += (in_reduction ? vectors : results) * (is_scattered ? 2 * lanes : 1);
     }
     if (along && is_reduced(*along)) cost += results * 3 * std::log2(lanes);
@@ -105,7 +104,8 @@ class Scheduler {
   void choose_vector_axis() {
     const int widest = target_.vector_bytes / pattern_.element_bytes;
     // Packing a few cheap scalars into a vector takes longer than computing them.
-    const bool stays_scalar = pattern_.element_bytes > 8 || (product(pattern_.extents) < 4 && pattern_.vector_ops < 16);
+    const bool stays_scalar =
+        pattern_.element_bytes > 8 || widest < 2 || (product(pattern_.extents) < 4 && pattern_.vector_ops < 16);
     double least = total_cost(nullptr);
     Axis* best = nullptr;
     for (Axis* axis : axes_) {
@@ -121,7 +121,7 @@ class Scheduler {
     if (best) best->lanes = schedule_.lanes;
     // A limited dimension is on average half as long as its bound.
     least = std::ldexp(least, -static_cast<int>(pattern_.limited.size()));
-    schedule_.cycles = static_cast<int64_t>(std::min(least / 2, 1e15)) + 1;
+    schedule_.cycles = static_cast<int64_t>(std::min(least / cost::kInstructionsPerCycle, 1e15)) + 1;
   }
 
   // Of one step of the reduction for a tile of `rows` by `columns` accumulators.
@@ -192,7 +192,7 @@ class Scheduler {
     int64_t results = 1;
     for (const Axis& axis : schedule_.kept) results *= axis.unroll;
     Axis& innermost = schedule_.reduced.back();
-    const int64_t chains = std::clamp<int64_t>(4 / results, 1, innermost.vectors());
+    const int64_t chains = std::clamp<int64_t>(cost::kChains / results, 1, innermost.vectors());
     innermost.unroll = std::max(innermost.unroll, chains);
     schedule_.partial_results = static_cast<int>(chains);
   }
@@ -209,4 +209,4 @@ Schedule choose_schedule(const AccessPattern& pattern, const Target& target) {
   return Scheduler(pattern, target).run();
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

@@ -7,7 +7,7 @@
 #include "ir/target.h"
 #include "ir/type.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 // What an index is for.
 enum class Purpose : uint8_t {
@@ -65,4 +65,4 @@ struct Schedule {
 
 Schedule choose_schedule(const AccessPattern& pattern, const Target& target);
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

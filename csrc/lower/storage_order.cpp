@@ -3,17 +3,13 @@
 #include <algorithm>
 #include <utility>
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
-
-constexpr int64_t kShortRowBytes = 32;
-constexpr int64_t kLongColumn = 48;
-constexpr int64_t kLargestCopy = 64 << 20;
 
 bool has_short_rows(const Type& type) {
   const Shape shape = without_unit_dims(type.shape);
-  return shape.size() > 1 && shape.back() * std::max(size_of(type.dtype), 4) <= kShortRowBytes &&
-         *std::ranges::max_element(shape) >= kLongColumn && type.elements() > 0;
+  return shape.size() > 1 && shape.back() * std::max(size_of(type.dtype), 4) <= cost::kShortRowBytes &&
+         *std::ranges::max_element(shape) >= cost::kLongColumn && type.elements() > 0;
 }
 
 // Whether its kernel reads operands with any strides, and can write with any.
@@ -85,8 +81,8 @@ Ints StorageOrder::strides_of(const Value& value) const {
 }
 
 bool StorageOrder::is_worth_copying_to_soa(const Value& value) const {
-  return has_short_rows(value.type()) && value.type().bytes() <= kLargestCopy && !must_be_dense_.contains(value) &&
-         !read_in_parts_.contains(value);
+  return has_short_rows(value.type()) && value.type().bytes() <= cost::kLargestCopy &&
+         !must_be_dense_.contains(value) && !read_in_parts_.contains(value);
 }
 
 Ints soa_strides(const Shape& shape) {
@@ -110,4 +106,4 @@ bool lie_alike(const Shape& shape, const Ints& strides, const Shape& other_shape
   return moving(shape, strides) == moving(other_shape, other_strides);
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

@@ -4,7 +4,7 @@
 
 #include "ir/graph.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 class StorageOrder {
  public:
@@ -27,4 +27,4 @@ Ints soa_strides(const Shape& shape);
 // Whether two values whose shapes differ at most in unit dimensions have each element in the same place.
 bool lie_alike(const Shape& shape, const Ints& strides, const Shape& other_shape, const Ints& other_strides);
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

@@ -5,11 +5,11 @@
 
 #include "layout/geometry.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
 
 // `index` is not negative in any lane that counts.
-Index divide(KernelBuilder& builder, const Index& index, int64_t divisor, Lanes lanes) {
+Index divide(FunctionBuilder& builder, const Index& index, int64_t divisor, Lanes lanes) {
   Index whole{(index.constant - (index.constant < 0 ? divisor - 1 : 0)) / divisor};
   for (const auto& [reg, factor] : index.terms) {
     if (factor % divisor == 0) whole.terms[reg] = factor / divisor;
@@ -54,4 +54,4 @@ Index stored_address(KernelContext& context, const Node& from_raw, Indices indic
   return address;
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

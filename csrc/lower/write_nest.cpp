@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "ir/cost_model.h"
 #include "ir/type_rules.h"
-#include "kernel/share_alike.h"
 #include "lower/evaluator.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 namespace {
 
 // A float sum is added to a float64 total after this many terms, so its error does not grow with its length.
@@ -77,7 +77,7 @@ class NestWriter {
     }
     pattern.interior_begins.resize(extents_.size());
     pattern.interior_ends = extents_;
-    for (const auto& [index, use, dtype, unmasked] : accesses) {
+    for (const auto& [index, use, dtype, unmasked, slot] : accesses) {
       for (size_t dim = 0; unmasked && dim < counters.size(); ++dim) {
         if (index.terms != Index::of(counters[dim]).terms) continue;
         pattern.interior_begins[dim] = std::max(pattern.interior_begins[dim], -index.constant);
@@ -97,10 +97,24 @@ class NestWriter {
       if (nest_.limits[dim].node) pattern.limited.push_back(dim);
     }
     if (nest_.running_dim >= 0) pattern.ordered = {nest_.running_dim};
+    if (!counters.empty()) find_reaches(accesses, counters[0]);
     return pattern;
   }
 
-  std::pair<Kernel, std::vector<BufferId>> write(Schedule schedule) {
+  // After `access_pattern`: how far from its own row, along the first dimension, it touches each buffer.
+  std::map<BufferId, std::optional<Sweep::Reach>> reaches;
+  std::optional<Range> written_rows;
+
+  // After `write`: sets the rows of a shard, if the shards divide the first dimension.
+  bool set_rows_of_shards(Sweep& sweep) const {
+    if (shards_ == 1 || schedule_.kept[0].is_limited) return false;
+    const Axis& axis = schedule_.kept[0];
+    sweep.rows = axis.step();
+    sweep.per_shards = product({extents_.begin() + 1, extents_.begin() + axis.dim + 1});
+    return axis.extent == extents_[0] * sweep.per_shards;
+  }
+
+  std::pair<Function, std::vector<BufferId>> write(Schedule schedule) {
     schedule_ = std::move(schedule);
     std::vector<Axis>& kept = schedule_.kept;
     const auto running = std::ranges::find(kept, nest_.running_dim, &Axis::dim);
@@ -110,13 +124,15 @@ class NestWriter {
     }
     const auto shared =
         std::ranges::find_if(kept, [](const Axis& axis) { return !axis.is_ordered && axis.tiles() > 1; });
-    const bool may_follow = shared == kept.begin() && !nest_.reduction && nest_.value.type().bytes() >= kResidentBytes;
-    if (shared != kept.end() && (schedule_.cycles >= kParallelCycles || may_follow) && !schedule_.is_fully_unrolled) {
+    const bool may_follow =
+        shared == kept.begin() && !nest_.reduction && nest_.value.type().bytes() >= cost::kResidentBytes;
+    if (shared != kept.end() && (schedule_.cycles >= cost::kParallelCycles || may_follow) &&
+        !schedule_.is_fully_unrolled) {
       std::rotate(kept.begin(), shared, shared + 1);
       shards_ = kept[0].is_limited ? std::min(kept[0].tiles(), kMostLimitedShards) : kept[0].tiles();
     }
     write_kept_loops(0, {Point{Indices(extents_.size())}});
-    Kernel kernel = builder_.finish();
+    Function kernel = builder_.finish();
     kernel.shards = shards_;
     kernel.cycles = schedule_.cycles;
     kernel.is_fully_unrolled = schedule_.is_fully_unrolled;
@@ -124,19 +140,29 @@ class NestWriter {
   }
 
  private:
+  void find_reaches(const std::vector<KernelContext::Access>& accesses, Reg row) {
+    for (const KernelContext::Access& access : accesses) {
+      if (access.use != Purpose::Load && access.use != Purpose::Store) continue;
+      const int64_t pitch = access.index.terms.contains(row) ? access.index.terms.at(row) : 0;
+      const std::optional<Range> rest = builder_.range_of(access.index + Index::of(row) * -pitch, 1);
+      const auto row_of = [&](int64_t element) { return element / pitch - (element % pitch < 0); };
+      std::optional<Sweep::Reach> own;
+      if (pitch > 0 && rest) own = {{row_of(rest->lowest), row_of(rest->highest)}, pitch};
+      if (own && access.use == Purpose::Store) written_rows = own->rows;
+      std::optional<Sweep::Reach>& all = reaches.emplace(context_.buffers[access.slot], own).first->second;
+      if (!all || !own || all->pitch != pitch) all.reset();
+      if (all) all->rows = {std::min(all->rows.lowest, own->rows.lowest), std::max(all->rows.highest, own->rows.highest)};
+    }
+  }
+
   void count_arithmetic(AccessPattern& pattern) const {
     for (Reg reg = 0; reg < builder_.size(); ++reg) {
       const Instruction& instruction = builder_.at(reg);
       if (instruction.code != Code::Apply || builder_.level_of(reg) == 0 || is_address_arithmetic(instruction))
         continue;
-      const Op op = instruction.op;
-      if (kind_of(op) == OpKind::Cheap) {
-        pattern.vector_ops += 1;
-      } else if (op == Op::Rem || op == Op::Pow || op == Op::Atan2 || !is_float(instruction.dtype)) {
-        pattern.per_lane_ops += 20;
-      } else {
-        pattern.vector_ops += op == Op::Div || op == Op::Sqrt ? 8 : 20;
-      }
+      const bool is_per_lane = cost::is_per_lane(instruction.op, instruction.dtype);
+      (is_per_lane ? pattern.per_lane_ops : pattern.vector_ops) +=
+          cost::instructions_of(instruction.op, instruction.dtype);
     }
     if (nest_.reduction && !fused_product()) ++pattern.vector_ops;
   }
@@ -165,14 +191,9 @@ class NestWriter {
     return builder_.apply(Op::Min, limit, builder_.constant(axis.extent));
   }
 
-  Reg divided(Reg count, int64_t divisor) { return builder_.apply(Op::Div, count, builder_.constant(divisor)); }
-
-  Reg divided_up(Reg count, int64_t divisor) {
-    return divided(builder_.apply(Op::Add, count, builder_.constant(divisor - 1)), divisor);
-  }
-
   Reg whole_tiles(const Axis& axis) {
-    return axis.is_limited ? divided(limit_of(axis), axis.step()) : builder_.constant(axis.extent / axis.step());
+    return axis.is_limited ? builder_.divided(limit_of(axis), axis.step())
+                           : builder_.constant(axis.extent / axis.step());
   }
 
   // Whole tiles [begin, end) of an axis.
@@ -202,7 +223,7 @@ class NestWriter {
   void sweep_up_to_limit(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
     if (axis.step() == 1) return;
     const Reg begin = builder_.apply(Op::Mul, whole_tiles(axis), builder_.constant(axis.unroll));
-    builder_.loop(begin, divided_up(limit_of(axis), axis.lanes), axis.vectors(), [&](Reg counter) {
+    builder_.loop(begin, builder_.divided_up(limit_of(axis), axis.lanes), axis.vectors(), [&](Reg counter) {
       Tile points = spread(tile, axis, Index::of(counter) * axis.lanes, axis.lanes);
       if (axis.lanes > 1) {
         const Reg positions = builder_.value_of(points[0].indices[axis.dim], axis.lanes);
@@ -228,7 +249,8 @@ class NestWriter {
     if (axis.is_limited) {
       // The shards divide the tiles that there are, not those of the bound.
       for (Reg* edge : {&begin, &end}) {
-        *edge = divided(builder_.apply(Op::Mul, *edge, divided_up(limit_of(axis), axis.step())), shards_);
+        *edge =
+            builder_.divided(builder_.apply(Op::Mul, *edge, builder_.divided_up(limit_of(axis), axis.step())), shards_);
       }
     } else if (axis.extent % axis.step() == 0) {
       return sweep_tiles(axis, tile, begin, end, visit);
@@ -264,8 +286,8 @@ class NestWriter {
     evaluator.assume(nest_.reduction, reduced);
     Reg value = evaluator.evaluate(nest_.value, indices);
     Index address = address_in(nest_.destination, indices);
-    for (const auto& [index, highest, stride] : nest_.displacements) {
-      address = address + evaluator.evaluate_index(index, indices, highest) * stride;
+    for (const auto& [index, highest, stride, is_in_bounds] : nest_.displacements) {
+      address = address + evaluator.evaluate_index(index, indices, highest, is_in_bounds) * stride;
     }
     context_.record_access({address, Purpose::Store, nest_.value.dtype()});
     if (nest_.combiner != Op::Copy && nest_.running_dim < 0) {
@@ -360,8 +382,8 @@ class NestWriter {
     const int64_t block = std::max<int64_t>(1, kTermsPerBlock / terms_inside(level));
     const int64_t blocks = ceil_div(axis.extent / axis.step(), block);
     const Reg whole = whole_tiles(axis);
-    builder_.loop(builder_.constant(0), axis.is_limited ? divided_up(whole, block) : builder_.constant(blocks), blocks,
-                  [&](Reg counter) {
+    builder_.loop(builder_.constant(0), axis.is_limited ? builder_.divided_up(whole, block) : builder_.constant(blocks),
+                  blocks, [&](Reg counter) {
                     const Index begin = Index::of(counter) * block;
                     const Reg end = builder_.apply(Op::Min, builder_.value_of(begin + block, 1), whole);
                     sweep_tiles(axis, tile, builder_.value_of(begin, 1), end, inner);
@@ -416,7 +438,7 @@ class NestWriter {
   const bool may_fuse_;
   const Nest& nest_;
   KernelContext context_;
-  KernelBuilder& builder_;
+  FunctionBuilder& builder_;
   const Shape extents_;
   Schedule schedule_;
   std::optional<Axis> running_axis_;
@@ -425,10 +447,18 @@ class NestWriter {
 
 }  // namespace
 
-std::pair<Kernel, std::vector<BufferId>> build_kernel(const Nest& nest, const ValueMap<Place>& places,
-                                                      const Target& target) {
-  return NestWriter(nest, places, target)
-      .write(choose_schedule(NestWriter(nest, places, target).access_pattern(), target));
+std::pair<Function, std::vector<BufferId>> build_kernel(const Nest& nest, const ValueMap<Place>& places,
+                                                        const Target& target) {
+  NestWriter trial(nest, places, target), writer(nest, places, target);
+  auto [kernel, buffers] = writer.write(choose_schedule(trial.access_pattern(), target));
+  if (Sweep sweep; trial.written_rows && writer.set_rows_of_shards(sweep)) {
+    sweep.written = *trial.written_rows;
+    for (Slot slot = 0; slot < std::ssize(buffers); ++slot) {
+      if (const auto& reach = trial.reaches[buffers[slot]]) sweep.reaches[slot] = *reach;
+    }
+    kernel.sweep = std::move(sweep);
+  }
+  return {std::move(kernel), std::move(buffers)};
 }
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

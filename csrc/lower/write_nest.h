@@ -3,10 +3,10 @@
 
 #include "ir/graph.h"
 #include "ir/target.h"
-#include "kernel/program.h"
+#include "loop/program.h"
 #include "transforms/limits.h"
 
-namespace tx::kernel {
+namespace tx::loop {
 
 // A part of the destination's address that is data: an int64 value, clamped to [0, highest], times a stride.
 // A value with dimensions follows the leading dimensions of what is written, and those run in order.
@@ -14,6 +14,7 @@ struct Displacement {
   Value index;
   int64_t highest;
   int64_t stride;
+  bool is_in_bounds = false;  // then it needs no clamping
 };
 
 struct Nest {
@@ -27,7 +28,7 @@ struct Nest {
 };
 
 // The kernel, and its buffers by slot.
-std::pair<Kernel, std::vector<BufferId>> build_kernel(const Nest& nest, const ValueMap<Place>& places,
-                                                      const Target& target);
+std::pair<Function, std::vector<BufferId>> build_kernel(const Nest& nest, const ValueMap<Place>& places,
+                                                        const Target& target);
 
-}  // namespace tx::kernel
+}  // namespace tx::loop

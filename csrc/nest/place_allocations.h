@@ -1,12 +1,12 @@
 // Decides in which scope each buffer of a nest is allocated, and how large it is there.
 #pragma once
 
-#include "kernel/loop_allocations.h"
+#include "loop/loop_allocations.h"
 #include "nest/verifier.h"
 
 namespace tx::nest {
 
-using kernel::LoopAllocations;
+using loop::LoopAllocations;
 
 struct PlacedBuffer {
   TensorPtr tensor;

@@ -8,10 +8,14 @@ namespace tx::runtime {
 
 using KernelFunction = void (*)(void* const* slots, int64_t begin, int64_t end);
 
-// Each returns 0, or 1 to end the run. A kernel may call poll, fail, allocate and release, from any thread.
+// Each returns 0, or 1 to end the run. A kernel may call poll, fail, undo_rotation, allocate and release, from any
+// thread.
 struct Services {
-  // Runs the shards [0, count) of a kernel on as many threads as its estimated cycles are worth.
+  // Runs the shards [0, count) of a kernel on as many threads as its estimated cycles are worth. A kernel returns
+  // nothing, so this tells whether it has failed.
   int (*share)(Services*, KernelFunction, void* const* slots, int64_t count, int64_t cycles);
+  // The same, but it may run later, together with further ones. See deferred_launches.h. A null kernel runs them all.
+  int (*defer)(Services*, KernelFunction, void* const* slots, int64_t count, const int64_t* deferral);
   // Ends the run on Ctrl-C, or if another service has failed.
   int (*poll)(Services*);
   int (*fail)(Services*, int64_t handler, int64_t detail);
@@ -22,14 +26,14 @@ struct Services {
   // See the op table. `dtype` is a DType.
   int (*order)(Services*, const void* keys, int64_t* positions, int64_t dtype, int64_t rows, int64_t length,
                int64_t count, int64_t is_falling);
-  // `table`: where the `count` buffers of a ring are now, then where each belongs. See kernel::Rotation.
+  // `table`: where the `count` buffers of a ring are now, then where each belongs. See loop::Rotation.
   int (*undo_rotation)(Services*, void** table, int64_t count, int64_t carries, int64_t bytes);
-  // See kernel::Allocate.
+  // See loop::Allocate.
   int (*allocate)(Services*, void** memory, int64_t elements, int64_t element_bytes);
   int (*release)(Services*, void* memory);
-  // `buffers`: the result, then the operands, all dense. `description`: see kernel::describe_aten_call.
+  // `buffers`: the result, then the operands, all dense. `description`: see loop::describe_aten_call.
   int (*call_aten)(Services*, void* const* buffers, const int64_t* description);
-  // See kernel/describe_moves.h.
+  // See loop/describe_moves.h.
   int (*tile)(Services*, void* const* buffers, const int64_t* description);
   int (*stream)(Services*, void* const* buffers, const int64_t* description);
   // `buffers`: `count` of GuardedBuffer. See guards.h.

@@ -70,7 +70,7 @@ Shape shape_of(const Tensor& tensor) {
   return {sizes, sizes + rank};
 }
 
-// Reads what kernel::describe_aten_call wrote.
+// Reads what loop::describe_aten_call wrote.
 struct Words {
   const int64_t* next;
 

@@ -12,7 +12,7 @@ void untile(const layout::Tiling& tiling, const void* stored, void* plain, Team&
 // What a slot of a streamed kernel holds, unless it is the number of a stream.
 inline constexpr int64_t kSharedSlot = -1, kPositionSlot = -2;
 
-// See kernel::describe. A stream stops early if `services->poll` says so.
+// See loop::describe. A stream stops early if `services->poll` says so.
 void run_tile(void* const* buffers, const int64_t* description, Team& team, int threads);
 void run_stream(void* const* buffers, const int64_t* description, Team& team, int threads, Services* services);
 

@@ -5,10 +5,13 @@
 #include <chrono>
 #include <cstring>
 #include <exception>
+#include <mutex>
 #include <thread>
 
+#include "ir/cost_model.h"
 #include "runtime/arena.h"
 #include "runtime/aten.h"
+#include "runtime/deferred_launches.h"
 #include "runtime/guards.h"
 #include "runtime/heap.h"
 #include "runtime/moves.h"
@@ -23,8 +26,6 @@ using Clock = std::chrono::steady_clock;
 
 // Looking for Ctrl-C takes the GIL, which another thread may hold for milliseconds.
 constexpr auto kInterruptInterval = std::chrono::milliseconds(50);
-constexpr int64_t kCyclesPerThread = 3000;
-constexpr int64_t kSurelySharedCycles = 1 << 20;
 constexpr int64_t kArenaGuardId = -3;
 
 struct Run : Services {
@@ -32,13 +33,23 @@ struct Run : Services {
   Team team;
   Heap heap;
   const std::thread::id caller = std::this_thread::get_id();
-  std::atomic<bool> has_failed = false;
-  std::exception_ptr failure;  // the first
+  // Of the failures in one kernel, that in the lowest shard counts, as it would come first on one thread.
+  std::atomic<int64_t> failed_shard = INT64_MAX;
+  std::mutex failure_lock;
+  std::exception_ptr failure;
   Clock::time_point last_interrupt_check;
   Guards guards;
+  DeferredLaunches deferred;
   int threads = 0;
 
   int thread_count() { return threads ? threads : threads = aten_thread_count(); }
+  bool has_failed() const { return failed_shard.load(std::memory_order_relaxed) != INT64_MAX; }
+
+  // Called while an exception is handled.
+  void note_failure(int64_t shard) {
+    const std::lock_guard lock(failure_lock);
+    if (shard < failed_shard) failure = std::current_exception(), failed_shard = shard;
+  }
 };
 
 // Carried to the caller's thread, where the host is told.
@@ -53,30 +64,45 @@ int guarded(Services* services, Action action) noexcept {
   try {
     action(run);
     return 0;
+  } catch (const FailedCheck&) {
+    run.note_failure(current_shard());
   } catch (...) {
-    if (!run.has_failed.exchange(true)) run.failure = std::current_exception();
-    return 1;
+    run.note_failure(-1);
   }
+  return 1;
+}
+
+void look_for_interrupts(Run& run, Clock::time_point now) {
+  if (run.last_interrupt_check == Clock::time_point()) run.last_interrupt_check = now;
+  if (now - run.last_interrupt_check < kInterruptInterval) return;
+  run.host.check_interrupts();
+  run.last_interrupt_check = Clock::now();
 }
 
 int share(Services* services, KernelFunction kernel, void* const* slots, int64_t count, int64_t cycles) {
-  return guarded(services, [&](Run& run) {
-    const int threads = static_cast<int>(std::min<int64_t>({run.thread_count(), count, cycles / kCyclesPerThread}));
-    if (cycles >= kSurelySharedCycles) return run.team.share(kernel, slots, count, threads);
+  guarded(services, [&](Run& run) {
+    const int threads =
+        static_cast<int>(std::min<int64_t>({run.thread_count(), count, cycles / cost::kCyclesPerThread}));
+    if (cycles >= cost::kSurelySharedCycles) return run.team.share(kernel, slots, count, threads);
     run.team.share_if_faster(kernel, slots, count, threads);
   });
+  return static_cast<Run*>(services)->has_failed();
+}
+
+int defer(Services* services, KernelFunction kernel, void* const* slots, int64_t count, const int64_t* deferral) {
+  guarded(services, [&](Run& run) {
+    if (!kernel || run.deferred.add(kernel, slots, count, *reinterpret_cast<const Deferral*>(deferral))) run.deferred.run(run.team, run.thread_count());
+  });
+  return static_cast<Run*>(services)->has_failed();
 }
 
 int poll(Services* services) {
-  if (static_cast<Run*>(services)->has_failed.load(std::memory_order_relaxed)) return 1;
+  if (static_cast<Run*>(services)->failed_shard.load(std::memory_order_relaxed) <= current_shard()) return 1;
   return guarded(services, [](Run& run) {
     if (std::this_thread::get_id() != run.caller) return;
     const Clock::time_point now = Clock::now();
     run.team.end_lap(now);
-    if (run.last_interrupt_check == Clock::time_point()) run.last_interrupt_check = now;
-    if (now - run.last_interrupt_check < kInterruptInterval) return;
-    run.host.check_interrupts();
-    run.last_interrupt_check = Clock::now();
+    look_for_interrupts(run, now);
   });
 }
 
@@ -111,7 +137,7 @@ int tile_buffer(Services* services, void* const* buffers, const int64_t* descrip
 
 int stream(Services* services, void* const* buffers, const int64_t* description) {
   guarded(services, [&](Run& run) { run_stream(buffers, description, run.team, run.thread_count(), services); });
-  return static_cast<Run*>(services)->has_failed;
+  return static_cast<Run*>(services)->has_failed();
 }
 
 int order(Services* services, const void* keys, int64_t* positions, int64_t dtype, int64_t rows, int64_t length,
@@ -158,11 +184,12 @@ void run(Entry entry, void* const* pointers, int64_t arena_bytes, bool checks_me
   const Arena arena(arena_bytes + 2 * guard_bytes);
   void* const memory = static_cast<char*>(arena.memory()) + guard_bytes;
   if (checks_memory) lay_guards(memory, arena_bytes, kArenaGuardId);
-  Run run{{share, poll, fail, call, multiply, order, undo_rotation, allocate, release, call_aten, tile_buffer, stream,
+  Run run{{share, defer, poll, fail, call, multiply, order, undo_rotation, allocate, release, call_aten, tile_buffer, stream,
            inspect},
           host,
           Team(entry),
           Heap(checks_memory)};
+  run.team.while_waiting = [&] { guarded(&run, [](Run& waiting) { look_for_interrupts(waiting, Clock::now()); }); };
   const bool has_failed = entry(pointers, memory, &run) != 0;
   const char* const side = checks_memory ? broken_guard(memory, arena_bytes, kArenaGuardId) : nullptr;
   TX_ASSERT(!side, "a write ", side, " the arena was found");

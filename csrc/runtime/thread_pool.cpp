@@ -28,12 +28,16 @@ constexpr int kTimePerStall = 16;
 constexpr auto kExcusedStalls = std::chrono::milliseconds(6);
 constexpr size_t kMaxPacers = 64;
 
+thread_local int64_t running_shard = 0;
+
 void relax(int spins) {
   if (spins % kSpinsPerYield == 0) return std::this_thread::yield();
   spin_hint();
 }
 
 }  // namespace
+
+int64_t current_shard() { return running_shard; }
 
 enum State : int { kIdle, kOffered, kRunning };
 
@@ -51,7 +55,9 @@ struct alignas(128) Worker {
     int offered = kOffered;
     if (!state.compare_exchange_strong(offered, kRunning)) return false;
     if (control != own_control) set_float_control(own_control = control);
+    running_shard = begin;
     kernel(slots, begin, end);
+    running_shard = 0;
     state.store(kIdle, std::memory_order_release);
     return true;
   }
@@ -173,6 +179,7 @@ void Team::share(KernelFunction kernel, void* const* slots, int64_t count, int t
       const int state = worker.state.load(std::memory_order_acquire);
       if (state == kIdle || (state == kOffered && worker.try_to_run(control_))) break;
       if (spins == kSpinsPerYield && waiting_since == Clock::time_point()) waiting_since = Clock::now();
+      if (spins % (kSpinsPerYield * kSpinsPerYield) == 0) while_waiting(), spins = kSpinsPerYield;
       relax(spins);
     }
   }

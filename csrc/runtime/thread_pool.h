@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "runtime/abi.h"
 #include "runtime/cpu.h"
 #include "runtime/pacer.h"
@@ -7,6 +9,9 @@
 namespace tx::runtime {
 
 class ThreadPool;
+
+// The first shard of the share that this thread runs.
+int64_t current_shard();
 
 // One run's hold on the process's worker threads.
 //
@@ -27,6 +32,9 @@ class Team {
   void end_lap(Pacer::Clock::time_point now);
   // Puts the workers to sleep, so that they leave the cores to ATen's threads.
   void rest();
+
+  // Called now and then while the caller waits for a worker, whose share may never end.
+  std::function<void()> while_waiting = [] {};
 
  private:
   // Takes hold of the workers if they are wanted and free.

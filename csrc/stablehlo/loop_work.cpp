@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/counted_loop.h"
+
 namespace tx::stablehlo {
 namespace {
 
@@ -10,15 +12,9 @@ constexpr double kWorkPerCall = 1 << 17;
 constexpr double kAssumedSteps = 30;
 constexpr double kTermsPerElement = 16;  // of a product, which takes about as long as one element of another op
 
-const Value& bound_of(const Node& loop) {
-  const Value& bound = loop.regions[0].results[0].operand(1);
-  const auto carried = std::ranges::find(loop.arguments, bound);
-  return carried == loop.arguments.end() ? bound : loop.operands[carried - loop.arguments.begin()];
-}
-
 // `around` is for the loops that enclose this one.
 CountedWork with_steps_of(const Node& loop, size_t counter, CountedWork around) {
-  const Value &lower = loop.operands[counter], &upper = bound_of(loop);
+  const Value &lower = loop.operands[counter], upper = CountedLoop::of(loop)->end;
   Ints ids;
   for (const NodePtr& node : collect_region({lower, upper}, {}, 0).nodes) {
     if (node->op == Op::Parameter && node->type().shape.empty() && is_integer(node->type().dtype)) {
@@ -56,18 +52,8 @@ void collect(const Region& region, const CountedWork& around, std::vector<Counte
 }  // namespace
 
 std::optional<size_t> counter_of(const Node& loop) {
-  const Value& test = loop.regions[0].results[0];
-  if (test.op() != Op::Lt || test.operand(0).dtype() != DType::Int64) return std::nullopt;
-  const auto position_of = [&](const Value& value) -> size_t {
-    return std::ranges::find(loop.arguments, value) - loop.arguments.begin();
-  };
-  const Values& next = loop.regions[1].results;
-  const Value& bound = test.operand(1);
-  const size_t counter = position_of(test.operand(0)), carried_bound = position_of(bound);
-  const bool is_fixed = carried_bound < next.size() ? next[carried_bound] == bound : bound.node->depth <= loop.depth;
-  const bool counts = counter < next.size() && next[counter].op() == Op::Add &&
-                      next[counter].operand(0) == test.operand(0) && uniform_constant(next[counter].operand(1)) == 1;
-  return is_fixed && counts ? std::optional(counter) : std::nullopt;
+  const auto counted = CountedLoop::of(loop);
+  return counted && !counted->flag.node ? std::optional(counted->position) : std::nullopt;
 }
 
 double work_of(const Node& node) {

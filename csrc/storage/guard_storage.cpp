@@ -5,20 +5,31 @@
 namespace tx::storage {
 namespace {
 
-using namespace kernel;
+using namespace loop;
 
-void add_inspections(Block& block) {
-  for (Statement& statement : std::exchange(block, {Inspect{}})) {
-    if (auto* loop = std::get_if<Loop>(&statement)) {
-      add_inspections(loop->condition);
-      add_inspections(loop->body);
-    } else if (auto* branch = std::get_if<Branch>(&statement)) {
-      add_inspections(branch->on_true);
-      add_inspections(branch->on_false);
+// One before and after each of the planner's moments.
+Block with_inspections(Function& entry, const Block& block) {
+  Block inspected;
+  const auto inspect = [&] {
+    inspected.push_back(static_cast<Reg>(entry.instructions.size()));
+    entry.instructions.push_back({.code = Code::Call, .call = std::make_shared<Call>(Inspect{})});
+  };
+  inspect();
+  bool is_in_run = false;
+  for (const Reg reg : block) {
+    const bool is_control = entry.at(reg).is_control(), stands_alone = is_control || entry.at(reg).call;
+    if ((stands_alone || entry.at(reg).code == Code::LeaveUnless) && std::exchange(is_in_run, false)) inspect();
+    is_in_run |= !stands_alone && !slots_of(entry.at(reg)).empty();
+    for (Block Instruction::* inner : {&Instruction::body, &Instruction::otherwise}) {
+      if (!is_control || (entry.at(reg).*inner).empty()) continue;
+      Block changed = with_inspections(entry, Block(entry.at(reg).*inner));
+      entry.instructions[reg].*inner = std::move(changed);
     }
-    block.push_back(std::move(statement));
-    block.push_back(Inspect{});
+    inspected.push_back(reg);
+    if (stands_alone) inspect();
   }
+  if (is_in_run) inspect();
+  return inspected;
 }
 
 }  // namespace
@@ -27,7 +38,7 @@ void guard_storage(Program& program) {
   for (Buffer& buffer : program.buffers) {
     if (buffer.space == Space::Registers) buffer.space = Space::Arena;
   }
-  add_inspections(program.body);
+  program.entry.body = with_inspections(program.entry, program.entry.body);
   program.guard_bytes = runtime::kGuardBytes;
 }
 

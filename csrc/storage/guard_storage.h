@@ -1,11 +1,11 @@
 #pragma once
 
-#include "kernel/program.h"
+#include "loop/program.h"
 
 namespace tx::storage {
 
 // For the checking mode, before plan_storage: moves what lies in registers to the arena, and puts an inspection
-// around every statement. The plan then leaves room for guard zones. See runtime/guards.h.
-void guard_storage(kernel::Program& program);
+// around every call, loop and run of instructions. The plan then leaves room for guard zones. See runtime/guards.h.
+void guard_storage(loop::Program& program);
 
 }  // namespace tx::storage

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kListedBuffers = 5;
 
-[[noreturn]] void refuse(const kernel::Program& program, const std::vector<LocalBuffer>& locals, int64_t needed,
+[[noreturn]] void refuse(const loop::Program& program, const std::vector<LocalBuffer>& locals, int64_t needed,
                          int64_t capacity) {
   std::vector<LocalBuffer> peak;
   int64_t most = 0;
@@ -43,7 +43,7 @@ packing::Packing pack_aligned(const std::vector<LocalBuffer>& locals, int64_t al
 
 }  // namespace
 
-void plan_local(kernel::Program& program, const std::vector<LocalBuffer>& locals, int64_t capacity) {
+void plan_local(loop::Program& program, const std::vector<LocalBuffer>& locals, int64_t capacity) {
   std::vector<LocalBuffer> counted, spilled;
   for (const LocalBuffer& local : locals) (program.buffers[local.id].is_in_l1 ? counted : spilled).push_back(local);
   int64_t base = 0;
@@ -60,8 +60,8 @@ void plan_local(kernel::Program& program, const std::vector<LocalBuffer>& locals
       if (packing.height > capacity) refuse(program, counted, packing.height, capacity);
     }
     for (size_t k = 0; k < group->size(); ++k) {
-      kernel::Buffer& buffer = program.buffers[(*group)[k].id];
-      if (buffer.space == kernel::Space::Local) buffer.offset = base + packing.offsets[k];
+      loop::Buffer& buffer = program.buffers[(*group)[k].id];
+      if (buffer.space == loop::Space::Local) buffer.offset = base + packing.offsets[k];
     }
     base += packing::align_up(packing.height, kArenaAlignment);
   }

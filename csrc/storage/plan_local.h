@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "kernel/program.h"
+#include "loop/program.h"
 #include "packing/offsets.h"
 
 namespace tx::storage {
@@ -14,12 +14,12 @@ struct CapacityError : std::runtime_error {
 
 // One buffer's share of a core's local memory, or of the scratch after it.
 struct LocalBuffer {
-  kernel::BufferId id;
+  loop::BufferId id;
   packing::Request request;
 };
 
 // Gives each stream's storage its offset in a thread's memory, and holds it and the shards of the tensors in l1 to
 // `capacity`. Throws CapacityError.
-void plan_local(kernel::Program& program, const std::vector<LocalBuffer>& locals, int64_t capacity);
+void plan_local(loop::Program& program, const std::vector<LocalBuffer>& locals, int64_t capacity);
 
 }  // namespace tx::storage

@@ -1,6 +1,8 @@
 #include "storage/plan_storage.h"
 
 #include <algorithm>
+#include <unordered_map>
+#include <utility>
 
 #include "packing/problem.h"
 #include "storage/plan_local.h"
@@ -8,7 +10,7 @@
 namespace tx::storage {
 namespace {
 
-using namespace kernel;
+using namespace loop;
 
 // A few milliseconds for a small program. For a large one, the time of two or three greedy plans.
 constexpr int64_t kBaseSteps = 2'000'000;
@@ -18,10 +20,13 @@ struct Interval {
   int64_t lower = -1, upper = -1;
 };
 
-// Numbers the statements in order, and finds the stretch of them over which each buffer is needed.
+// Numbers the entry's moments in order, and finds the stretch of them over which each buffer is needed. A call, a loop
+// and a branch each start one, and so does a run of other instructions.
 class Lifetimes {
  public:
-  explicit Lifetimes(const Program& program) : intervals(program.buffers.size()) { walk(program.body); }
+  explicit Lifetimes(const Program& program) : intervals(program.buffers.size()), entry_(program.entry) {
+    walk(entry_.body);
+  }
 
   int64_t end() const { return now_ + 1; }
 
@@ -31,60 +36,59 @@ class Lifetimes {
   struct OpenLoop {
     int64_t start;
     std::vector<BufferId> outer_buffers;  // which every step needs
+    std::vector<BufferId> own_buffers;    // that it is the first to use
   };
 
   void walk(const Block& block) {
-    for (const Statement& statement : block) {
-      ++now_;
-      match(
-          statement, [&](const Launch& launch) { use(launch.buffers); },
-          [&](const HostCall& call) { use(call.buffers); },
-          [&](const Check& check) { use({check.flag, check.detail}); },
-          [&](const MatrixProduct& product) { use({product.left.buffer, product.right.buffer, product.result}); },
-          [&](const AtenCall& call) { use(call.buffers); },
-          [&](const Ordering& ordering) { use({ordering.keys, ordering.positions}); },
-          [&](const Allocate& allocate) { use({allocate.elements}); }, [](const Free&) {},
-          [&](const Inspect& inspect) { inspect.moment = now_; },
-          [&](const Tile& tile) { use({tile.stored, tile.plain.buffer}); },
-          [&](const StreamedLaunch& launch) {
-            for (const StreamInput& input : launch.inputs) use({input.source, input.storage});
-            for (const Launch& variant : launch.variants) use(variant.buffers);
-          },
-          [&](const Branch& branch) {
-            use({branch.flag});
-            walk(branch.on_true);
-            walk(branch.on_false);
-          },
-          [&](const Loop& loop) { walk(loop); });
+    bool is_in_run = false;
+    for (const Reg reg : block) {
+      const Instruction& instruction = entry_.at(reg);
+      const bool stands_alone = instruction.call || instruction.is_control();
+      const std::vector<Slot> slots = slots_of(instruction);
+      if (!stands_alone && slots.empty()) continue;
+      now_ += !std::exchange(is_in_run, !stands_alone) || stands_alone;
+      use(slots);
+      if (instruction.call && std::holds_alternative<Inspect>(*instruction.call))
+        std::get<Inspect>(*instruction.call).moment = now_;
+      if (instruction.loop) {
+        walk_loop(instruction);
+      } else if (instruction.is_control()) {
+        walk(instruction.body);
+        walk(instruction.otherwise);
+      }
     }
   }
 
-  void walk(const Loop& loop) {
-    use(loop.carries);
-    // Any buffer of a ring may hold a carry at any moment.
-    for (const Rotation& rotation : loop.rotations) use(rotation.ring);
+  void walk_loop(const Instruction& loop) {
     loops_.push_back({++now_, {}});
-    for (const Rotation& rotation : loop.rotations) use(rotation.ring);
-    walk(loop.condition);
-    ++now_;
-    use({loop.flag});
+    // Any buffer of a ring may hold a carry at any moment.
+    for (const Rotation& rotation : loop.loop->rotations) use(rotation.ring);
     walk(loop.body);
     const OpenLoop finished = std::move(loops_.back());
     loops_.pop_back();
     use(finished.outer_buffers);
+    for (const BufferId buffer : finished.own_buffers) {
+      filled_from_[buffer] = finished.start - 1;
+      if (!loops_.empty()) loops_.back().own_buffers.push_back(buffer);
+    }
   }
 
   void use(const std::vector<BufferId>& buffers) {
     for (const BufferId buffer : buffers) {
       Interval& interval = intervals[buffer];
+      if (interval.lower < 0 && !loops_.empty()) loops_.back().own_buffers.push_back(buffer);
       if (interval.lower < 0) interval.lower = now_;
+      if (const auto filled = filled_from_.find(buffer); filled != filled_from_.end()) interval.lower = filled->second;
       interval.upper = now_ + 1;
       if (!loops_.empty() && interval.lower < loops_.back().start) loops_.back().outer_buffers.push_back(buffer);
     }
   }
 
+  const Function& entry_;
   int64_t now_ = 0;
   std::vector<OpenLoop> loops_;
+  // What a loop that has ended was the first to use. If that is used again, all of its steps may have filled it.
+  std::unordered_map<BufferId, int64_t> filled_from_;
 };
 
 std::vector<LocalBuffer> find_tenants(const Program& program) {

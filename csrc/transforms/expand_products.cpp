@@ -1,27 +1,12 @@
 #include <algorithm>
 
+#include "ir/cost_model.h"
 #include "ir/rewriter.h"
 #include "layout/ops.h"
 #include "transforms/passes.h"
 
 namespace tx {
 namespace {
-
-// A tile in registers is enough while one side is thin or the whole product is small. Beyond that, the right operand
-// must be blocked for the cache.
-constexpr int64_t kThinExtent = 32;
-constexpr int64_t kSmallProduct = 1 << 22;
-// A dot product this long pays for summing across the lanes of a vector at its end.
-constexpr int64_t kLongDot = 64;
-// A smaller matrix stays in the first-level cache however it is laid out.
-constexpr int64_t kPanelledBytes = 32 << 10;
-// A kernel transposes a smaller matrix in less time than the tiling routine takes to start.
-constexpr int64_t kCopiedBytes = 4 << 10;
-// Of a streamed product. A deeper panel adds to the result less often, and a shallower one would do little else.
-constexpr int64_t kPanelsPerCore = 2;
-constexpr int64_t kDeepestPanel = 512;
-constexpr int64_t kShallowestPanel = 32;
-constexpr int64_t kSmallResult = 8192;
 
 // Whether neighbours along `dim` are neighbours in memory, as far as the views before `value` show.
 bool is_contiguous_along(const Value& value, int64_t dim) {
@@ -59,8 +44,8 @@ class ProductExpander : public Rewriter {
     if (node.op != Op::Dot) return Rewriter::rewrite(node, std::move(operands));
     const Shape& shape = node.type().shape;
     const int64_t rows = shape.end()[-2], columns = shape.back(), depth = operands[0].shape().back();
-    if (is_float(node.type().dtype) && std::min(rows, columns) > kThinExtent &&
-        rows * columns * depth > kSmallProduct && std::ranges::none_of(operands, has_varying_size) &&
+    if (is_float(node.type().dtype) && std::min(rows, columns) > cost::kThinExtent &&
+        rows * columns * depth > cost::kSmallProduct && std::ranges::none_of(operands, has_varying_size) &&
         std::ranges::none_of(operands, layout::is_streamed)) {
       if (shape.size() == 2) {
         if (const std::optional<Value> product = blocked_product(operands[0], operands[1])) return *product;
@@ -88,11 +73,11 @@ class ProductExpander : public Rewriter {
     const int64_t last = right.type().rank() - 1;
     const int64_t rows = left.shape()[last - 1], depth = left.shape()[last], columns = right.shape()[last];
     const bool by_columns = columns == 1 || is_contiguous_along(right, last);
-    const bool by_dots = !by_columns && depth >= kLongDot && (rows == 1 || !right_is_invariant);
+    const bool by_dots = !by_columns && depth >= cost::kLongDot && (rows == 1 || !right_is_invariant);
     // A stream must reach the kernel as it is.
     const bool may_move = !by_dots && !layout::is_streamed(right);
-    const bool is_wide = right.type().bytes() > kPanelledBytes && columns > lanes_of(right.dtype());
-    const bool is_worth_packing = is_wide || (!by_columns && right.type().bytes() > kCopiedBytes);
+    const bool is_wide = right.type().bytes() > cost::kFirstCacheBytes && columns > lanes_of(right.dtype());
+    const bool is_worth_packing = is_wide || (!by_columns && right.type().bytes() > cost::kCopiedBytes);
     if (may_move && right_is_invariant && last == 1 && is_worth_packing && !has_varying_size(right)) {
       // Each panel of columns is stored whole, so the kernel reads the matrix from start to end.
       right = layout::typed_as(builder_, right, {.tile = {depth, is_wide ? panel_width(right.type(), rows) : columns}});
@@ -135,12 +120,13 @@ class ProductExpander : public Rewriter {
   std::optional<Value> over_streamed_panels(Value left, const Value& right) {
     const Type& type = right.type();
     const int64_t depth = type.shape[0], width = target_.vector_registers / 8 * lanes_of(type.dtype);
-    const int64_t blocks = ceil_div(type.shape[1], kPanelsPerCore * width),
+    const int64_t blocks = ceil_div(type.shape[1], cost::kPanelsPerCore * width),
                   cores = blocks > 1 ? round_up(blocks, 2) : 1;
     const int64_t columns = round_up(ceil_div(type.shape[1], cores), width);
     // Two slots in half of it: the rest is for the rows of the left operand and of the result.
-    const int64_t deepest = std::min(kDeepestPanel, target_.local_bytes / 4 / (columns * size_of(type.dtype)));
-    if (deepest < kShallowestPanel || type.shape[1] < width || left.shape()[0] * type.shape[1] < kSmallResult)
+    const int64_t deepest = std::min(cost::kDeepestPanel, target_.local_bytes / 4 / (columns * size_of(type.dtype)));
+    if (deepest < cost::kShallowestPanel || type.shape[1] < width ||
+        left.shape()[0] * type.shape[1] < cost::kSmallResult)
       return std::nullopt;
     const Ints panel = {ceil_div(depth, ceil_div(depth, deepest)), width};
 

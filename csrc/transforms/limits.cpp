@@ -9,17 +9,6 @@ namespace {
 
 constexpr int kSearchDepth = 12;  // from a reduction down to the window that ends its terms
 
-// The dimension of `to` whose index is always that of dimension `dim` of `from`, or -1.
-int64_t same_dim(const Shape& from, int64_t dim, const Shape& to) {
-  if (from[dim] == 1) return -1;
-  const int64_t outer = product({from.begin(), from.begin() + dim});
-  int64_t covered = 1;
-  for (int64_t candidate = 0; candidate < std::ssize(to); covered *= to[candidate++]) {
-    if (covered == outer && to[candidate] == from[dim]) return candidate;
-  }
-  return -1;
-}
-
 // The dimension of a view's operand that has the same index as `dim` of the view, or -1.
 int64_t source_dim(const Node& view, int64_t dim) {
   const Attributes& attributes = view.attributes;
@@ -81,6 +70,16 @@ const Limits& find_or_none(const std::unordered_map<const Node*, Limits>& table,
 }
 
 }  // namespace
+
+int64_t same_dim(const Shape& from, int64_t dim, const Shape& to) {
+  if (from[dim] == 1) return -1;
+  const int64_t outer = product({from.begin(), from.begin() + dim});
+  int64_t covered = 1;
+  for (int64_t candidate = 0; candidate < std::ssize(to); covered *= to[candidate++]) {
+    if (covered == outer && to[candidate] == from[dim]) return candidate;
+  }
+  return -1;
+}
 
 Limits lengths_of(const Node& window) {
   const Ints& dims = window.attributes.dims;

@@ -33,6 +33,9 @@ class LimitAnalysis {
 // The lengths of a window or of an update of one, by dimension of what is read or written.
 Limits lengths_of(const Node& window);
 
+// The dimension of `to` whose index is always that of dimension `dim` of `from`, or -1.
+int64_t same_dim(const Shape& from, int64_t dim, const Shape& to);
+
 // The limits of a shape, for another shape of the same elements. One stays where its dimension does.
 Limits after_reshape(const Limits& limits, const Shape& from, const Shape& to);
 

@@ -17,6 +17,13 @@ Computation simplify(const Computation& computation);
 // Moves what a loop's steps have in common out of the loop. Nothing leaves a branch of a cond.
 Computation hoist_invariants(const Computation& computation);
 
+// Writes out the LU and Cholesky factorisations of small matrices, and the solves with them, entry by entry. Each entry
+// is a tensor over the batch. The pivots and the status are LAPACK's.
+Computation inline_factorisations(const Computation& computation);
+
+// Makes `xs[i] @ w` for many steps as one product, which reads `w` once for them all.
+Computation multiply_ahead(const Computation& computation);
+
 // Turns matrix products into sums of products, which become generated code, and lays out their right operand for it:
 // packed into panels if it is invariant, and streamed through local memory if the product is large. The `dot`s that
 // remain go to ATen.
@@ -36,5 +43,16 @@ Computation split_reductions(const Computation& computation);
 // Joins a float add with a product that nothing else reads, unless its other term is a product too. Deciding this here,
 // not in LLVM, gives a value the same bits in every kernel that computes it.
 Computation fuse_multiply_adds(const Computation& computation);
+
+// In a loop, `u[1:-1] = f(u[:-2], u[2:])` becomes a new `u` that has the old border. That is one pass over memory and a
+// swap of pointers, where the update needs a temporary and a copy back.
+Computation swap_stencil_buffers(const Computation& computation);
+
+// `for k: for j: c[j] += ...` becomes `for j: for k:`, so that a packet of c stays in registers.
+Computation interchange_loops(const Computation& computation);
+
+// Puts a loop whose lanes are independent and small inside a loop over the lanes. That one then runs as vectors and on
+// threads, and each packet takes all its steps in registers.
+Computation move_batch_outside(const Computation& computation, const Target& target);
 
 }  // namespace tx

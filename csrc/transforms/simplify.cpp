@@ -1,8 +1,10 @@
 #include <algorithm>
 
+#include "ir/cost_model.h"
 #include "ir/rewriter.h"
 #include "ir/structure.h"
 #include "ir/type_rules.h"
+#include "transforms/integers.h"
 #include "transforms/passes.h"
 
 namespace tx {
@@ -68,6 +70,7 @@ class Simplifier : public Rewriter {
       rewrite_nodes(taken);
       return replacements(taken.results);
     }
+    if (is_short(node.regions[0]) && is_short(node.regions[1])) return as_selects(node, predicate);
     Values results, kept[2];
     std::vector<size_t> positions;
     for (size_t k = 0; k < node.types.size(); ++k) {
@@ -83,6 +86,32 @@ class Simplifier : public Rewriter {
     Region on_false = rewrite_scope(node, node.regions[1], kept[1]);
     const NodePtr cond = builder_.cond(predicate, std::move(on_true), std::move(on_false));
     for (int k = 0; k < std::ssize(positions); ++k) results[positions[k]] = {cond, k};
+    return results;
+  }
+
+  // Whether computing it anyway costs less than a branch. A read that is in bounds only here must stay here.
+  bool is_short(const Region& branch) {
+    const auto is_scalar = [](const Value& value) { return value.type().elements() == 1; };
+    int instructions = 0;
+    for (const NodePtr& node : branch.nodes) {
+      if (node->has_effects || !node->regions.empty() || !is_scalar({node})) return false;
+      const bool is_known =
+          std::ranges::all_of(node->operands, [&](const Value& x) { return x.node->depth < branch.depth; }) &&
+          !known_[key_of(node->op, replacements(node->operands), node->attributes)].empty();
+      if (is_known || node->op == Op::Constant || (node->op == Op::Reshape)) continue;
+      if (kind_of(node->op) != OpKind::Cheap || ++instructions > cost::kLatency) return false;
+    }
+    return std::ranges::all_of(branch.results, is_scalar);
+  }
+
+  Values as_selects(const Node& cond, const Value& predicate) {
+    for (const Region& branch : cond.regions) rewrite_nodes(branch);
+    Values results;
+    for (size_t k = 0; k < cond.types.size(); ++k) {
+      results.push_back(
+          make(Op::Select, {splat(predicate, cond.types[k].shape), replacement(cond.regions[0].results[k]),
+                            replacement(cond.regions[1].results[k])}));
+    }
     return results;
   }
 
@@ -172,6 +201,7 @@ class Simplifier : public Rewriter {
     }
     if (is_elementwise(node.op)) {
       if (std::optional<Value> same = fold_identity(node)) return same;
+      if (std::optional<Value> simpler = fold_test(node)) return simpler;
       return compute_before_broadcast(node);
     }
     if (node.op == Op::Window) return merge_windows(node);
@@ -199,6 +229,7 @@ class Simplifier : public Rewriter {
         break;
       case Op::Select:
         if (const auto mask = uniform_constant(operands[0])) return operands[*mask ? 1 : 2];
+        if (operands[1] == operands[2]) return operands[1];
         break;
       case Op::Convert:
       case Op::Bitcast:
@@ -207,6 +238,27 @@ class Simplifier : public Rewriter {
       default: break;
     }
     return std::nullopt;
+  }
+
+  // So that a loop which `break`s on a test is seen to depend on just that test.
+  std::optional<Value> fold_test(const Node& node) {
+    const Value& tested = node.operands[0];
+    if (node.type() != Type{DType::Bool, {}}) return std::nullopt;
+    if (node.op == Op::Not && tested.op() == Op::Not) return tested.operand(0);
+    if (node.op == Op::Not && tested.op() == Op::Reduce && tested.node->attributes.combiner == Op::Min) {
+      return make(Op::Reduce, {make(Op::Not, {tested.operand(0)})},
+                  {.dims = tested.node->attributes.dims, .combiner = Op::Max});
+    }
+    if (node.op == Op::Eq && tested.dtype() == DType::Int64 && uniform_constant(tested) &&
+        uniform_constant(node.operands[1])) {
+      return filled(uniform_constant(tested) == uniform_constant(node.operands[1]), node.type());
+    }
+    if (node.op != Op::Eq || tested.op() != Op::Select || tested.dtype() != DType::Int64) return std::nullopt;
+    const auto first = uniform_constant(tested.operand(1)), second = uniform_constant(tested.operand(2)),
+               sought = uniform_constant(node.operands[1]);
+    if (!first || !second || !sought) return std::nullopt;
+    if ((first == sought) == (second == sought)) return filled(first == sought, node.type());
+    return first == sought ? tested.operand(0) : make(Op::Not, {tested.operand(0)});
   }
 
   // Where every operand repeats along a dimension, the op need not run along it.
@@ -257,6 +309,7 @@ class Simplifier : public Rewriter {
         return slice_of_one_part(node, *source.node);
       case Op::DynamicSlice:
         if (same_shape) return source;
+        if (source.op() == Op::UpdateSlice && is_same_part(node, *source.node)) return source.operand(1);
         break;
       case Op::Pad:
         if (same_shape) return source;
@@ -276,6 +329,11 @@ class Simplifier : public Rewriter {
         return filled(0, node.type());
       case Op::UpdateSlice:
         if (node.operands[1].shape() == shape) return node.operands[1];
+        if (const Node& part = *node.operands[1].node; is_same_part(part, node) && part.operands[0] == source)
+          return source;
+        if (source.op() == Op::UpdateSlice && inner.steps == attributes.steps &&
+            std::equal(node.operands.begin() + 1, node.operands.end(), source.node->operands.begin() + 1))
+          return source;
         [[fallthrough]];
       case Op::UpdateWindow:
       case Op::Scatter:
@@ -321,6 +379,21 @@ class Simplifier : public Rewriter {
 
 }  // namespace
 
-Computation simplify(const Computation& computation) { return Simplifier(computation).run(computation); }
+Computation simplify(const Computation& computation) {
+  // A carry that only a dropped carry of the loop around it used is dropped in the next round.
+  const auto nested_results = [](const Computation& graph) {
+    size_t count = 0;
+    for_each_node(graph.body, [&](const NodePtr& node) {
+      count += node->depth > 0 && !node->regions.empty() ? node->types.size() : 0;
+    });
+    return count;
+  };
+  Computation simpler = Simplifier(computation).run(computation);
+  for (size_t before = nested_results(computation), now; (now = nested_results(simpler)) > 0 && now < before;
+       before = now) {
+    simpler = Simplifier(simpler).run(simpler);
+  }
+  return simpler;
+}
 
 }  // namespace tx

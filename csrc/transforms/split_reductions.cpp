@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ir/cost_model.h"
 #include "ir/rewriter.h"
 #include "ir/type_rules.h"
 #include "transforms/limits.h"
@@ -8,9 +9,6 @@
 namespace tx {
 namespace {
 
-constexpr int64_t kManyTerms = 96 << 10;
-constexpr int64_t kFewResults = 128;  // one register tile can hold them all, so threads have nothing to divide
-constexpr int64_t kParts = 16;
 // Terms that end early are divided block-cyclically, so that the parts stay equal wherever they end.
 constexpr int64_t kCyclicParts = 4, kBlockLength = 16;
 
@@ -20,13 +18,14 @@ class ReductionSplitter : public Rewriter {
 
  private:
   Value rewrite(const Node& node, Values operands) override {
-    if (node.op != Op::Reduce || operands[0].type().elements() < kManyTerms || node.type().elements() > kFewResults) {
+    if (node.op != Op::Reduce || operands[0].type().elements() < cost::kManyTerms ||
+        node.type().elements() > cost::kFewResults) {
       return Rewriter::rewrite(node, std::move(operands));
     }
     const Shape& shape = operands[0].shape();
     // The outermost that is long enough, so that a thread's parts are those that it has written.
-    const auto found =
-        std::ranges::find_if(node.attributes.dims, [&](int64_t dim) { return shape[dim] >= 16 * kParts; });
+    const auto found = std::ranges::find_if(node.attributes.dims,
+                                            [&](int64_t dim) { return shape[dim] >= 16 * cost::kReductionParts; });
     const bool has_outer_results =
         found != node.attributes.dims.end() && product({shape.begin(), shape.begin() + *found}) >= 8;
     if (found == node.attributes.dims.end() || has_outer_results) return Rewriter::rewrite(node, std::move(operands));
@@ -40,11 +39,12 @@ class ReductionSplitter : public Rewriter {
     if (!limits_.of(node).empty()) return Rewriter::rewrite(node, std::move(operands));
 
     const int64_t dim = *found, unit = dim + 1 == std::ssize(shape) ? 16 : 1;
-    const int64_t length = shape[dim] / kParts / unit * unit, covered = kParts * length;
+    const int64_t length = shape[dim] / cost::kReductionParts / unit * unit, covered = cost::kReductionParts * length;
     Attributes partial = node.attributes;
     for (int64_t& reduced : partial.dims) reduced += reduced >= dim;
     const int64_t position = dim - std::ranges::count_if(partial.dims, [&](int64_t reduced) { return reduced < dim; });
-    const Value parts = builder_.emit(Op::Reduce, {part_of(operands[0], dim, 0, {kParts, length})}, partial);
+    const Value parts =
+        builder_.emit(Op::Reduce, {part_of(operands[0], dim, 0, {cost::kReductionParts, length})}, partial);
     const Value total = builder_.emit(Op::Reduce, {parts}, {.dims = {position}, .combiner = partial.combiner});
     if (covered == shape[dim]) return total;
     const Value rest = part_of(operands[0], dim, covered, {shape[dim] - covered});

@@ -124,7 +124,7 @@ def test_equal_and_unused_work_is_dropped():
 
 def test_what_does_not_change_leaves_the_loop():
     def loop(x, w):
-        return tx.fori_loop(0, 9, lambda i, c: c * (w @ w.T).exp().sum(0), x)
+        return tx.fori_loop(0, 9, lambda i, c: c.flip(0) * (w @ w.T).exp().sum(0), x)
 
     assert len(launches(loop, torch.ones(1000), torch.ones(1000, 4), in_loop=True)) == 1
 
@@ -140,11 +140,7 @@ def test_carries_are_updated_in_place_or_swapped():
     x = torch.ones(1000)
     assert arena_bytes(lambda x: tx.fori_loop(0, 9, lambda i, c: c.sin(), x), x) == 0
     lines = statements(lambda x: tx.fori_loop(0, 9, lambda i, c: c + c.flip(0), x), x)
-    assert [line.split()[0] for line in lines if line.startswith("    ") and "inline" not in line] == [
-        "leave",
-        "launch",
-        "rotate",
-    ]
+    assert [line.split()[0] for line in lines if line.startswith("    ")] == ["launch", "rotate"]
 
 
 def test_temporaries_share_the_arena():

@@ -63,7 +63,7 @@ def test_short_rows(name, is_nested):
 
 def test_short_rows_are_read_along_the_long_dimension():
     def program(tx, x):
-        return tx.fori_loop(0, 9, lambda i, x: x / x.square().sum(1, keepdim=True).sqrt(), x)
+        return tx.fori_loop(0, 9, lambda i, x: x.flip(0) / x.square().sum(1, keepdim=True).sqrt(), x)
 
     kernels, _, statements = kernel_text(program, torch.randn(1000, 3)).partition("allocate")
     in_loop = set(re.findall(r"^    launch (kernel\d+)", statements, re.MULTILINE))
@@ -126,7 +126,7 @@ def test_long_reductions_are_divided_and_give_the_same_bits_on_any_threads(shape
 @pytest.mark.parametrize(("size", "shared"), [(500, 0), (30_000, 2)])
 def test_a_cheap_kernel_stays_on_the_cores_that_hold_its_data(size, shared):
     def step(i, state):
-        speed = state[1] - state[0].sin()
+        speed = state[1] - state[0].flip(0).sin()
         return state[0] + speed, speed
 
     def swing(*state):

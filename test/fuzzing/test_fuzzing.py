@@ -7,13 +7,18 @@ import torch
 from oracle import Python, assert_same
 
 import torch_ext as tx
-from fuzzing import csv_files, differential
+from fuzzing import csv_files, differential, loop_nests
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
 def test_random_programs(first):
     outcomes = [differential.compare(seed) for seed in range(first, first + 20)]
     assert outcomes.count("agreed") >= 15
+
+
+@pytest.mark.parametrize("first", [0, 30])
+def test_random_loop_nests(first):
+    assert [loop_nests.check(seed) for seed in range(first, first + 30)].count("agreed") >= 25
 
 
 def test_random_csv_files():

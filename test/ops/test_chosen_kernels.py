@@ -83,7 +83,7 @@ def test_an_invariant_kernel_leaves_the_loop():
     def function(a, x):
         return tx.fori_loop(0, 5, lambda i, c: linalg.solve(a, c), x)
 
-    before, _, inside = tx.lower(function, torch.eye(3), torch.ones(3)).kernel_text().partition("loop:")
+    before, _, inside = tx.lower(function, torch.eye(9), torch.ones(9)).kernel_text().partition("loop:")
     assert "aten::linalg_lu_factor_ex" in before
     assert "aten::linalg_lu_solve" in inside
 

@@ -107,8 +107,9 @@ def test_the_branches_of_a_cond_overlap(flag):
 )
 def test_carries_swap_without_a_copy(step, computed, most_buffers):
     def program(a, b):
-        a, b = tx.fori_loop(0, 5, lambda i, carry: step(*carry), (a, b))
-        return (a * b * b).sum(0)
+        # The total keeps the loop from being split into lanes.
+        a, b, total = tx.fori_loop(0, 5, lambda i, c: (*step(*c[:2]), c[2] + c[0][0, 0]), (a, b, 0.0))
+        return (a * b * b).sum(0) + total
 
     plan = planned(program, matrix(), matrix())
     assert plan.arena_bytes < most_buffers * MATRIX + SMALL
@@ -116,7 +117,8 @@ def test_carries_swap_without_a_copy(step, computed, most_buffers):
     loop = next(k for k, line in enumerate(lines) if line.startswith("  loop"))
     body = "\n".join(itertools.takewhile(lambda line: line.startswith("    "), lines[loop + 1 :]))
     written = re.findall(r"kernel\d+\((b\d+)", body)
-    assert written and sum(name in (buffer.id for buffer in large(plan)) for name in written) == computed
+    assert "rotate" in body or computed
+    assert sum(name in (buffer.id for buffer in large(plan)) for name in written) == computed
 
 
 def test_what_every_step_reads_outlives_the_loop():

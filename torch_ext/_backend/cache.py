@@ -16,7 +16,7 @@ from torch_ext._base.options import current_options, local_capacity
 MAX_PROGRAMS = 512
 
 Constants = tuple[tuple[int, int], ...]
-Key = tuple[bytes, Constants, object]  # the structure, the constants and the options that matter
+Key = tuple[bytes, Constants, object, bytes]  # the structure, the constants, the options that matter and the facts
 Program = NativeProgram | XlaProgram
 _lock = fork_safe(threading.Lock())
 _programs: collections.OrderedDict[Key, Program] = collections.OrderedDict()
@@ -29,19 +29,20 @@ def program_for(context: _C.LoweringContext, what: str) -> Program:
     structure = context.structure()
     options = current_options()
     adapts = options.special_scalars == "unless_parameter"
+    is_native = options.backend == "native"
+    facts = context.prove_bounds() if is_native else _C.Facts()
     settings = options.backend, options.loop_allocations, local_capacity(), options.checks_memory, options.exact
     with _lock:
         earlier = _steady_literals.get(structure)
         if adapts and earlier is not None:
             context.keep_constant_only(earlier)
-        key = structure, tuple(context.constants()), settings
+        key = structure, tuple(context.constants()), settings, facts.key
         if key in _programs:
             _programs.move_to_end(key)
             return _programs[key]
 
     start = time.perf_counter()
-    computation = context.computation("main")
-    is_native = options.backend == "native"
+    computation = context.computation("main", facts)
     program = native_program(computation, repr(key[1:]).encode() + structure) if is_native else XlaProgram(computation)
     site = f"{what} at {line_text(user_line())}"
     reason = f"{site}: {reasons.explain(site, computation)}"

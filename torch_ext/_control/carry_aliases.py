@@ -160,6 +160,9 @@ class Identities:
         }
         after = [self._identity(carry.returned, k) for k, carry in enumerate(carries)]
         appender.next += [self._steps + 1, *after]
+        given = list(self._given.values())
+        # The carry whose tensor each one gets, if the body only hands it on.
+        self._sources = [next((j for j, x in enumerate(given) if x is identity), None) for identity in after]
         self.written = [(k, holders, self._keep_when_dropped(k, holders, after, appender)) for k, holders in written]
 
     def _initial_identity(self, position: int) -> Array:
@@ -223,7 +226,14 @@ class Identities:
         regions = [self._recording.record_region(lambda _, x=x: [x]) for x in (on_false, on_true)]  # type: ignore[misc]
         return Array.of(self._recording.builder.cond((~predicate).value, *regions)[0])
 
-    def finish(self, appended: list[Array], results: Sequence[Cell]) -> None:
+    def _final_identity(self, position: int, steps: int | None, carried: Array) -> Array:
+        """Returns a constant for tensors that take turns a known number of times, so that none is copied back."""
+        cycle = [position]
+        while (source := self._sources[cycle[-1]]) is not None and source not in cycle:
+            cycle.append(source)
+        return carried if steps is None or source != position else self._initial_identity(cycle[steps % len(cycle)])
+
+    def finish(self, appended: list[Array], results: Sequence[Cell], known_steps: int | None) -> None:
         """Takes its own carries off the end of `appended`, writes the initial tensors, and links the results."""
         if not self._is_tracked:
             for k, _, _ in self.written:
@@ -231,7 +241,7 @@ class Identities:
             return
         own = appended[self._first :]
         del appended[self._first :]
-        steps, finals = own[0], own[1 : 1 + len(results)]
+        steps, finals = own[0], [self._final_identity(k, known_steps, own[1 + k]) for k in range(len(results))]
         for first, holders, kept in self.written:
             value = results[first].value if kept is None else own[kept]
             for k in holders:

@@ -460,7 +460,7 @@ class _LoopRecorder:
         assert step.identities is not None
         positions = self._tensor_positions()
         results = [self.recording.cell_of(carry[k]) for k in positions]
-        step.identities.finish(appended, results)
+        step.identities.finish(appended, results, self.spec.steps)
         for first, holders, _ in step.identities.written if node else ():
             if node and any(self.recording.edge_of(step.given[positions[k]]) for k in holders):
                 what = "A gradient through a tensor of init that the body overwrites and then replaces"

@@ -69,6 +69,9 @@ class LoweringContext:
     def _computation(self) -> _C.Computation:
         return self._context.computation(self._name.encode(errors="backslashreplace").decode())
 
+    def _kernels(self) -> _C.Program:
+        return to_kernels(self._context.computation("", self._context.prove_bounds()))
+
     def build(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor] = ()) -> None:
         """Takes the pending graph that computes `outputs`, in place of any that it held. Nothing runs.
 
@@ -145,11 +148,11 @@ class LoweringContext:
 
     def kernel_text(self) -> str:
         """Returns the kernels and buffers that this machine would run."""
-        return to_kernels(self._computation()).text()
+        return self._kernels().text()
 
     def memory_plan(self) -> MemoryPlan:
         """Returns where the temporaries of `kernel_text` lie in the arena, and when each is live."""
-        return memory_plan_of(to_kernels(self._computation()))
+        return memory_plan_of(self._kernels())
 
     def dot(self) -> str:
         """Returns the graph in Graphviz's language."""

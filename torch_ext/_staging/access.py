@@ -18,6 +18,7 @@ from torch_ext._staging.operators import binary
 from torch_ext._staging.session import Session, current_session, session_now
 from torch_ext._staging.values import Choice, Text, has_rows, require_read
 from torch_ext._state.places import MISSING
+from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._tracing.concrete import is_knowable
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
 from torch_ext._tracing.number import Number
@@ -264,6 +265,14 @@ def item_to_update(target: Any, index: Any) -> Any:
     return _MASKED if is_masked else item(target, index)
 
 
+def _share_storage(part: Any, whole: Any) -> bool:
+    session = current_session()
+    if session is None or not (isinstance(part, RecordedTensor) and isinstance(whole, torch.Tensor)):
+        return False
+    with session.recording.running(user_code=False):
+        return part.cell is session.recording.cell_of(whole)
+
+
 def update_item(target: Any, index: Any, name: str, old: Any, operand: Any) -> None:
     if old is _MASKED:
         is_tensor = isinstance(operand, torch.Tensor)
@@ -277,4 +286,7 @@ def update_item(target: Any, index: Any, name: str, old: Any, operand: Any) -> N
             target.copy_(torch.where(mask, binary(name, target.clone(), operand), target))
             return
         old = item(target, index)
-    set_item(target, index, binary(name, old, operand))
+    new = binary(name, old, operand)
+    # An op in place on a view has written to the target already.
+    if not (new is old and _share_storage(old, target)):
+        set_item(target, index, new)

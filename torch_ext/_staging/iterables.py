@@ -79,6 +79,12 @@ class StagedRange(Holder):
 
         def item(position: Any) -> Any:
             offset = position if type(step) is int and step == 1 else position * step
+            if isinstance(start, Number) and not start.span.is_proven:
+                # It lies between the bounds, so it needs no check for overflow.
+                return Number.holding(
+                    start.array() + as_number(offset).array(),
+                    Span(start.span.lowest if type(step) is int and step > 0 else -math.inf, math.inf),
+                )
             value = offset if type(start) is int and start == 0 else start + offset
             if type(step) is int and is_proven(value) and (type(stop) is int or is_proven(stop)):
                 ends = stop.span[:2] if isinstance(stop, Number) else (stop, stop)

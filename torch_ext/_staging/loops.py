@@ -16,7 +16,7 @@ from torch_ext._control.loop import LoopSpec, record_loop
 from torch_ext._conversion.analysis import BREAK, CONTINUE, FALLS_THROUGH
 from torch_ext._conversion.expressions import Site
 from torch_ext._conversion.statements import RESULT
-from torch_ext._ir.array import Array, where
+from torch_ext._ir.array import Array, constant, where
 from torch_ext._staging import effects, iterables
 from torch_ext._staging.branches import branch, fork
 from torch_ext._staging.carrying import as_number
@@ -255,7 +255,9 @@ class _Loop:
                 raise StateError.at("This loop never ends")
             return [counters[0] + 1, counters[1]] if counters else [], flag
 
-        counters: list[Array] = [] if self._steps is None else [as_number(position).array(), as_number(count).array()]
+        counters: list[Array] = (
+            [] if self._steps is None else [constant(position, torch.int64), as_number(count).array()]
+        )
         spec = LoopSpec("the loop", state, counters, holds, step, advance, runs=runs, shares_with_inputs=True)
         if is_counted and type(count) is int:
             spec = spec._replace(steps=count - position)

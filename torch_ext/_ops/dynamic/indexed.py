@@ -8,6 +8,7 @@ from torch_ext import _torch_private as private
 from torch_ext._ir.array import Array, NotLoweredError, concat, ignoring_padding, replaced, zeros
 from torch_ext._ir.dtypes import MASK_DTYPES
 from torch_ext._ops.dynamic.compute import ONE, Call, elementwise, lengths_of, store
+from torch_ext._ops.indexing import gather
 from torch_ext._ops.promotion import wrap_dim
 from torch_ext._ops.table import Rules
 from torch_ext._tracing.dynamic_tensor import masked, read, same_size, sizes_of
@@ -43,15 +44,13 @@ def _take_rows(call: Call) -> Any:
     sizes = sizes_of(call.named[source])
     dim = wrap_dim(dim, len(sizes))
     positions = _positions(index, sizes[dim], dim, wraps=call.name == "index")
-    changed: Any = {
-        "embedding": {"indices": positions},
-        "index_select": {"index": positions},
-        "index": {"indices": [None] * dim + [positions]},
-    }[call.name]
+    if call.name == "index_select":
+        positions = positions.reshape([positions.size])
+    # Not the op's own lowering, which would check the padding too, and so take the time of the bound.
+    rows, rank = gather(read(call.named[source]), [dim], [positions]), positions.ndim
+    rows = rows.transpose([*range(rank, rank + dim), *range(rank), *range(rank + dim, rows.ndim)])
     taken = sizes_of(index) or ((ONE,) if call.name == "index_select" else ())
-    return call.result(
-        call.run(**changed, **{source: read(call.named[source])}), sizes[:dim] + taken + sizes[dim + 1 :]
-    )
+    return call.result(rows, sizes[:dim] + taken + sizes[dim + 1 :])
 
 
 @rules.field("dynamic_rule", "gather")
