@@ -9,7 +9,7 @@ LAYERS = [
     ["packing", "ir"],
     ["layout", "device"],
     ["runtime", "transforms"],
-    ["kernel", "stablehlo"],
+    ["loop", "stablehlo"],
     ["storage", "codegen"],
     ["lower", "nest"],
     ["bindings"],

@@ -67,6 +67,10 @@ def _single(rng: Any, *shape: int) -> Any:
     return rng.standard_normal(shape, np.float32)
 
 
+def _recurrent(rng: Any, n: int) -> Arguments:
+    return _single(rng, 64), _single(rng, n, 512), _single(rng, 512, 64) / 24, _single(rng, 64, 64) / 16
+
+
 _INPUTS: dict[str, Callable[[Any, int], Arguments]] = {
     "gemm": lambda rng, n: tuple(rng.random((3, n, n))),
     "covariance": lambda rng, n: (np.zeros((n, n)), rng.random((n + 20, n))),
@@ -94,9 +98,9 @@ _INPUTS: dict[str, Callable[[Any, int], Arguments]] = {
     "page_rank": _links,
     "kalman": lambda rng, n: (np.zeros(6), np.eye(6), rng.random((6, 6)) / 4, rng.random((3, 6)), rng.random((n, 3))),
     "escape_times": _plane,
-    "elman": lambda rng, n: (_single(rng, 64), _single(rng, n, 512), _single(rng, 512, 64) / 24, _single(rng, 64, 64) / 16),
+    "elman": _recurrent,
     "gravity": lambda rng, n: (*rng.standard_normal((2, n, 3)), 10),
-}  # fmt: skip
+}
 
 ARRAY_LOOPS = [
     Case("lorenz_ensemble", by_slices, 4096),

@@ -116,8 +116,10 @@ int64_t CallEmitter::emit(const Launch& launch, const std::vector<Operand>& oper
   table_size_ = std::max(table_size_, table.size() + operands.size());
   if (const auto& deferral = launch.deferral) {
     const int64_t size = std::ssize(table) + std::max<int64_t>(std::ssize(operands) - 2, 0);
-    const Ints words = {size, deferral->first_row, deferral->rows, deferral->per_shards, deferral->lag, deferral->depth, deferral->tile};
-    call_service(out_, offsetof(Services, defer), str(", ptr ", name, ", ptr %outgoing, i64 ", shards, ", ptr ", define_words(words)));
+    const Ints words = {size,          deferral->first_row, deferral->rows, deferral->per_shards,
+                        deferral->lag, deferral->depth,     deferral->tile};
+    call_service(out_, offsetof(Services, defer),
+                 str(", ptr ", name, ", ptr %outgoing, i64 ", shards, ", ptr ", define_words(words)));
   } else if (launch.shared_cycles) {
     const int64_t most = std::max(launch.shared_cycles, kernel.cycles);
     const std::string cycles =

@@ -4,6 +4,7 @@
 #include "codegen/arithmetic.h"
 #include "codegen/call_emitter.h"
 #include "codegen/services.h"
+#include "codegen/vector_math.h"
 #include "ir/cost_model.h"
 
 namespace tx::codegen {
@@ -67,7 +68,16 @@ class FunctionEmitter {
     std::vector<std::string> originals, variables, outer;
   };
 
+  static bool is_math(const Instruction& instruction) {
+    return instruction.code == Code::Apply && is_float(instruction.dtype) &&
+           cost::instructions_of(instruction.op, instruction.dtype) == cost::kCostlyInstructions;
+  }
+
   void emit_body() {
+    int64_t functions = 0;
+    for_each_instruction(function_, function_.body,
+                         [&](Reg, const Instruction& instruction) { functions += is_math(instruction); });
+    calls_math_ = functions > cost::kMostInlinedFunctions;
     if (has_services_) {
       poll_budget_ = out_.allocate("i64", 8);
       out_.line(str("store i64 ", cost::kCyclesBetweenPolls, ", ptr ", poll_budget_));
@@ -164,9 +174,13 @@ class FunctionEmitter {
       case Code::Shift: {
         Ints picked = count_up(lanes);
         for (int64_t& lane : picked) lane += instruction.number;
-        return out_.assign("shufflevector " + operands[0].typed() + ", " + operands[1].typed() + ", " + shuffle_mask(picked), dtype, lanes);
+        return out_.assign(
+            "shufflevector " + operands[0].typed() + ", " + operands[1].typed() + ", " + shuffle_mask(picked), dtype,
+            lanes);
       }
-      case Code::Apply: return apply(out_, instruction.op, operands, dtype);
+      case Code::Apply:
+        return calls_math_ && is_math(instruction) ? call_math(out_, instruction.op, operands)
+                                                   : apply(out_, instruction.op, operands, dtype);
       case Code::Across: return combine_lanes(out_, instruction.op, operands[0]);
       case Code::Load:
       case Code::Store:
@@ -192,8 +206,9 @@ class FunctionEmitter {
 
   Work emit_branch(const Instruction& branch, const Operand& flag) {
     const std::string labels[] = {out_.fresh("then"), out_.fresh("else")}, done = out_.fresh("joined");
-    branch.number ? out_.branch(apply(out_, Op::Not, {flag}, DType::Bool).name, labels[1], labels[0], /*false_is_rare=*/true)
-                  : out_.branch(flag.name, labels[0], labels[1]);
+    branch.number
+        ? out_.branch(apply(out_, Op::Not, {flag}, DType::Bool).name, labels[1], labels[0], /*false_is_rare=*/true)
+        : out_.branch(flag.name, labels[0], labels[1]);
     Work most;
     for (const int side : {0, 1}) {
       out_.label(labels[side]);
@@ -234,7 +249,8 @@ class FunctionEmitter {
     counts ? out_.branch(compare(out_, "slt", {next}, bounds[1]).name, body, exits_.back()) : out_.jump(body);
     out_.label(exits_.back());
     exits_.pop_back();
-    if (loop.loop->defers_launches) call_service(out_, offsetof(Services, defer), ", ptr null, ptr null, i64 0, ptr null");
+    if (loop.loop->defers_launches)
+      call_service(out_, offsetof(Services, defer), ", ptr null, ptr null, i64 0, ptr null");
     for (const Ring& ring : rings) end_ring(ring);
     return {polls ? 1 : steps * work.cycles, true, work.has_call};
   }
@@ -294,6 +310,7 @@ class FunctionEmitter {
   std::vector<std::string> exits_;  // of the loops around
   std::string poll_budget_;
   int64_t basic_blocks_ = 0;
+  bool calls_math_ = false;
 };
 
 }  // namespace

@@ -302,4 +302,20 @@ Operand apply_math(FunctionWriter& out, Op op, const std::vector<Operand>& opera
   }
 }
 
+Operand call_math(FunctionWriter& out, Op op, const std::vector<Operand>& operands) {
+  const Operand& x = operands[0];
+  const auto heading = [&](const std::vector<Operand>& arguments) {
+    return str(x.type(), " @", name_of(op), ".", type_suffix(x.dtype, x.lanes), "(",
+               join(arguments, [](const Operand& one) { return one.typed(); }), ")");
+  };
+  std::vector<Operand> parameters;
+  for (size_t k = 0; k < operands.size(); ++k) parameters.push_back({str("%x", k), x.dtype, x.lanes});
+  if (out.module.is_new(heading(parameters))) {
+    FunctionWriter function(out.module);
+    function.line("ret " + apply_math(function, op, parameters).typed());
+    function.finish("internal " + heading(parameters), "noinline");
+  }
+  return out.assign("call " + heading(operands), x.dtype, x.lanes);
+}
+
 }  // namespace tx::codegen

@@ -10,4 +10,7 @@ namespace tx::codegen {
 
 Operand apply_math(FunctionWriter& out, Op op, const std::vector<Operand>& operands);
 
+// The same through a function that the module defines once.
+Operand call_math(FunctionWriter& out, Op op, const std::vector<Operand>& operands);
+
 }  // namespace tx::codegen

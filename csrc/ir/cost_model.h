@@ -13,13 +13,13 @@ inline constexpr int64_t kLineBytes = 64;
 inline constexpr int64_t kFirstCacheBytes = 32 << 10;
 inline constexpr int64_t kSecondCacheBytes = 1 << 20;
 inline constexpr int64_t kThirdCacheBytes = 8 << 20;  // one core's share
-inline constexpr int kInstructionsPerCycle = 2;    // on vectors. On scalars it is twice that.
-inline constexpr int kLatency = 4;                 // cycles, of a load or a dependent float op
-inline constexpr double kStridedCycles = 0.75;     // for each lane of an access whose elements are apart
-inline constexpr double kGatheredCycles = 1.5;     // the same under a mask, or by an index that is data
-inline constexpr int64_t kCallCycles = 10;         // to start a kernel
-inline constexpr int64_t kServiceCycles = 100;     // to call the runtime
-inline constexpr int64_t kCyclesPerThread = 3000;  // what waking a core and moving data to it takes
+inline constexpr int kInstructionsPerCycle = 2;       // on vectors. On scalars it is twice that.
+inline constexpr int kLatency = 4;                    // cycles, of a load or a dependent float op
+inline constexpr double kStridedCycles = 0.75;        // for each lane of an access whose elements are apart
+inline constexpr double kGatheredCycles = 1.5;        // the same under a mask, or by an index that is data
+inline constexpr int64_t kCallCycles = 10;            // to start a kernel
+inline constexpr int64_t kServiceCycles = 100;        // to call the runtime
+inline constexpr int64_t kCyclesPerThread = 3000;     // what waking a core and moving data to it takes
 
 // Whether it is computed for one lane after another.
 inline bool is_per_lane(Op op, DType dtype) {
@@ -68,6 +68,7 @@ inline constexpr int64_t kStraightVectors = 16;
 inline constexpr int64_t kStraightTerms = 64;  // of a reduction: enough for an 8 by 8 product
 inline constexpr int64_t kStraightInstructions = 400;
 inline constexpr int64_t kMostInlinedInstructions = 50 * kStraightInstructions;
+inline constexpr int64_t kMostInlinedFunctions = 48;  // such as exp, in one kernel
 inline constexpr int64_t kMostStackBytes = kFirstCacheBytes;
 
 // Storage order. Rows of up to half a vector are stored as columns, if those are some vectors long.

@@ -26,7 +26,8 @@ std::vector<Reg> launches_of(const Program& program, const Instruction& loop) {
 }
 
 // All of a deferral that the kernels share. Nothing if the loop gains nothing from it.
-std::optional<runtime::Deferral> plan_blocks(const Program& program, const Instruction& loop, const std::vector<Reg>& launches) {
+std::optional<runtime::Deferral> plan_blocks(const Program& program, const Instruction& loop,
+                                             const std::vector<Reg>& launches) {
   std::map<Slot, Slot> changed;  // each with the first of its ring, as any of a ring can be the same memory
   for (const Reg reg : launches) {
     const Launch& launch = *program.entry.at(reg).launch();
@@ -53,22 +54,28 @@ std::optional<runtime::Deferral> plan_blocks(const Program& program, const Instr
     for (Slot slot = 0; slot < std::ssize(launch.buffers); ++slot) {
       const Slot buffer = launch.buffers[slot];
       const auto reach = sweep.reaches.find(slot);
-      if (reach != sweep.reaches.end()) row_bytes[buffer] = reach->second.pitch * size_of(program.buffers[buffer].type.dtype);
+      if (reach != sweep.reaches.end())
+        row_bytes[buffer] = reach->second.pitch * size_of(program.buffers[buffer].type.dtype);
       if (!changed.contains(buffer)) continue;
-      if (reach == sweep.reaches.end() || pitches.emplace(changed.at(buffer), reach->second.pitch).first->second != reach->second.pitch) return std::nullopt;
+      if (reach == sweep.reaches.end() ||
+          pitches.emplace(changed.at(buffer), reach->second.pitch).first->second != reach->second.pitch)
+        return std::nullopt;
       widen(touched, reach->second.rows);
     }
   }
   if (!touched) return std::nullopt;
   int64_t bytes = 0;
   for (const auto& [buffer, own] : row_bytes) bytes += own, total_bytes += program.buffers[buffer].type.bytes();
-  const int64_t lag = std::max<int64_t>({touched->highest - written->lowest, written->highest - touched->lowest, 0}) + slack;
+  const int64_t lag =
+      std::max<int64_t>({touched->highest - written->lowest, written->highest - touched->lowest, 0}) + slack;
   const int64_t tile = ceil_div(cost::kFirstCacheBytes, bytes);
   for (const int64_t cache : {cost::kSecondCacheBytes, cost::kThirdCacheBytes}) {
-    const int64_t rows = cache * 7 / 8 / bytes, depth = std::min((rows - tile - lag) / std::max<int64_t>(lag, 1), cost::kDeepestBlock);
+    const int64_t rows = cache * 7 / 8 / bytes,
+                  depth = std::min((rows - tile - lag) / std::max<int64_t>(lag, 1), cost::kDeepestBlock);
     // The rows in flight must be a small part of a thread's.
     const int64_t usable = std::min(depth, total_bytes / bytes / 8 / std::max<int64_t>(lag, 1));
-    if (total_bytes > 3 * cache && usable > std::ssize(launches)) return runtime::Deferral{.lag = lag, .depth = usable, .tile = tile};
+    if (total_bytes > 3 * cache && usable > std::ssize(launches))
+      return runtime::Deferral{.lag = lag, .depth = usable, .tile = tile};
   }
   return std::nullopt;
 }

@@ -6,7 +6,7 @@ Function Copier::run() {
   copy_block(from_.body);
   Function copied = builder_.finish();
   return {std::move(copied.instructions), std::move(copied.body), from_.slots, from_.locals, from_.shards, from_.cycles,
-          from_.is_fully_unrolled,        from_.is_outlined, from_.sweep};
+          from_.is_fully_unrolled,        from_.is_outlined,      from_.sweep};
 }
 
 void Copier::copy_block(const Block& block) {

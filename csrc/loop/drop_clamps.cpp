@@ -32,7 +32,8 @@ class ClampDropper : public Copier {
     const Instruction& instruction = from_.at(reg);
     if (instruction.code == Code::Require) return copy_check(reg);
     if (!instruction.loop) return Copier::copy(reg);
-    const Place outer = std::exchange(place_, place_ == Place::InLanes || instruction.loop->lanes > 1 ? Place::InLanes : Place::InLoop);
+    const Place outer =
+        std::exchange(place_, place_ == Place::InLanes || instruction.loop->lanes > 1 ? Place::InLanes : Place::InLoop);
     const Reg copied = Copier::copy(reg);
     place_ = outer;
     return copied;
@@ -44,7 +45,8 @@ class ClampDropper : public Copier {
     const Reg index = check->index, size = builder_.constant(check->range.highest + 1);
     if (place_ == Place::InLoop && check->range.lowest == ~check->range.highest) {
       const Reg position = builder_.variable(index);
-      const Reg is_plain = builder_.apply(Op::And, builder_.apply(Op::Le, {builder_.constant(0), index}, DType::Bool), builder_.less(index, size));
+      const Reg is_plain = builder_.apply(Op::And, builder_.apply(Op::Le, {builder_.constant(0), index}, DType::Bool),
+                                          builder_.less(index, size));
       builder_.open({Code::If, DType::Bool, 1, {builder_.apply(Op::Not, {is_plain}, DType::Bool)}, Op::Copy, 1});
       Copier::copy(reg);
       builder_.write(position, builder_.apply(Op::Add, index, size));
@@ -90,7 +92,8 @@ class ClampDropper : public Copier {
       if (!is(term, Op::Min) || !is(operand(term, 0), Op::Max)) continue;
       const Reg raised = operand(term, 0);
       const auto highest = builder_.known(operand(term, 1));
-      const Reg index = highest && builder_.known(operand(raised, 1)) == 0 ? unclamped(operand(raised, 0), *highest) : kNone;
+      const Reg index =
+          highest && builder_.known(operand(raised, 1)) == 0 ? unclamped(operand(raised, 0), *highest) : kNone;
       if (index != kNone) address = address + (builder_.index_of(index) + Index::of(term) * -1) * factor;
     }
     return address;

@@ -26,11 +26,12 @@ void outline_shared_loops(Program& program);
 // masks.
 void vectorise_loops(Program& program);
 
-// Where a step loads x[j - 1], x[j] and x[j + 1], loads one vector, and shifts it together with that of the step before.
-// A load that is as wide as a cache line nearly always touches two.
+// Where a step loads x[j - 1], x[j] and x[j + 1], loads one vector, and shifts it together with that of the step
+// before. A load that is as wide as a cache line nearly always touches two.
 void share_neighbour_loads(Program& program);
 
-// Where a loop's kernels go through a grid that exceeds the cache, lets those of several steps follow each other closely.
+// Where a loop's kernels go through a grid that exceeds the cache, lets those of several steps follow each other
+// closely.
 void block_in_time(Program& program);
 
 // Drops what has no effect and is not used.

@@ -141,7 +141,8 @@ class FunctionPrinter {
         *instruction.call,
         [&](const Launch& launch) {
           text += str("launch kernel", launch.kernel, "(", slots_text(launch.buffers), ")",
-                      launch.shared_cycles ? " on threads" : "", launch.deferral ? str(", blocked ", launch.deferral->depth, " deep") : "",
+                      launch.shared_cycles ? " on threads" : "",
+                      launch.deferral ? str(", blocked ", launch.deferral->depth, " deep") : "",
                       instruction.operands.empty() ? "" : " with " + names_of(instruction.operands), "\n");
         },
         [&](const Inspect& inspect) { text += str("inspect at moment ", inspect.moment, "\n"); },

@@ -374,11 +374,14 @@ class RegionWriter : public RegionBuffers {
 
   std::optional<Sweep> sweep_of(const LoopPlan& plan) const {
     Sweep sweep{.written = {INT64_MAX, INT64_MIN}};
-    const auto widen = [](Range& range, int64_t row) { range = {std::min(range.lowest, row), std::max(range.highest, row)}; };
+    const auto widen = [](Range& range, int64_t row) {
+      range = {std::min(range.lowest, row), std::max(range.highest, row)};
+    };
     for (const auto& [tensor, offset, is_write] : plan.row_accesses) {
       if (!places_.contains(tensor) || !is_dense(tensor)) return std::nullopt;
       const int64_t pitch = dense_strides(tensor.shape())[0];
-      Sweep::Reach& reach = sweep.reaches.emplace(buffer_of(tensor), Sweep::Reach{{offset, offset}, pitch}).first->second;
+      Sweep::Reach& reach =
+          sweep.reaches.emplace(buffer_of(tensor), Sweep::Reach{{offset, offset}, pitch}).first->second;
       if (reach.pitch != pitch) return std::nullopt;
       widen(reach.rows, offset);
       if (is_write) widen(sweep.written, offset);

@@ -151,7 +151,8 @@ class NestWriter {
       if (own && access.use == Purpose::Store) written_rows = own->rows;
       std::optional<Sweep::Reach>& all = reaches.emplace(context_.buffers[access.slot], own).first->second;
       if (!all || !own || all->pitch != pitch) all.reset();
-      if (all) all->rows = {std::min(all->rows.lowest, own->rows.lowest), std::max(all->rows.highest, own->rows.highest)};
+      if (all)
+        all->rows = {std::min(all->rows.lowest, own->rows.lowest), std::max(all->rows.highest, own->rows.highest)};
     }
   }
 

@@ -17,7 +17,9 @@ bool DeferredLaunches::add(KernelFunction kernel, void* const* table, int64_t sh
 }
 
 void DeferredLaunches::Stage::run(int64_t first_row, int64_t end_row) const {
-  const auto shard_at = [&](int64_t row) { return std::clamp<int64_t>((row - deferral.first_row) * deferral.per_shards / deferral.rows, 0, shards); };
+  const auto shard_at = [&](int64_t row) {
+    return std::clamp<int64_t>((row - deferral.first_row) * deferral.per_shards / deferral.rows, 0, shards);
+  };
   if (shard_at(first_row) < shard_at(end_row)) kernel(table.data(), shard_at(first_row), shard_at(end_row));
 }
 
@@ -34,7 +36,8 @@ void DeferredLaunches::run_block(int64_t block) const {
 
 void DeferredLaunches::run_seam(int64_t block) const {
   const int64_t lag = stages_[0].deferral.lag;
-  for (int64_t k = 1; k < std::ssize(stages_); ++k) stages_[k].run(edge(block + 1) - k * lag, edge(block + 1) + k * lag);
+  for (int64_t k = 1; k < std::ssize(stages_); ++k)
+    stages_[k].run(edge(block + 1) - k * lag, edge(block + 1) + k * lag);
 }
 
 void DeferredLaunches::run(Team& team, int threads) {

@@ -91,7 +91,8 @@ int share(Services* services, KernelFunction kernel, void* const* slots, int64_t
 
 int defer(Services* services, KernelFunction kernel, void* const* slots, int64_t count, const int64_t* deferral) {
   guarded(services, [&](Run& run) {
-    if (!kernel || run.deferred.add(kernel, slots, count, *reinterpret_cast<const Deferral*>(deferral))) run.deferred.run(run.team, run.thread_count());
+    if (!kernel || run.deferred.add(kernel, slots, count, *reinterpret_cast<const Deferral*>(deferral)))
+      run.deferred.run(run.team, run.thread_count());
   });
   return static_cast<Run*>(services)->has_failed();
 }
@@ -184,8 +185,8 @@ void run(Entry entry, void* const* pointers, int64_t arena_bytes, bool checks_me
   const Arena arena(arena_bytes + 2 * guard_bytes);
   void* const memory = static_cast<char*>(arena.memory()) + guard_bytes;
   if (checks_memory) lay_guards(memory, arena_bytes, kArenaGuardId);
-  Run run{{share, defer, poll, fail, call, multiply, order, undo_rotation, allocate, release, call_aten, tile_buffer, stream,
-           inspect},
+  Run run{{share, defer, poll, fail, call, multiply, order, undo_rotation, allocate, release, call_aten, tile_buffer,
+           stream, inspect},
           host,
           Team(entry),
           Heap(checks_memory)};

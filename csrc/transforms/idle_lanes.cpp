@@ -133,7 +133,8 @@ bool can_stop_lanes(const Node& loop, LaneSplit& split) {
   }
 
   const auto is_count = [&](size_t k) {
-    return next[k].type() == Type{DType::Int64, {}} && next[k].op() == Op::Add && next[k].operand(0) == loop.arguments[k] && uniform_constant(next[k].operand(1)) == 1;
+    return next[k].type() == Type{DType::Int64, {}} && next[k].op() == Op::Add &&
+           next[k].operand(0) == loop.arguments[k] && uniform_constant(next[k].operand(1)) == 1;
   };
   for (size_t k = 0; k < next.size(); ++k) {
     const Value& argument = loop.arguments[k];

@@ -18,8 +18,12 @@ std::optional<PerfectNest> as_perfect_nest(const Node& node) {
   const size_t carry = 1 - outer->position;
   const Value& result = node.regions[1].results[carry];
   const auto inner = CountedLoop::of(*result.node);
-  if (!inner || inner->flag.node || result.node->arguments.size() != 2 || result.operand(result.index) != node.arguments[carry]) return std::nullopt;
-  const auto is_scalar = [&](const NodePtr& other) { return other == result.node || (other->regions.empty() && other->type().elements() == 1); };
+  if (!inner || inner->flag.node || result.node->arguments.size() != 2 ||
+      result.operand(result.index) != node.arguments[carry])
+    return std::nullopt;
+  const auto is_scalar = [&](const NodePtr& other) {
+    return other == result.node || (other->regions.empty() && other->type().elements() == 1);
+  };
   const bool has_fixed_bounds = inner->begin.node->depth <= node.depth && inner->end.node->depth <= node.depth;
   if (!has_fixed_bounds || !std::ranges::all_of(node.regions[1].nodes, is_scalar)) return std::nullopt;
   return PerfectNest{*outer, *inner, result.node.get(), carry, static_cast<size_t>(result.index)};
@@ -28,7 +32,9 @@ std::optional<PerfectNest> as_perfect_nest(const Node& node) {
 // Whether the inner loop goes along a row that every step of the outer one updates again.
 bool accumulates_in_row(const Node& node, const PerfectNest& nest) {
   const Value& update = nest.loop->regions[1].results[nest.inner_carry];
-  if (update.op() != Op::UpdateSlice || update.operand(0).op() != Op::Argument || update.operand(1).type().elements() != 1) return false;
+  if (update.op() != Op::UpdateSlice || update.operand(0).op() != Op::Argument ||
+      update.operand(1).type().elements() != 1)
+    return false;
   Integers integers;
   const Affine counter = integers.of(nest.inner.counter);
   for (const Value& start : starts_of(*update.node)) {
@@ -48,7 +54,8 @@ class Interchanger : public Rewriter {
       return counted_loop(nest->outer, tensor, [&](const Value& given) { return step(node, *nest, given); });
     });
     for (const Node* loop : {&node, nest->loop}) {
-      for (const NodePtr& inner : loop->regions[1].nodes) std::ranges::for_each(results_of(inner), [&](const Value& x) { replacements_.erase(x); });
+      for (const NodePtr& inner : loop->regions[1].nodes)
+        std::ranges::for_each(results_of(inner), [&](const Value& x) { replacements_.erase(x); });
     }
     // The order of the steps at one position in the row is kept, so it is right if those at different ones never meet.
     Integers integers;
@@ -58,7 +65,8 @@ class Interchanger : public Rewriter {
     const Dependences found = find_dependences(*turned.node, counted, integers);
     if (!found.is_independent || found.pivot) return Rewriter::rewrite_loop(node);
     Values results(2, turned);
-    results[nest->outer.position] = builder_.emit(Op::Max, {replacement(nest->outer.begin), replacement(nest->outer.end)});
+    results[nest->outer.position] =
+        builder_.emit(Op::Max, {replacement(nest->outer.begin), replacement(nest->outer.end)});
     return results;
   }
 
@@ -69,7 +77,9 @@ class Interchanger : public Rewriter {
     Region cond = builder_.close_region({builder_.emit(Op::Lt, {arguments[0], replacement(like.end)})});
     builder_.open_region();
     const Value updated = body(arguments[1]);
-    return {builder_.loop(initial, arguments, std::move(cond), builder_.close_region({builder_.emit(Op::Add, {arguments[0], word(1)}), updated})), 1};
+    return {builder_.loop(initial, arguments, std::move(cond),
+                          builder_.close_region({builder_.emit(Op::Add, {arguments[0], word(1)}), updated})),
+            1};
   }
 
   Value step(const Node& node, const PerfectNest& nest, const Value& tensor) {

@@ -148,7 +148,8 @@ class BoundsProver : public Integers {
   void inline_codes(const Value& chosen) {
     for (const Region& branch : chosen.node->regions) {
       const Value& code = branch.results[chosen.index];
-      if (code.op() == Op::Data && has_own_value(code) && code.dtype() == DType::Int64) inline_if(range_of(code).magnitude() <= kLargestInlinedOffset, code);
+      if (code.op() == Op::Data && has_own_value(code) && code.dtype() == DType::Int64)
+        inline_if(range_of(code).magnitude() <= kLargestInlinedOffset, code);
     }
   }
 

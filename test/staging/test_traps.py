@@ -559,3 +559,22 @@ def test_a_hook_with_an_effect_is_refused_outside():
 
     with pytest.raises(tx.Error, match="changes Python state"):
         tx.compile(function)(torch.ones(2)).backward()
+
+
+def test_no_step_follows_one_that_breaks_or_returns_on_every_path():
+    def function(x, count):
+        a = x * 2
+        for i in range(count):
+            if x.sum() > 0:
+                if a.sum() > 1:
+                    a = a + 1
+                if i % 4 == 0:
+                    return x * 3
+            else:
+                break
+        a = x + 1
+        return a
+
+    for count, sign in [(5, 1), (17, 1), (17, -1)]:
+        x = sign * torch.ones(3)
+        assert torch.equal(tx.compile(function)(x, count), function(x, count))

@@ -10,6 +10,7 @@ import torch
 
 from torch_ext._base.errors import OperandError, user_line
 from torch_ext._control.branch import CondResults, merge_branches
+from torch_ext._conversion.analysis import BREAK, RETURN
 from torch_ext._conversion.expressions import Site
 from torch_ext._ir.array import Array
 from torch_ext._ir.sources import Captured, Lifted, NumberArgument
@@ -24,6 +25,7 @@ from torch_ext._state.snapshot import PLAIN_TYPES, Changes, Snapshot
 from torch_ext._storage.cells import Scope
 from torch_ext._tracing.concrete import is_knowable
 from torch_ext._tracing.number import Number
+from torch_ext._tracing.number_rules import Span
 
 Thunk = Callable[[], Any]
 _SMALL_TENSOR = 64  # elements
@@ -94,6 +96,7 @@ class _Side:
     changes: Changes = dataclasses.field(default_factory=dict)
     is_reached: bool = True  # false if it ends by raising
     error: Exception | None = None
+    leaves_loop: bool = False  # by `break` or `return`, on every path
 
 
 class _Branch:
@@ -114,6 +117,7 @@ class _Branch:
                 if self._site:
                     self._frame.kill_unused(self._site)
                 session.check_copies()
+                side.leaves_loop = (self._frame.jump >= BREAK) is True
             except Exception as error:
                 if not (
                     effects.is_users_error(session, error)
@@ -201,6 +205,9 @@ class _Branch:
         value, *stored = [carrier.build(form, made, (k,)) for k, form in enumerate(merged)]
         for slot, new in zip(slots, stored, strict=True):
             slot.store(new)
+        if all(side.leaves_loop for side in reached) and isinstance(jump := self._frame.jump, Number):
+            # The code that follows must not be recorded, as it reads variables that both sides have dropped.
+            self._frame.jump = Number.holding(jump.array(), Span(BREAK, RETURN, True))
         return results.result(made) if results else value
 
 

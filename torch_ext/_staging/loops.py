@@ -47,9 +47,17 @@ def _nothing() -> None:
 
 
 def _without(jump: Any, ended: int) -> Any:
-    if type(jump) is int:
-        return FALLS_THROUGH if jump == ended else jump
+    if type(is_ended := jump == ended) is bool:
+        return FALLS_THROUGH if is_ended else jump
     return Number.holding(where(jump.array().eq(ended), FALLS_THROUGH, jump.array()))
+
+
+def _take_step(frame: Frame, site: Site, body: Callable[..., Any], *item: Any) -> None:
+    if type(frame.jump) is not int:
+        frame.jump = FALLS_THROUGH
+    body(*item)
+    if (jump := frame.jump) is not FALLS_THROUGH:
+        frame.jump = _without(jump, CONTINUE) if site.may_jump else FALLS_THROUGH
 
 
 def end_loop(block: Callable[..., Any], site: Site) -> None:
@@ -104,12 +112,7 @@ class _Loop:
         )
 
     def _step(self, position: Any) -> None:
-        frame, site = self._frame, self._site
-        if type(frame.jump) is not int:
-            frame.jump = FALLS_THROUGH
-        self._body(self._steps.item(position)) if self._steps else self._body()
-        if (jump := frame.jump) is not FALLS_THROUGH:
-            frame.jump = _without(jump, CONTINUE) if site.may_jump else FALLS_THROUGH
+        _take_step(self._frame, self._site, self._body, *([self._steps.item(position)] if self._steps else []))
 
     def _goes_on(self, position: Any) -> Any:
         """Returns whether there is another step, as a bool or a recorded one."""
@@ -311,13 +314,7 @@ def _in_python(
 ) -> int:
     """Takes each step in Python, under a branch once an earlier one may have jumped. Returns their number."""
 
-    def step(item: Any) -> None:
-        if type(frame.jump) is not int:
-            frame.jump = FALLS_THROUGH
-        body(item)
-        if (jump := frame.jump) is not FALLS_THROUGH:
-            frame.jump = _without(jump, CONTINUE) if site.may_jump else FALLS_THROUGH
-
+    step = functools.partial(_take_step, frame, site, body)
     count = guarded = 0
     for item in iterator:
         count += 1
@@ -327,7 +324,7 @@ def _in_python(
             raise DataDependenceError.at("A loop over an iterator ends only by a test that Python cannot decide")
         else:
             branch(jump == FALLS_THROUGH, lambda item=item: step(item), _nothing, site, [*roots, item])  # type: ignore[misc]
-        if type(jump := frame.jump) is int and jump != FALLS_THROUGH:
+        if (frame.jump != FALLS_THROUGH) is True:
             break
     return count
 
