@@ -52,6 +52,7 @@ def _jax_run(case: Case, arrays: Arguments) -> Run:
 
     from benchmarks.kernels import in_jax
 
+    jax.clear_caches()  # two cases may have one function, and each has a first call
     with jax.enable_x64(True):
         function = jax.jit(
             getattr(in_jax, case.name), static_argnums=[k for k, x in enumerate(arrays) if type(x) is int]

@@ -17,6 +17,7 @@ using runtime::Services;
 constexpr int64_t kInstructionsPerBlock = 1024, kInstructionsPerCall = 8;
 // In a block whose launches pass this many pointers, a run of them is a table.
 constexpr size_t kManyPointers = 1500, kShortestTable = 8;
+constexpr size_t kMostHoistedPointers = 16;
 
 class FunctionEmitter {
  public:
@@ -44,11 +45,15 @@ class FunctionEmitter {
     if (has_services_) out_.line("%services = load ptr, ptr " + table_at(0));
     std::vector<std::string> on_heap;
     int64_t stack_bytes = 0;
-    for (size_t k = 0; k < function_.locals.size(); ++k) {
-      const Type& type = function_.locals[k];
+    const auto own_memory = [&](const Type& type) {
       const bool fits = (stack_bytes += type.bytes()) <= 4 * cost::kMostStackBytes;
       if (!fits) on_heap.push_back(allocate(str(type.elements()), type.dtype)), stack_bytes -= type.bytes();
-      calls_.set_pointer(function_.slots + k, fits ? on_stack(type) : on_heap.back());
+      return fits ? on_stack(type) : on_heap.back();
+    };
+    for (size_t k = 0; k < function_.locals.size(); ++k) calls_.set_pointer(function_.slots + k, own_memory(function_.locals[k]));
+    for (const auto& [slot, buffer] : function_.own_slots) {
+      const std::string own = own_memory(program_.buffers[buffer].type), is_first = out_.assign("icmp eq i64 %begin, 0");
+      calls_.set_pointer(slot, out_.assign(str("select i1 ", is_first, ", ptr ", calls_.pointer(slot), ", ptr ", own)));
     }
     emit_body();
     for (const std::string& memory : on_heap) release(memory);
@@ -224,6 +229,7 @@ class FunctionEmitter {
     const Instruction& loop = function_.at(reg);
     std::vector<Ring> rings;
     for (const Rotation& rotation : loop.loop->rotations) rings.push_back(start_ring(rotation));
+    const std::map<Slot, std::string> outer_pointers = hoist_pointers(loop);
     const std::string before = out_.fresh("before"), body = out_.fresh("body"), latch = out_.fresh("latch"),
                       next = out_.fresh();
     const bool counts = loop.code == Code::For;
@@ -251,8 +257,22 @@ class FunctionEmitter {
     exits_.pop_back();
     if (loop.loop->defers_launches)
       call_service(out_, offsetof(Services, defer), ", ptr null, ptr null, i64 0, ptr null");
+    for (const auto& [slot, name] : outer_pointers) calls_.set_pointer(slot, name);
     for (const Ring& ring : rings) end_ring(ring);
     return {polls ? 1 : steps * work.cycles, true, work.has_call};
+  }
+
+  // Those of a short innermost loop are made before it. Returns what their slots had.
+  std::map<Slot, std::string> hoist_pointers(const Instruction& loop) {
+    std::map<Slot, std::string> outer;
+    bool is_plain = loop.loop->rotations.empty();
+    for_each_instruction(function_, loop.body, [&](Reg, const Instruction& instruction) {
+      is_plain &= !instruction.loop && instruction.code <= Code::Require;
+      if (instruction.is_access()) outer[instruction.slot];
+    });
+    if (!is_plain || outer.size() > kMostHoistedPointers) return {};
+    for (auto& [slot, name] : outer) name = calls_.set_pointer(slot, calls_.pointer(slot));
+    return outer;
   }
 
   std::string charge(const std::string& cycles) {

@@ -64,6 +64,7 @@ inline constexpr int kRecomputedInstructions = 2 * kLatency;
 
 // Code size, which bounds LLVM's time, the evaluator's recursion and the stack.
 inline constexpr int kMostFusedNodes = 200;
+inline constexpr int64_t kShortBody = 16;  // instructions, of a scalar loop
 inline constexpr int64_t kStraightVectors = 16;
 inline constexpr int64_t kStraightTerms = 64;  // of a reduction: enough for an 8 by 8 product
 inline constexpr int64_t kStraightInstructions = 400;

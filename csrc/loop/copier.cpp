@@ -5,7 +5,7 @@ namespace tx::loop {
 Function Copier::run() {
   copy_block(from_.body);
   Function copied = builder_.finish();
-  return {std::move(copied.instructions), std::move(copied.body), from_.slots, from_.locals, from_.shards, from_.cycles,
+  return {std::move(copied.instructions), std::move(copied.body), from_.slots, from_.locals, from_.own_slots, from_.shards, from_.cycles,
           from_.is_fully_unrolled,        from_.is_outlined,      from_.sweep};
 }
 

@@ -121,6 +121,8 @@ struct Function {
 
   int slots = 0;                   // that its launch passes. Those of the entry are the program's buffers.
   std::vector<Type> locals;        // the further slots, which each call has for itself
+  // Slots whose buffer serves only the call that has shard 0. Every other call has its own, of that buffer's type.
+  std::map<Slot, BufferId> own_slots;
   int64_t shards = 1;              // above 1, threads may split [0, shards) among them
   int64_t cycles = 0;              // a rough estimate
   bool is_fully_unrolled = false;  // no loops, and short enough to be written into its caller

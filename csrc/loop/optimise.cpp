@@ -19,6 +19,7 @@ void optimise(Program& program, const std::function<void(const char*)>& after) {
     // Only scalars can be passed to a kernel, so this comes before there are vectors to pass.
     step("outline_shared_loops", outline_shared_loops);
     step("vectorise_loops", vectorise_loops);
+    step("unroll_scalar_loops", unroll_scalar_loops);
     step("block_in_time", block_in_time);
   }
   step("share_neighbour_loads", share_neighbour_loads);

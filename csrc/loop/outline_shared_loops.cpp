@@ -27,6 +27,12 @@ class LoopExtractor : public Copier {
         if (!std::ranges::count(own, slot) && slots_.emplace(slot, slots_.size()).second) buffers.push_back(slot);
       }
     });
+    std::erase_if(own, [&](Slot slot) {
+      if (program.buffers[slot].space != Space::Arena || program.buffers[slot].type.bytes() <= cost::kSmallBytes) return false;
+      own_slots_[slots_.emplace(slot, slots_.size()).first->second] = slot;
+      buffers.push_back(slot);
+      return true;
+    });
     for (const Slot slot : own) {
       slots_.emplace(slot, slots_.size());
       locals_.push_back(program.buffers[slot].space == Space::Heap ? Type{DType::Bool, {0}}
@@ -58,9 +64,10 @@ class LoopExtractor : public Copier {
     Function kernel = builder_.finish();
     kernel.slots = static_cast<int>(buffers.size());
     kernel.locals = std::move(locals_);
+    kernel.own_slots = own_slots_;
     kernel.cycles = 1;
     kernel.is_outlined = true;
-    if (const auto& sweep = loop_.loop->sweep; sweep && first_row >= 0 && loop_.loop->sharing == Sharing::IfFaster) {
+    if (const auto& sweep = loop_.loop->sweep; sweep && first_row >= 0 && own_slots_.empty() && loop_.loop->sharing == Sharing::IfFaster) {
       kernel.sweep = {*first_row, unit, 1, {}, sweep->written};
       for (const auto& [buffer, reach] : sweep->reaches) {
         if (slots_.contains(buffer)) kernel.sweep->reaches[slots_.at(buffer)] = reach;
@@ -105,6 +112,7 @@ class LoopExtractor : public Copier {
   const Instruction& loop_;
   std::map<Slot, Slot> slots_;
   std::vector<Type> locals_;
+  std::map<Slot, BufferId> own_slots_;
 };
 
 class Outliner : public Copier {

@@ -105,7 +105,22 @@ PacketWriter::Wide PacketWriter::apply(Op op, const std::vector<Wide>& operands,
     for (const Parts& parts : all) vectors.push_back(parts[copy]);
     applied.parts.push_back(builder_.apply(op, std::move(vectors), result));
   }
+  if (result == DType::Int64) keep_unwrapped(op, operands, applied);
   return applied;
+}
+
+void PacketWriter::keep_unwrapped(Op op, const std::vector<Wide>& operands, Wide& result) {
+  if (op == Op::Select && operands[1].parts.empty() && operands[2].parts.empty() && operands[2].stride == 1 &&
+      operands[1].stride == 1) {
+    result.first = operands[2].first, result.stride = 1;
+    result.wraps = combine(Op::Max, operands[0], DType::Bool);
+  }
+  for (int side = 0; op == Op::Add && side < 2; ++side) {
+    const Wide &index = operands[side], &shift = operands[1 - side];
+    if (index.wraps == kNone || !shift.is_uniform()) continue;
+    result.first = builder_.apply(Op::Add, index.first, shift.first), result.stride = 1;
+    result.wraps = index.wraps;
+  }
 }
 
 Reg PacketWriter::combine(Op combiner, const Wide& value, DType dtype) {
@@ -175,10 +190,28 @@ PacketWriter::Wide PacketWriter::access(const Instruction& instruction) {
     offset = apply(Op::Add, {element, {builder_.constant(0), 1}}, DType::Int64);
   }
   const bool is_load = instruction.code == Code::Load;
+  if (offset.wraps != kNone && is_load) {
+    Wide loaded;
+    Parts variables;
+    for (const Reg zeros : parts_of({builder_.constant(0, instruction.dtype)}))
+      variables.push_back(builder_.variable(zeros));
+    const auto load_at = [&](const Wide& where) {
+      const Parts parts = access(instruction, where).parts;
+      for (int copy = 0; copy < shape_.copies; ++copy) builder_.write(variables[copy], parts[copy]);
+    };
+    builder_.branch(offset.wraps, [&] { load_at(offset); }, [&] { load_at({offset.first, offset.stride}); });
+    for (const Reg variable : variables) loaded.parts.push_back(builder_.read(variable));
+    return loaded;
+  }
   if (offset.is_uniform() && is_load) {
     return {builder_.load(instruction.slot, instruction.dtype, builder_.index_of(offset.first), {}, kNone, true)};
   }
   if (offset.is_uniform()) offset.parts = parts_of(offset);
+  return access(instruction, offset);
+}
+
+PacketWriter::Wide PacketWriter::access(const Instruction& instruction, const Wide& offset) {
+  const bool is_load = instruction.code == Code::Load;
   const Parts values = is_load ? Parts{} : parts_of(value_of(instruction.operands[1]));
   Wide loaded;
   for (int copy = 0; copy < shape_.copies; ++copy) {

@@ -37,6 +37,8 @@ class PacketWriter {
     Reg first = kNone;
     int64_t stride = 0;
     Parts parts;
+    // If set, it has both forms, and they differ only where this is true: an index that may count from the end.
+    Reg wraps = kNone;
 
     bool is_uniform() const { return parts.empty() && stride == 0; }
   };
@@ -44,6 +46,7 @@ class PacketWriter {
   Wide value_of(Reg reg) const;
   Parts parts_of(const Wide& value);
   Wide apply(Op op, const std::vector<Wide>& operands, DType result);
+  void keep_unwrapped(Op op, const std::vector<Wide>& operands, Wide& result);
   Wide less(const Wide& left, const Wide& right) { return apply(Op::Lt, {left, right}, DType::Bool); }
   Wide integer(int64_t number) { return {builder_.constant(number)}; }
   // Of the active lanes.
@@ -55,6 +58,7 @@ class PacketWriter {
   void write_masked(const Block& block, Parts mask);
   Wide write(Reg reg, const Instruction& instruction);
   Wide access(const Instruction& instruction);
+  Wide access(const Instruction& instruction, const Wide& offset);
   void assign(Reg variable, const Wide& value);
   void require(const Instruction& instruction);
   void write_for(Reg reg, const Instruction& loop);

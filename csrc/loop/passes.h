@@ -26,6 +26,9 @@ void outline_shared_loops(Program& program);
 // masks.
 void vectorise_loops(Program& program);
 
+// Writes out several steps of a short scalar loop, so that more of its loads are in flight.
+void unroll_scalar_loops(Program& program);
+
 // Where a step loads x[j - 1], x[j] and x[j + 1], loads one vector, and shifts it together with that of the step
 // before. A load that is as wide as a cache line nearly always touches two.
 void share_neighbour_loads(Program& program);

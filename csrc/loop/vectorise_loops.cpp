@@ -97,6 +97,7 @@ void vectorise_loops(Program& program) {
     if (!has_lanes(kernel)) continue;
     std::map<Slot, Type*> locals;
     for (Type& type : kernel.locals) locals.emplace(kernel.slots + locals.size(), &type);
+    for (const auto& [slot, buffer] : kernel.own_slots) locals.emplace(slot, &program.buffers[buffer].type);
     FunctionBuilder builder;
     kernel = Vectoriser(kernel, builder, std::move(locals)).run();
     drop_unused(kernel);

@@ -169,7 +169,25 @@ class LaneFinder {
       (value.op() == Op::Argument ? state : work) +=
           value.type().elements() / (dim == kShared ? 1 : split_.count * parts_);
     }
-    return state <= cost::kLaneState && work <= cost::kLaneWork;
+    return state <= cost::kLaneState && work <= cost::kLaneWork && elements_read_apart() <= 2 * cost::kLaneState;
+  }
+
+  // What a lane reads in each step from outside the loop, where the next lane's elements are not the next in memory.
+  int64_t elements_read_apart() const {
+    int64_t count = 0;
+    for (const auto& [value, dim] : split_.dims) {
+      const Node& node = *value.node;
+      for (size_t k = 0; dim != kShared && node.regions.empty() && k < node.operands.size(); ++k) {
+        const Value& operand = node.operands[k];
+        const int64_t own = lanes_of_operand(node, k, dim).value_or(kShared);
+        if (operand.node->depth > loop_.depth || own == kShared || own == operand.type().rank() - 1) continue;
+        const Type& read = node.op == Op::DynamicSlice || node.op == Op::Gather ? node.type()
+                           : operand.op() == Op::Broadcast                      ? operand.operand(0).type()
+                                                                                : operand.type();
+        count += read.elements() / split_.count / parts_;
+      }
+    }
+    return count;
   }
 
   const Node& loop_;

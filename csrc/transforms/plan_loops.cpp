@@ -23,6 +23,7 @@ struct Lanes {
   std::unordered_set<const Node*> varying;
   double instructions = 0;  // in its code
   bool has_sequential_loop = false;
+  bool is_masked = false;  // inside a loop whose bounds differ between them
 };
 
 class LoopPlanner {
@@ -216,7 +217,7 @@ class LoopPlanner {
         stride += static_cast<double>(factor) * static_cast<double>(slope->second * strides[dim]);
       }
     }
-    return std::abs(stride) <= 1 ? 1 : cost::kStridedCycles * lanes.count;
+    return std::abs(stride) <= 1 ? 1 : (lanes.is_masked ? cost::kGatheredCycles : cost::kStridedCycles) * lanes.count;
   }
 
   double cycles_inside(const Node& loop, Lanes& lanes) {
@@ -229,6 +230,7 @@ class LoopPlanner {
       const bool is_counter = plan != plans_.end() && argument == plan->second.counted.counter;
       if (argument.type().bytes() <= cost::kSmallBytes && !is_counter) lanes.varying.insert(argument.node.get());
     }
+    const bool was_masked = lanes.is_masked;
     double waste = 2;  // by lanes that wait for the others
     if (plan != plans_.end()) {
       const CountedLoop& counted = plan->second.counted;
@@ -237,10 +239,12 @@ class LoopPlanner {
       if (skew || is_divergent({&counted.begin, 1}, lanes)) lanes.varying.insert(counted.counter.node.get());
       if (skew) slopes_[counter_of(plan->second)] = -skew;
       const bool is_uniform = !is_divergent(Values{counted.begin, counted.end}, lanes);
+      lanes.is_masked |= !is_uniform;
       waste = (is_uniform ? 1 : 1.5) + skew * lanes.count / steps_of(loop);
     }
     lanes.has_sequential_loop |= plan == plans_.end() || !plan->second.is_independent;
     const double step = cycles_of(loop.regions[0], &lanes) + cycles_of(loop.regions[1], &lanes);
+    lanes.is_masked = was_masked;
     return waste * steps_of(loop) * std::max(step, latency_of(loop) / cost::kChains);
   }
 

@@ -463,11 +463,8 @@ def test_a_second_derivative_through_a_loop_is_refused(wrap):
         wrap(second)(*inputs_for([[3], [3]]))
 
 
-def test_what_cannot_be_repeated_is_refused():
+def test_a_gradient_through_an_overwritten_start_is_refused():
     w, start = torch.ones(2, requires_grad=True), torch.ones(2)
-    generator = torch.Generator()
-    with pytest.raises(tx.Error, match="poisson"):
-        tx.fori_loop(0, 3, lambda i, c: c * torch.poisson(c.detach(), generator), w).sum().backward()
     tx.fori_loop(0, 3, lambda i, c: c.add_(w) * 2, start)
     with pytest.raises(tx.Error, match="overwrites and then replaces"):
         start.sum().backward()

@@ -87,7 +87,8 @@ def test_dependent_steps_stay_in_order_and_keep_their_value_in_a_register():
             x[i] = x[i - 1] * 0.5 + x[i - 2] * 0.25 + x[i]
 
     text = agreeing_text(function, grid(100))
-    assert not has_vectors(text) and len(re.findall(r"= b0\[", text.partition("loop:")[2])) == 2
+    steps = text.partition("loop:")[2].partition("loop:")[0]
+    assert not has_vectors(text) and len(re.findall(r"= b0\[", steps)) == 2 * len(re.findall(r"b0\[.*] =", steps))
 
 
 def test_an_explicit_sum_keeps_its_order():
@@ -338,3 +339,22 @@ def test_a_small_singular_matrix_is_torchs_error(batch):
 def test_the_checking_mode_follows_the_passes():
     with overridden(checks_memory=True):
         agreeing_text(by_slices.gram_schmidt, grid(20, 11), grid(11, 11), grid(20, 11) - 0.5, exactly=False)
+
+
+def test_lanes_that_read_long_rows_stay_inside():
+    def settle(x, rows):
+        for _ in range(50):
+            x = torch.maximum(rows, x[:, None]).mean(1)
+        return x
+
+    assert not re.search(r"\+ 1024 \* lane", agreeing_text(settle, grid(96), grid(96, 1024), exactly=False))
+
+
+@pytest.mark.parametrize("shift", [0, 3, 20, 37])
+def test_lanes_whose_indices_may_count_from_the_end(shift):
+    def rotate(out, x, shifts):
+        for j in range(len(out)):
+            out[j] = x[j - shifts[0]] + 1
+        return out
+
+    assert has_vectors(agreeing_text(rotate, grid(37), grid(37), torch.tensor([shift])))
