@@ -11,6 +11,7 @@ from benchmarks import (
     gradient_suite,
     kernel_suite,
     layout_suite,
+    length_suite,
     loop_suite,
     memory_suite,
     model_suite,
@@ -56,12 +57,15 @@ def main() -> None:
         "models": lambda: model_suite.forward_passes("inductor" not in arguments.skip, arguments.rounds),
         "decoding": lambda: model_suite.decoding(arguments.rounds),
         "packing": lambda: packing_suite.run(arguments.problems, arguments.time_limit),
+        "cuts": packing_suite.cut_rectangles,
+        "lengths": lambda: length_suite.run(arguments.skip, arguments.rounds),
         "gradients": lambda: gradient_suite.gradients(arguments.rounds),
         "training": lambda: gradient_suite.training(arguments.rounds),
         "slices": lambda: slice_suite.run(arguments.rounds),
         "top-k": lambda: op_suite.top_k(arguments.rounds),
         # Last, so that the other suites run in a process that has no device.
         "layouts": lambda: layout_suite.run(arguments.rounds),
+        "generate": length_suite.generate_on_device,
         "recording": lambda: op_suite.recording(arguments.rounds),
     }
     if unknown := set(arguments.suites) - set(suites):

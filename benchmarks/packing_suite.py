@@ -3,10 +3,12 @@
 import dataclasses
 import random
 import re
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from benchmarks.cut_problems import cut_problem
 from benchmarks.timing import print_table
 from torch_ext.planner import Buffer, plan, read_csv
 
@@ -72,6 +74,20 @@ def _print_minimising(paths: Sequence[Path], time_limit: float) -> None:
         f"The lowest plan within {time_limit:g} s.",
         ["problem", "buffers", "lower bound", "height", "over bound", "status", "CPU seconds"],
         rows,
+    )
+
+
+def cut_rectangles() -> None:
+    times, misses = [], 0
+    for seed in range(200):
+        buffers, capacity = cut_problem(seed)
+        start = time.process_time()
+        misses += plan(buffers, capacity, 3).status == "timeout"
+        times.append(time.process_time() - start)
+    print_table(
+        "Rectangles that are cut into 60 to 500 buffers, with 3 s for each.",
+        ["problems", "fit", "median CPU seconds", "CPU seconds in all"],
+        [[str(len(times)), str(len(times) - misses), statistics.median(times), sum(times)]],
     )
 
 

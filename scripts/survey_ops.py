@@ -17,6 +17,7 @@ from op_database import Outcome, Status
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 MARKER = "<!-- scripts/survey-ops writes what follows. -->\n"
 WAYS = {"device": op_database.on_device, "compile": op_database.compiled, "xla": op_database.on_xla}
+WAYS["symbolic"] = op_database.after_larger_sizes
 TITLES = {Status.COMPILED: "Compiled", Status.FALLS_BACK: "Falls back", Status.REFUSED: "Refused"}
 TITLES |= {Status.CRASHED: "Crashed", Status.WRONG: "Wrong"}
 

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "bindings/sizes.h"
 #include "ir/graph.h"
 
 namespace tx::bindings {
@@ -17,6 +18,8 @@ void bind_device(py::module_& module);
 void bind_ir(py::module_& module);
 void bind_lowering(py::module_& module);
 void bind_runtime(py::module_& module);
+void bind_repeated_calls(py::module_& module);
+void bind_sizes(py::module_ module);
 void bind_planner(py::module_ module);
 void bind_gradient(py::module_ module);
 void bind_layout(py::module_ module);

@@ -1,13 +1,10 @@
-#include "bindings/bindings.h"
+#include "bindings/tensors.h"
 #include "device/quick_ops.h"
 
 namespace tx::bindings {
 namespace {
 
 using device::Storage;
-
-const dlpack::ExchangeApi* exchange = nullptr;
-PyTypeObject* tensor_type = nullptr;
 
 py::object to_tensor(std::shared_ptr<Storage> storage) {
   void* tensor = nullptr;
@@ -17,13 +14,11 @@ py::object to_tensor(std::shared_ptr<Storage> storage) {
 
 std::optional<device::QuickOperand> to_operand(PyObject* object) {
   if (PyFloat_CheckExact(object)) return PyFloat_AS_DOUBLE(object);
-  dlpack::Tensor tensor;
-  if (PyObject_TypeCheck(object, tensor_type) && exchange->borrow_from_python(object, &tensor) == 0) return tensor;
-  PyErr_Clear();
+  if (const std::optional<dlpack::Tensor> tensor = borrow_tensor(object)) return *tensor;
   return std::nullopt;
 }
 
-// Written against the C API, since pybind11's call costs as much as the recording. `self` is (op, general kernel).
+// `self` is (op, general kernel).
 PyObject* quick_kernel(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   try {
     if (count == 2 && (!keywords || PyTuple_GET_SIZE(keywords) == 0)) {
@@ -59,10 +54,6 @@ PyObject* answer_despite_error(PyObject* self, PyObject*) {
 PyMethodDef kQuickKernel = {"quick_kernel", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(quick_kernel)),
                             METH_FASTCALL | METH_KEYWORDS, nullptr};
 PyMethodDef kAnswerDespiteError = {"answer_despite_error", answer_despite_error, METH_NOARGS, nullptr};
-
-py::object c_function(PyMethodDef& definition, const py::tuple& self) {
-  return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));
-}
 
 }  // namespace
 

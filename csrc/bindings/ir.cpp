@@ -37,7 +37,7 @@ void bind_builder(py::module_& module) {
           "op"_a, "operands"_a)
       .def(
           "emit",
-          [](Builder& builder, int op, Values operands, Shape shape, Ints dims, Ints starts, Ints steps, int dtype,
+          [](Builder& builder, int op, Values operands, Shape shape, Ints dims, Sizes starts, Sizes steps, int dtype,
              int combiner, bool may_drop_nan) {
             return builder.emit(static_cast<Op>(op), std::move(operands),
                                 {.shape = std::move(shape),
@@ -55,9 +55,15 @@ void bind_builder(py::module_& module) {
             return builder.constant(to_bits(number, dtype), static_cast<DType>(dtype));
           },
           "number"_a, "dtype"_a)
+      // Like a leaf, it can be read from any region.
+      .def(
+          "size_value",
+          [](Builder& builder, const Size& size) { return builder.emit_at(0, Op::Size, {}, {.starts = {size}}); },
+          "size"_a)
+      .def("size_leaf", &Builder::size_leaf, "size"_a, "is_inlined"_a)
       .def(
           "data",
-          [](Builder& builder, const TypePair& type, Origin origin, py::handle number, Ints strides,
+          [](Builder& builder, const TypePair& type, Origin origin, py::handle number, Sizes strides,
              py::handle source) {
             return builder.data(to_type(type), origin, to_bits(number, type.first), std::move(strides),
                                 to_payload(source));
@@ -170,6 +176,8 @@ void bind_ir(py::module_& module) {
              append_attributes(key, value.node->attributes);
              return py::bytes(key);
            })
+      .def_property_readonly("known_size",
+                             [](const Value& value) { return is_size(value) ? size_in(value) : std::nullopt; })
       .def("is_same", &Value::operator==, "other"_a)
       .def("leaves", &leaves_behind);
 

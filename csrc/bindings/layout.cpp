@@ -10,7 +10,7 @@ namespace {
 using namespace layout;
 
 // A dtype, a shape and perhaps a layout.
-using TypeTriple = std::tuple<int, Shape, std::optional<Layout>>;
+using TypeTriple = std::tuple<int, Ints, std::optional<Layout>>;
 
 Type to_type(const TypeTriple& triple) {
   const auto& [dtype, shape, layout] = triple;
@@ -68,7 +68,7 @@ void bind_layout(py::module_ module) {
       });
 
   py::class_<Geometry>(module, "Geometry")
-      .def(py::init<const Layout&, const Shape&>(), "layout"_a, "shape"_a)
+      .def(py::init<const Layout&, const Ints&>(), "layout"_a, "shape"_a)
       .def_property_readonly("collapsed", [](const Geometry& geometry) { return geometry.collapsed().counts; })
       .def_property_readonly("shard_scalars", [](const Geometry& geometry) { return geometry.shard().counts; })
       .def_property_readonly("shard_tiles", [](const Geometry& geometry) { return geometry.shard_tiles().counts; })

@@ -6,11 +6,13 @@
 #include "ir/graphviz.h"
 #include "ir/lowering_context.h"
 #include "ir/printer.h"
+#include "ir/resize.h"
 #include "loop/printer.h"
 #include "lower/pipeline.h"
 #include "stablehlo/export.h"
 #include "stablehlo/interruptible_loops.h"
 #include "stablehlo/syntax.h"
+#include "transforms/passes.h"
 #include "transforms/prove_bounds.h"
 
 namespace tx::bindings {
@@ -79,6 +81,10 @@ void bind_lowering(py::module_& module) {
 
   py::class_<Computation>(module, "Computation")
       .def("text", [](const Computation& computation) { return print(computation); })
+      .def("symbol_count", &symbol_count)
+      .def("without_composites",
+           [](const Computation& computation) { return resolve_composites(computation, "native"); })
+      .def("specialised", &specialise, "values"_a)
       .def("dot", &to_dot)
       .def("outline", &outline)
       .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, "is_for_cpu"_a, "is_exact"_a,

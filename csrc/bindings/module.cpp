@@ -16,6 +16,8 @@ PYBIND11_MODULE(_C, module) {
   bind_device(module);
   bind_lowering(module);
   bind_runtime(module);
+  bind_repeated_calls(module);
+  bind_sizes(module.def_submodule("sizes"));
   bind_planner(module.def_submodule("planner"));
   bind_gradient(module.def_submodule("gradient"));
   bind_layout(module.def_submodule("layout"));

@@ -46,7 +46,7 @@ void bind_integers(py::module_& module) {
       .def("__sub__", [](const Expr& left, const Expr& right) { return left - right; })
       .def("__mul__", [](const Expr& left, const Expr& right) { return left * right; })
       .def("__floordiv__", &quotient)
-      .def("__mod__", &nest::remainder)
+      .def("__mod__", &symbolic::remainder)
       .def(
           "__eq__", [](const Expr& left, const Expr& right) { return left == right; }, py::is_operator())
       .def("__hash__", [](const Expr& expr) { return py::hash(py::str(text_of(expr))); })
@@ -68,11 +68,11 @@ void bind_integers(py::module_& module) {
             return std::pair(maximum.value, maximum.is_exact);
           },
           "loops"_a);
-  module.def("size", &size_named, "name"_a);
+  module.def("size", [](std::string name) { return size_named(std::move(name)); }, "name"_a);
   module.def("variable", &new_variable, "name"_a);
   module.def("max_of", &max_of, "options"_a);
   module.def("min_of", &min_of, "options"_a);
-  module.def("select", &nest::select, "test"_a, "if_not_negative"_a, "otherwise"_a);
+  module.def("select", &symbolic::select, "test"_a, "if_not_negative"_a, "otherwise"_a);
 }
 
 void bind_formulas(py::module_& module) {

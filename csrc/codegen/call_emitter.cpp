@@ -5,6 +5,7 @@
 #include "codegen/services.h"
 #include "ir/cost_model.h"
 #include "loop/describe_moves.h"
+#include "runtime/guards.h"
 
 namespace tx::codegen {
 namespace {
@@ -57,8 +58,9 @@ done:
 
 }  // namespace
 
-CallEmitter::CallEmitter(FunctionWriter& out, const Program& program, const Function& function)
+CallEmitter::CallEmitter(FunctionWriter& out, SizeTable& sizes, const Program& program, const Function& function)
     : out_(out),
+      sizes_(sizes),
       program_(program),
       function_(function),
       pointers_(&function == &program.entry ? program.buffers.size() : function.slots + function.locals.size()) {
@@ -77,7 +79,7 @@ std::string CallEmitter::pointer(Slot slot) {
   const Buffer& buffer = program_.buffers[slot];
   if (buffer.space == Space::Caller) return load_pointer(out_, "%pointers", buffer.offset);
   if (buffer.space == Space::Local) return "null";
-  return out_.assign(str("getelementptr i8, ptr %arena, i64 ", buffer.offset));
+  return out_.assign(str("getelementptr i8, ptr %arena, i64 ", sizes_.value_of(out_, buffer.offset)));
 }
 
 std::vector<std::string> CallEmitter::pointers(const std::vector<BufferId>& buffers) {
@@ -101,19 +103,20 @@ int64_t CallEmitter::emit(const Call& call, const std::vector<Operand>& operands
   return cycles;
 }
 
-// The table has the kernel's slots. If it is outlined, the services and its arguments follow.
 int64_t CallEmitter::emit(const Launch& launch, const std::vector<Operand>& operands) {
   const Function& kernel = program_.kernels[launch.kernel];
   const std::string name = str("@kernel", launch.kernel),
                     shards = operands.empty() ? str(kernel.shards) : operands[0].name;
   std::vector<std::string> table = pointers(launch.buffers);
   if (kernel.is_outlined) table.push_back("%services");
+  if (takes_sizes(program_, kernel)) table.push_back("%sizes");
   fill_table(table);
   for (size_t k = 2; k < operands.size(); ++k) {
     out_.line("store " + operands[k].typed() + ", ptr " +
               out_.assign(str("getelementptr ptr, ptr %outgoing, i64 ", table.size() + k - 2)));
   }
   table_size_ = std::max(table_size_, table.size() + operands.size());
+  const std::string direct = str("call void ", name, "(ptr %outgoing, i64 0, i64 ", shards, ")");
   if (const auto& deferral = launch.deferral) {
     const int64_t size = std::ssize(table) + std::max<int64_t>(std::ssize(operands) - 2, 0);
     const Ints words = {size,          deferral->first_row, deferral->rows, deferral->per_shards,
@@ -124,10 +127,20 @@ int64_t CallEmitter::emit(const Launch& launch, const std::vector<Operand>& oper
     const int64_t most = std::max(launch.shared_cycles, kernel.cycles);
     const std::string cycles =
         operands.empty() ? str(most) : out_.assign(str("mul ", operands[1].typed(), ", ", most / kernel.cycles));
+    const bool may_be_short = !operands.empty() && !kernel.is_outlined;
+    const std::string alone = out_.fresh("alone"), shared = out_.fresh("shared"), done = out_.fresh("launched");
+    if (may_be_short) {
+      out_.branch(out_.assign(str("icmp slt i64 ", cycles, ", ", cost::kParallelCycles)), alone, shared);
+      out_.label(alone);
+      out_.line(direct);
+      out_.jump(done);
+      out_.label(shared);
+    }
     call_service(out_, offsetof(Services, share),
                  str(", ptr ", name, ", ptr %outgoing, i64 ", shards, ", i64 ", cycles));
+    if (may_be_short) out_.jump(done), out_.label(done);
   } else {
-    out_.line(str("call void ", name, "(ptr %outgoing, i64 0, i64 ", shards, ")"));
+    out_.line(direct);
   }
   return operands.empty() ? kernel.cycles : cost::kCallCycles;
 }
@@ -135,10 +148,11 @@ int64_t CallEmitter::emit(const Launch& launch, const std::vector<Operand>& oper
 bool CallEmitter::fits_in_table(const Instruction& instruction) const {
   const Launch* launch = instruction.launch();
   const auto is_fixed = [&](Slot slot) {
-    return pointers_[slot].empty() && program_.buffers[slot].space != Space::Local;
+    return pointers_[slot].empty() && program_.buffers[slot].space != Space::Local &&
+           !program_.buffers[slot].offset.is_symbolic();
   };
   return launch && !launch->shared_cycles && !launch->deferral && instruction.operands.empty() &&
-         std::ranges::all_of(launch->buffers, is_fixed);
+         !takes_sizes(program_, program_.kernels[launch->kernel]) && std::ranges::all_of(launch->buffers, is_fixed);
 }
 
 int64_t CallEmitter::emit_table(std::span<const Reg> launches) {
@@ -153,7 +167,7 @@ int64_t CallEmitter::emit_table(std::span<const Reg> launches) {
     words.insert(words.end(), {kernel.shards, std::ssize(launch.buffers)});
     for (const BufferId id : launch.buffers) {
       const Buffer& buffer = program_.buffers[id];
-      words.push_back(buffer.space == Space::Caller ? ~buffer.offset : buffer.offset);
+      words.push_back(buffer.space == Space::Caller ? -1 - buffer.offset : buffer.offset);
     }
     table_size_ = std::max(table_size_, launch.buffers.size());
     cycles += kernel.cycles;
@@ -168,22 +182,20 @@ int64_t CallEmitter::emit_table(std::span<const Reg> launches) {
 
 void CallEmitter::undo_rotation(const Rotation& rotation, const std::vector<std::string>& table) {
   fill_table(table);
-  call_service(
-      out_, offsetof(Services, undo_rotation),
-      str(", ptr %outgoing, i64 ", rotation.ring.size(), ", i64 ", rotation.carries, ", i64 ", rotation.bytes));
+  call_service(out_, offsetof(Services, undo_rotation),
+               str(", ptr %outgoing, i64 ", rotation.ring.size(), ", i64 ", rotation.carries, ", i64 ",
+                   sizes_.value_of(out_, rotation.bytes)));
+}
+
+void CallEmitter::prepare_inspections() {
+  if (program_.guard_bytes) guarded_buffers_ = define_words(program_.guarded);
 }
 
 int64_t CallEmitter::emit(const Inspect& inspect) {
-  if (guarded_buffers_.empty()) {
-    Ints words;
-    for (const auto& [id, offset, bytes, lower, upper] : program_.guarded) {
-      words.insert(words.end(), {id, offset, bytes, lower, upper});
-    }
-    guarded_buffers_ = define_words(words);
-  }
   call_service(
       out_, offsetof(Services, inspect),
-      str(", ptr %arena, ptr ", guarded_buffers_, ", i64 ", program_.guarded.size(), ", i64 ", inspect.moment));
+      str(", ptr %arena, ptr ", guarded_buffers_, ", i64 ",
+          program_.guarded.size() * sizeof(int64_t) / sizeof(runtime::GuardedBuffer), ", i64 ", inspect.moment));
   return cost::kServiceCycles;
 }
 
@@ -196,19 +208,19 @@ int64_t CallEmitter::emit(const HostCall& call) {
 
 int64_t CallEmitter::emit(const Ordering& ordering) {
   const Type& type = ordering.keys_type;
-  const int64_t length = type.shape.back();
-  const Ints numbers = {static_cast<int64_t>(type.dtype), type.elements() / length, length, ordering.count,
-                        ordering.is_falling};
+  const Size length = type.shape.back();
+  const Sizes numbers = {static_cast<int64_t>(type.dtype), type.elements() / length, length, ordering.count,
+                         ordering.is_falling};
   const std::string buffers = ", ptr " + pointer(ordering.keys) + ", ptr " + pointer(ordering.positions);
   call_service(out_, offsetof(Services, order),
-               buffers + ", " + join(numbers, [](int64_t number) { return str("i64 ", number); }));
-  return 10 * type.elements();
+               buffers + ", " + join(numbers, [&](const Size& size) { return "i64 " + sizes_.value_of(out_, size); }));
+  return 10 * type.usual_elements();
 }
 
 int64_t CallEmitter::emit(const MatrixProduct& product) {
   const Shape& shape = product.left_type.shape;
-  Ints description = {static_cast<int64_t>(product.left_type.dtype), std::ssize(shape), product.columns};
-  for (const Ints* part : {&shape, &product.left.strides, &product.right.strides}) {
+  Sizes description = {static_cast<int64_t>(product.left_type.dtype), std::ssize(shape), product.columns};
+  for (const Sizes* part : {&shape, &product.left.strides, &product.right.strides}) {
     description.insert(description.end(), part->begin(), part->end());
   }
   fill_table(pointers({product.result, product.left.buffer, product.right.buffer}));
@@ -240,7 +252,8 @@ int64_t CallEmitter::emit(const StreamedLaunch& launch) {
   return cost::kCyclesBetweenPolls;
 }
 
-std::string CallEmitter::define_words(const Ints& words) {
+std::string CallEmitter::define_words(const Sizes& words) {
+  if (words.is_symbolic()) return sizes_.address_of(out_, words);
   const std::string name = out_.fresh("@words");
   out_.module.define(str(name, " = private constant [", words.size(), " x i64] [",
                          join(words, [](int64_t number) { return str("i64 ", number); }), "]\n"));

@@ -4,14 +4,20 @@
 #include <span>
 #include <utility>
 
-#include "codegen/llvm_writer.h"
+#include "codegen/size_table.h"
 #include "loop/program.h"
 
 namespace tx::codegen {
 
+// After its slots, a kernel's table has the services if it is outlined, then the sizes if it needs them, then its
+// arguments.
+inline bool takes_sizes(const loop::Program& program, const loop::Function& kernel) {
+  return program.symbol_count > 0 && (kernel.is_outlined || uses_sizes(kernel));
+}
+
 class CallEmitter {
  public:
-  CallEmitter(FunctionWriter& out, const loop::Program& program, const loop::Function& function);
+  CallEmitter(FunctionWriter& out, SizeTable& sizes, const loop::Program& program, const loop::Function& function);
 
   std::string pointer(loop::Slot slot);
   std::vector<std::string> pointers(const std::vector<loop::Slot>& slots);
@@ -27,10 +33,12 @@ class CallEmitter {
   // `table` has where the ring's buffers are now, then where they belong.
   void undo_rotation(const loop::Rotation& rotation, const std::vector<std::string>& table);
   void finish();
+  // Before any instruction of the entry.
+  void prepare_inspections();
 
  private:
   void fill_table(const std::vector<std::string>& names);
-  std::string define_words(const Ints& words);
+  std::string define_words(const Sizes& words);
   int64_t emit(const loop::Launch& launch, const std::vector<Operand>& operands);
   int64_t emit(const loop::Inspect& inspect);
   int64_t emit(const loop::HostCall& call);
@@ -41,6 +49,7 @@ class CallEmitter {
   int64_t emit(const loop::StreamedLaunch& launch);
 
   FunctionWriter& out_;
+  SizeTable& sizes_;
   const loop::Program& program_;
   const loop::Function& function_;
   std::vector<std::string> pointers_;  // empty for a buffer of the entry that is found anew at each use

@@ -21,15 +21,18 @@ constexpr size_t kMostHoistedPointers = 16;
 
 class FunctionEmitter {
  public:
-  FunctionEmitter(ModuleWriter& module, const Program& program, const Function& function)
+  FunctionEmitter(ModuleWriter& module, SizeTable& sizes, const Program& program, const Function& function)
       : program_(program),
         function_(function),
         has_services_(&function == &program.entry || function.is_outlined),
         out_(module),
-        calls_(out_, program, function),
+        sizes_(sizes),
+        calls_(out_, sizes, program, function),
         values_(function.instructions.size()) {}
 
   void emit_entry() {
+    if (program_.symbol_count) SizeTable::fill(out_, load_pointer(out_, "%pointers", program_.symbols_position));
+    calls_.prepare_inspections();
     for_each_instruction(function_, function_.body, [&](Reg, const Instruction& instruction) {
       for (const Slot slot : slots_of(instruction)) {
         if (program_.buffers[slot].space != Space::Registers || !is_reserved_.insert(slot).second) continue;
@@ -43,16 +46,20 @@ class FunctionEmitter {
   void emit_kernel(const std::string& name) {
     for (Slot slot = 0; slot < function_.slots; ++slot) calls_.set_pointer(slot, load_pointer(out_, "%table", slot));
     if (has_services_) out_.line("%services = load ptr, ptr " + table_at(0));
+    if (takes_sizes(program_, function_)) out_.line("%sizes = load ptr, ptr " + table_at(has_services_));
     std::vector<std::string> on_heap;
     int64_t stack_bytes = 0;
     const auto own_memory = [&](const Type& type) {
-      const bool fits = (stack_bytes += type.bytes()) <= 4 * cost::kMostStackBytes;
-      if (!fits) on_heap.push_back(allocate(str(type.elements()), type.dtype)), stack_bytes -= type.bytes();
+      const bool fits = !type.shape.is_symbolic() && stack_bytes + type.bytes() <= 4 * cost::kMostStackBytes;
+      fits ? void(stack_bytes += type.bytes())
+           : on_heap.push_back(allocate(sizes_.value_of(out_, type.elements()), type.dtype));
       return fits ? on_stack(type) : on_heap.back();
     };
-    for (size_t k = 0; k < function_.locals.size(); ++k) calls_.set_pointer(function_.slots + k, own_memory(function_.locals[k]));
+    for (size_t k = 0; k < function_.locals.size(); ++k)
+      calls_.set_pointer(function_.slots + k, own_memory(function_.locals[k]));
     for (const auto& [slot, buffer] : function_.own_slots) {
-      const std::string own = own_memory(program_.buffers[buffer].type), is_first = out_.assign("icmp eq i64 %begin, 0");
+      const std::string own = own_memory(program_.buffers[buffer].type),
+                        is_first = out_.assign("icmp eq i64 %begin, 0");
       calls_.set_pointer(slot, out_.assign(str("select i1 ", is_first, ", ptr ", calls_.pointer(slot), ", ptr ", own)));
     }
     emit_body();
@@ -107,7 +114,7 @@ class FunctionEmitter {
   // others may come later and their values not yet exist. It leaves that out for a variable that has a marker.
   std::string on_stack(const Type& type) {
     const std::string variable = out_.allocate(str("[", type.bytes(), " x i8]"), type.bytes() > 16 ? 64 : 16);
-    if (type.elements() > 1) out_.call("void", "llvm.lifetime.start.p0", {{"ptr", variable}});
+    if (type.usual_elements() > 1) out_.call("void", "llvm.lifetime.start.p0", {{"ptr", variable}});
     return variable;
   }
 
@@ -172,8 +179,11 @@ class FunctionEmitter {
       case Code::Constant: return constant(instruction.number, dtype);
       case Code::ShardBegin: return {"%begin"};
       case Code::ShardEnd: return {"%end"};
+      case Code::Size: return {sizes_.value_of(out_, instruction.size)};
       case Code::Argument:
-        return out_.assign("load " + type_name(dtype) + ", ptr " + table_at(1 + instruction.number), dtype, 1);
+        return out_.assign(
+            "load " + type_name(dtype) + ", ptr " + table_at(1 + takes_sizes(program_, function_) + instruction.number),
+            dtype, 1);
       case Code::Lanes: return lane_numbers(lanes);
       case Code::Splat: return splat(out_, operands[0], lanes);
       case Code::Shift: {
@@ -324,6 +334,7 @@ class FunctionEmitter {
   const Function& function_;
   const bool has_services_;
   FunctionWriter out_;
+  SizeTable& sizes_;
   CallEmitter calls_;
   std::vector<Operand> values_;
   std::set<Slot> is_reserved_;
@@ -337,9 +348,11 @@ class FunctionEmitter {
 
 std::string emit_program(const Program& program, const Target& target) {
   ModuleWriter module(target);
-  FunctionEmitter(module, program, program.entry).emit_entry();
+  SizeTable sizes(program);
+  FunctionEmitter(module, sizes, program, program.entry).emit_entry();
   for (size_t id = 0; id < program.kernels.size(); ++id)
-    FunctionEmitter(module, program, program.kernels[id]).emit_kernel(str("@kernel", id));
+    FunctionEmitter(module, sizes, program, program.kernels[id]).emit_kernel(str("@kernel", id));
+  if (program.symbol_count) sizes.finish(module);
   return module.finish();
 }
 

@@ -40,6 +40,8 @@ class ModuleWriter {
   // Whether this is the first time that `name` is asked for, so that the caller must define it.
   bool is_new(const std::string& name) { return defined_.insert(name).second; }
   void define(const std::string& text) { definitions_ += text; }
+  // It comes before all that is defined.
+  void define_type(const std::string& text) { definitions_.insert(0, text); }
   std::string finish() const;
 
   const Target target;

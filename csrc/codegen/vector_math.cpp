@@ -305,7 +305,7 @@ Operand apply_math(FunctionWriter& out, Op op, const std::vector<Operand>& opera
 Operand call_math(FunctionWriter& out, Op op, const std::vector<Operand>& operands) {
   const Operand& x = operands[0];
   const auto heading = [&](const std::vector<Operand>& arguments) {
-    return str(x.type(), " @", name_of(op), ".", type_suffix(x.dtype, x.lanes), "(",
+    return str(x.type(), " @outlined.", name_of(op), ".", type_suffix(x.dtype, x.lanes), "(",
                join(arguments, [](const Operand& one) { return one.typed(); }), ")");
   };
   std::vector<Operand> parameters;

@@ -5,6 +5,7 @@
 
 namespace tx::dlpack {
 
+inline constexpr int32_t kCpu = 1;
 inline constexpr int32_t kExtensionDevice = 12;  // torch's PrivateUse1
 
 struct DataType {

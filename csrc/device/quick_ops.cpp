@@ -11,7 +11,7 @@ static_assert(std::size(dlpack::kDataTypes) == kDTypeCount);
 
 struct OwningTensor : dlpack::ManagedTensor {
   std::shared_ptr<Storage> storage;
-  Shape shape;
+  Ints shape;
   Ints strides;
 };
 
@@ -39,7 +39,7 @@ dlpack::ManagedTensor* tensor_over(std::shared_ptr<Storage> storage) {
   auto* owner = new OwningTensor{{.major_version = 1},
                                  storage,
                                  type.shape,
-                                 storage->strides.empty() ? dense_strides(type.shape) : storage->strides};
+                                 storage->strides.empty() ? Ints(dense_strides(type.shape)) : storage->strides};
   owner->deleter = [](dlpack::ManagedTensor* self) { delete static_cast<OwningTensor*>(self); };
   owner->tensor = {.data = reinterpret_cast<void*>(storage->address()),
                    .device_type = dlpack::kExtensionDevice,

@@ -47,7 +47,17 @@ Value Builder::emit_at(int depth, Op op, Values operands, Attributes attributes)
 
 Value Builder::constant(Bits bits, DType dtype) { return emit(Op::Constant, {}, {.dtype = dtype, .number = bits}); }
 
-Value Builder::data(const Type& type, Origin origin, Bits bits, Ints strides, Payload payload) {
+Value Builder::integer(const Size& size) {
+  return size.is_symbolic() ? emit(Op::Size, {}, {.starts = {size}}) : constant(size, DType::Int64);
+}
+
+Value Builder::size_leaf(const Size& size, bool is_inlined) {
+  auto node = start(Op::Data, {}, {.starts = {size}, .dtype = DType::Int64}, 0);
+  node->origin = is_inlined ? Origin::Inlined : Origin::DeviceData;
+  return {std::move(node)};
+}
+
+Value Builder::data(const Type& type, Origin origin, Bits bits, Sizes strides, Payload payload) {
   if (strides.empty() || is_dense(type.shape, strides)) strides.clear();
   auto node = start(
       Op::Data, {},
@@ -58,7 +68,7 @@ Value Builder::data(const Type& type, Origin origin, Bits bits, Ints strides, Pa
   return {std::move(node)};
 }
 
-Value Builder::parameter(const Type& type, int64_t id, Ints strides) {
+Value Builder::parameter(const Type& type, int64_t id, Sizes strides) {
   return emit_at(
       0, Op::Parameter, {},
       {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = id, .layout = type.layout});

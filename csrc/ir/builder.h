@@ -14,9 +14,12 @@ class Builder {
   Value emit_at(int depth, Op op, Values operands, Attributes attributes);
 
   Value constant(Bits bits, DType dtype);
+  Value integer(const Size& size);
+  // A size that stands where a number of the user's would, and so is a parameter unless it is inlined.
+  Value size_leaf(const Size& size, bool is_inlined);
   // `strides` say how memory holds a tensor; `bits` are the value of a scalar.
-  Value data(const Type& type, Origin origin, Bits bits, Ints strides, Payload payload);
-  Value parameter(const Type& type, int64_t id, Ints strides);
+  Value data(const Type& type, Origin origin, Bits bits, Sizes strides, Payload payload);
+  Value parameter(const Type& type, int64_t id, Sizes strides);
   NodePtr effect(Op op, Values operands, std::vector<Type> types, Attributes attributes, Payload payload);
 
   // A carry of a loop that is to be made in the region at `depth`.

@@ -52,6 +52,7 @@ inline constexpr int64_t kDeepestBlock = 16;
 
 // Registers. Values up to this size can live there, and are copied rather than shared.
 inline constexpr int64_t kSmallBytes = 4 * kLineBytes;
+inline bool is_small(const Type& type) { return !type.shape.is_symbolic() && type.bytes() <= kSmallBytes; }
 // Vectors in flight, which keep the units busy while each waits for its last result.
 inline constexpr int kChains = kLatency;
 // The most scalars that a lane of a loop may carry, and compute in a step, to be taken through all steps at once.

@@ -12,8 +12,8 @@ std::optional<CountedLoop> counted_by(const Node& loop, const Value& test, const
   const Value &counter = test.operand(0), &bound = test.operand(1);
   const size_t position = position_of(counter), carried_bound = position_of(bound);
   const bool is_carried = carried_bound < next.size();
-  const bool is_fixed =
-      is_carried ? next[carried_bound] == bound : bound.node->depth <= loop.depth || bound.op() == Op::Constant;
+  const bool is_fixed = is_carried ? next[carried_bound] == bound
+                                   : bound.node->depth <= loop.depth || kind_of(bound.op()) == OpKind::Generator;
   const bool counts = position < next.size() && next[position].op() == Op::Add &&
                       next[position].operand(0) == counter && uniform_constant(next[position].operand(1)) == 1;
   if (!is_fixed || !counts) return std::nullopt;

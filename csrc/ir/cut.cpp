@@ -45,7 +45,7 @@ std::vector<bool> depend_on(const Values& values, const Values& sources) {
 Values larger_than(const Values& values, int64_t bytes) {
   return matching_nodes(values, [&](const Node& node) {
     return node.op != Op::Data &&
-           std::ranges::any_of(node.types, [&](const Type& type) { return type.bytes() > bytes; });
+           std::ranges::any_of(node.types, [&](const Type& type) { return type.usual_bytes() > bytes; });
   });
 }
 

@@ -48,6 +48,11 @@ std::vector<Type> types_of(const Values& values) {
   return types;
 }
 
+std::optional<Size> size_in(const Value& value) {
+  if (is_size(value)) return value.node->attributes.starts[0];
+  return value.op() == Op::Constant ? std::optional<Size>(value.node->attributes.number) : std::nullopt;
+}
+
 std::optional<Bits> uniform_constant(const Value& value) {
   if (value.op() == Op::Broadcast) return uniform_constant(value.operand(0));
   if (value.op() == Op::Constant) return value.node->attributes.number;

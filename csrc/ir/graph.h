@@ -44,8 +44,8 @@ using ValueSet = std::unordered_set<Value, ValueHash>;
 struct Attributes {
   Shape shape;
   Ints dims;
-  Ints starts;
-  Ints steps;
+  Sizes starts;
+  Sizes steps;
   DType dtype = DType::Bool;
   Op combiner = Op::Copy;
   int64_t number = 0;
@@ -130,6 +130,13 @@ std::vector<Type> types_of(const Values& values);
 
 // The bits of a constant, or of a constant that is broadcast.
 std::optional<Bits> uniform_constant(const Value& value);
+
+// Whether it is the value of a formula, as a `size` or as a leaf.
+inline bool is_size(const Value& value) {
+  return value.op() == Op::Size || (value.op() == Op::Data && !value.node->attributes.starts.empty());
+}
+// The value of an int64 that is a constant or a size.
+std::optional<Size> size_in(const Value& value);
 
 // The region at `depth` that computes `results` and runs `effects`. Unreachable nodes are left out.
 Region collect_region(Values results, const std::vector<NodePtr>& effects, int depth);

@@ -72,6 +72,7 @@ class Closer : public Rewriter {
       return builder_.emit(node.op, std::move(operands), std::move(attributes));
     }
     if (node.op != Op::Data) return Rewriter::rewrite(node, std::move(operands));
+    if (!node.attributes.starts.empty()) return word(node.attributes.starts[0]);
     return builder_.emit(Op::Constant, {},
                          {.dtype = node.type().dtype, .number = node.attributes.number, .name = "device_data=false"});
   }
@@ -135,6 +136,11 @@ LoweringContext::LoweringContext(SpecialScalars policy, const Request& request) 
   }
 
   structure_ = structure_of(body_);
+  for (size_t k = 0; k < leaves_.size(); ++k) {
+    if (!is_size(leaves_[k]) || device_data_[k]) continue;
+    append_number(structure_, static_cast<int64_t>(k));
+    append_size(structure_, *size_in(leaves_[k]));
+  }
   for (const Values* listed : {&leaves_, &written_}) {
     for (const Value& leaf : *listed) append_number(structure_, positions.at(leaf));
   }

@@ -16,6 +16,7 @@
   X(Argument,     "argument",      Leaf,        declared,      Any)     /* a loop's carry */              \
   X(Constant,     "constant",      Generator,   declared,      Any)     /* number: its bits */            \
   X(Iota,         "iota",          Generator,   iota,          Integer) /* counts along dims[0] */        \
+  X(Size,         "size",          Generator,   size,          Any)     /* the value of starts[0] */      \
   X(Undefined,    "undefined",     Stored,      declared,      Any)     /* memory that is yet to be written */ \
   X(Neg,          "neg",           Cheap,       unary,         Number)                                    \
   X(Abs,          "abs",           Cheap,       unary,         Number)                                    \

@@ -86,7 +86,7 @@ std::string attribute_text(const Node& node) {
   const Attributes& attributes = node.attributes;
   std::string text;
   const auto add = [&](const std::string& part) { text += text.empty() ? part : " " + part; };
-  const auto add_list = [&](const char* name, const Ints& values) {
+  const auto add_list = [&](const char* name, const auto& values) {
     if (!values.empty()) add(str(name, "=[", join(values), "]"));
   };
   if (node.op == Op::Parameter) add(str(attributes.number));

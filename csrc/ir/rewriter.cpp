@@ -18,7 +18,7 @@ Values Rewriter::rewrite_effect(const Node& node, Values operands) {
 }
 
 Values Rewriter::rewrite_loop(const Node& node) {
-  const Values initial = initial_carries(node), arguments = arguments_like(node.arguments);
+  const Values initial = initial_carries(node), arguments = arguments_like(initial);
   bind_arguments(node, arguments);
   Region cond = rewrite_region(node, node.regions[0], node.regions[0].results);
   Region body = rewrite_region(node, node.regions[1], node.regions[1].results);
@@ -34,7 +34,7 @@ Values Rewriter::rewrite_cond(const Node& node) {
 Values Rewriter::rewrite_composite(const Node& node) { return copy_composite(node, node.regions.size()); }
 
 Values Rewriter::copy_composite(const Node& node, size_t count) {
-  const Values arguments = arguments_like(node.arguments);
+  const Values arguments = arguments_like(replacements(node.operands));
   bind_arguments(node, arguments);
   std::vector<Region> regions;
   for (size_t k = 0; k < count; ++k) regions.push_back(rewrite_region(node, node.regions[k], node.regions[k].results));

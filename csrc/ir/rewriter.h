@@ -38,7 +38,7 @@ class Rewriter {
 
   // For a loop that is about to be made.
   Values arguments_like(const Values& values);
-  Value word(int64_t number) { return builder_.constant(number, DType::Int64); }
+  Value word(const Size& number) { return builder_.integer(number); }
 
   Builder builder_;
   ValueMap<Value> replacements_;        // one that is set before its node is reached stays

@@ -16,6 +16,11 @@ void append_text(std::string& key, const std::string& text) {
   key += text;
 }
 
+void append_list(std::string& key, const Sizes& sizes) {
+  append_number(key, std::ssize(sizes));
+  for (const Size& size : sizes) append_size(key, size);
+}
+
 void append_layout(std::string& key, const Attributes& attributes) {
   append_text(key, attributes.layout ? attributes.layout->text() : "");
   append_text(key, attributes.streaming ? attributes.streaming->text() : "");
@@ -75,11 +80,15 @@ void append_number(std::string& key, int64_t number) {
   key.push_back(static_cast<char>(rest));
 }
 
+// No size is the lowest integer.
+void append_size(std::string& key, const Size& size) {
+  append_number(key, size.is_symbolic() ? INT64_MIN : int64_t{size});
+  if (size.is_symbolic()) append_text(key, size.text());
+}
+
 void append_attributes(std::string& key, const Attributes& attributes) {
-  for (const Ints* list :
-       {&attributes.shape, &attributes.dims, &attributes.starts, &attributes.steps, &attributes.in_bounds}) {
-    append_list(key, *list);
-  }
+  for (const Sizes* list : {&attributes.shape, &attributes.starts, &attributes.steps}) append_list(key, *list);
+  for (const Ints* list : {&attributes.dims, &attributes.in_bounds}) append_list(key, *list);
   append_number(key, static_cast<int>(attributes.dtype));
   append_number(key, static_cast<int>(attributes.combiner));
   append_number(key, attributes.number);
@@ -102,6 +111,7 @@ Fingerprint fingerprint_of(const Region& region, const Values& arguments) {
   const auto identify_leaf = [&](const NodePtr& node) {
     if (node->op != Op::Data) return;
     append_number(serialiser.key, node->attributes.number);
+    append_list(serialiser.key, node->attributes.starts);
     if (node->payload) fingerprint.sources.push_back(node->payload);
   };
   for (const Value& argument : arguments) serialiser.define(*argument.node);

@@ -11,6 +11,7 @@ namespace tx {
 void append_number(std::string& key, int64_t number);
 
 // All of an op's attributes.
+void append_size(std::string& key, const Size& size);
 void append_attributes(std::string& key, const Attributes& attributes);
 
 // Ops, types, attributes and wiring. The values of data leaves, payloads and source lines are left out.

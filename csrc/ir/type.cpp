@@ -65,8 +65,8 @@ Ints count_up(int64_t count) {
   return values;
 }
 
-Ints dense_strides(const Shape& shape) {
-  Ints strides(shape.size(), 1);
+Sizes dense_strides(const Shape& shape) {
+  Sizes strides(shape.size(), 1);
   for (int64_t dim = std::ssize(shape) - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * shape[dim];
   return strides;
 }
@@ -77,9 +77,9 @@ Shape without_unit_dims(const Shape& shape) {
   return kept;
 }
 
-bool is_dense(const Shape& shape, const Ints& strides) {
+bool is_dense(const Shape& shape, const Sizes& strides) {
   if (product(shape) == 0) return true;
-  const Ints dense = dense_strides(shape);
+  const Sizes dense = dense_strides(shape);
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     if (shape[dim] != 1 && strides[dim] != dense[dim]) return false;
   }
@@ -90,9 +90,9 @@ std::string Type::text() const { return str(name_of(dtype), "[", join(shape), "]
 
 bool only_splits(const Shape& from, const Shape& to) {
   size_t next = 0;
-  for (const int64_t extent : from) {
-    int64_t covered = 1;
-    while (covered < extent && next < to.size()) covered *= to[next++];
+  for (const Size& extent : from) {
+    Size covered = 1;
+    while (covered != extent && next < to.size()) covered *= to[next++];
     if (covered != extent) return false;
   }
   return true;

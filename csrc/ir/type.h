@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "support/size.h"
+
 namespace tx {
 
 // Those after Float64 are opaque: compiled code moves them, and ATen computes on them.
@@ -51,15 +53,21 @@ std::string scalar_text(Bits bits, DType dtype);
 // The scalar as memory holds it, in the low bytes of a word.
 uint64_t stored_form(Bits bits, DType dtype);
 
-using Ints = std::vector<int64_t>;
-using Shape = Ints;
+// A dimension that is a formula is at least 1.
+using Shape = Sizes;
 
 int64_t product(const Ints& values);
+template <std::same_as<Sizes> List>
+Size product(const List& sizes) {
+  Size result = 1;
+  for (const Size& size : sizes) result *= size;
+  return result;
+}
 bool contains(const Ints& values, int64_t value);
 Ints count_up(int64_t count);  // 0, 1, ..., count - 1
-Ints dense_strides(const Shape& shape);
+Sizes dense_strides(const Shape& shape);
 Shape without_unit_dims(const Shape& shape);
-bool is_dense(const Shape& shape, const Ints& strides);
+bool is_dense(const Shape& shape, const Sizes& strides);
 
 struct Layout;
 using LayoutPtr = std::shared_ptr<const Layout>;
@@ -70,8 +78,10 @@ struct Type {
   LayoutPtr layout;  // null for a plain tensor
 
   int64_t rank() const { return std::ssize(shape); }
-  int64_t elements() const { return product(shape); }
-  int64_t bytes() const { return elements() * size_of(dtype); }
+  Size elements() const { return product(shape); }
+  Size bytes() const { return elements() * size_of(dtype); }
+  int64_t usual_elements() const { return elements().usual(); }
+  int64_t usual_bytes() const { return usual_elements() * size_of(dtype); }
   std::string text() const;
   // Every op takes operands in any layout, so that is left out.
   bool operator==(const Type& other) const { return dtype == other.dtype && shape == other.shape; }

@@ -25,6 +25,9 @@ bool accepts(Domain domain, DType dtype) {
   return false;
 }
 
+// The recorder has guards for what cannot be told of a formula.
+bool may_be_count(const Size& size) { return size.is_symbolic() || size >= 0; }
+
 // One method for each rule that the op table names.
 struct Rules {
   Op op;
@@ -65,11 +68,11 @@ struct Rules {
     }
   }
 
-  void box_fits(const Shape& outer, const Shape& box, const Ints& starts, const Ints& steps) const {
+  void box_fits(const Shape& outer, const Shape& box, const Sizes& starts, const Sizes& steps) const {
     require(box.size() == outer.size() && starts.size() == outer.size() && steps.size() == outer.size(), "equal ranks");
     for (size_t dim = 0; dim < outer.size(); ++dim) {
-      require(starts[dim] >= 0 && steps[dim] > 0 &&
-                  (box[dim] == 0 || starts[dim] + (box[dim] - 1) * steps[dim] < outer[dim]),
+      require(may_be_count(starts[dim]) && steps[dim] > 0 &&
+                  (box[dim] == 0 || may_be_count(outer[dim] - 1 - starts[dim] - (box[dim] - 1) * steps[dim])),
               "a part that lies within the whole");
     }
   }
@@ -88,9 +91,9 @@ struct Rules {
     Shape shape = at(first_index).shape;
     for (size_t k = 0; k < attributes.dims.size(); ++k) {
       require(at(first_index + k) == Type{DType::Int64, shape}, "int64 indices of one shape");
-      require(at(0).shape[attributes.dims[k]] > 0, "something to index");
+      require(at(0).shape[attributes.dims[k]] != 0, "something to index");
     }
-    for (const int64_t extent : other_dims()) shape.push_back(extent);
+    for (const Size& extent : other_dims()) shape.push_back(extent);
     return {at(0).dtype, shape};
   }
 
@@ -105,6 +108,12 @@ struct Rules {
   Type binary() const { return same_types(2); }
   Type ternary() const { return same_types(3); }
   Type compare() const { return {DType::Bool, binary().shape}; }
+
+  Type size() const {
+    arity(0);
+    require(attributes.starts.size() == 1, "one size");
+    return {DType::Int64, {}};
+  }
 
   Type iota() const {
     require(attributes.dims.size() == 1 && attributes.dtype == DType::Int64, "one dimension and int64");
@@ -211,7 +220,7 @@ struct Rules {
     const Shape source = unary().shape;
     require(!source.empty() && attributes.shape.size() == source.size() &&
                 std::equal(source.begin(), source.end() - 1, attributes.shape.begin()) &&
-                attributes.shape.back() <= source.back(),
+                may_be_count(source.back() - attributes.shape.back()),
             "no more positions than a row has");
     return {DType::Int64, attributes.shape};
   }
@@ -225,7 +234,7 @@ struct Rules {
     for (const Value& operand : operands) {
       Type aligned = operand.type();
       require(aligned.rank() == result.rank(), "operands of one rank");
-      const int64_t extent = std::exchange(aligned.shape[dim], result.shape[dim]);
+      const Size extent = std::exchange(aligned.shape[dim], result.shape[dim]);
       require(aligned == result, "sizes that match except in the joined dimension");
       result.shape[dim] += extent;
     }
@@ -280,9 +289,9 @@ Type infer_type(Op op, const Values& operands, const Attributes& attributes) {
   // Once lowered, a layout says how to read memory, and is no longer a property of a value.
   type.layout = op == Op::Raw || op == Op::FromRaw ? nullptr : attributes.layout;
   double bytes = size_of(type.dtype);
-  for (const int64_t extent : type.shape) {
-    rules.require(extent >= 0, "sizes that are not negative");
-    bytes *= std::max<int64_t>(extent, 1);
+  for (const Size& extent : type.shape) {
+    rules.require(may_be_count(extent), "sizes that are not negative");
+    if (!extent.is_symbolic()) bytes *= static_cast<double>(std::max<int64_t>(extent, 1));
   }
   rules.require(bytes <= kMaxBytes, "a result that could fit in memory");
   return type;

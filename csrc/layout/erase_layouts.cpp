@@ -24,14 +24,14 @@ class Eraser : public Rewriter {
     return value.dtype() == dtype ? value : builder_.emit(Op::Convert, {value}, {.dtype = dtype});
   }
 
-  Value reshaped(const Value& value, const Shape& shape) {
+  Value reshaped(const Value& value, const Ints& shape) {
     return builder_.emit(Op::Reshape, {value}, {.shape = shape});
   }
   Value transposed(const Value& value, const Ints& dims) {
     return builder_.emit(Op::Transpose, {value}, {.dims = dims});
   }
 
-  Value padded(const Value& value, const Value& fill, const Shape& shape) {
+  Value padded(const Value& value, const Value& fill, const Ints& shape) {
     return builder_.emit(Op::Pad, {value, fill}, {.shape = shape, .starts = Ints(shape.size(), 0)});
   }
 
@@ -53,7 +53,7 @@ class Eraser : public Rewriter {
   Value raw(const Value& value, const Layout& layout) {
     const Geometry geometry(layout, value.shape());
     const Tiles tiles = geometry.shard_tiles();
-    Shape over_grid, sharded, over_tiles, digits;
+    Ints over_grid, sharded, over_tiles, digits;
     Ints order(4 * geometry.rank());
     for (int64_t axis = 0; axis < geometry.rank(); ++axis) {
       const int64_t shards = geometry.grid()[axis], tile = geometry.tile()[axis], face = geometry.face()[axis];
@@ -74,14 +74,14 @@ class Eraser : public Rewriter {
     const Geometry geometry(stream.attributes.streaming->pieces);
     const int64_t axis = stream.attributes.streaming->reduced_axis;
     const Op combiner = stream.attributes.combiner;
-    Shape over_grid = geometry.collapsed().counts, sharded = over_grid, ordered;
+    Ints over_grid = geometry.collapsed().counts, sharded = over_grid, ordered;
     over_grid[axis] = geometry.grid()[axis] * geometry.shard()[axis];
     sharded[axis] = geometry.shard()[axis];
     sharded.insert(sharded.begin() + axis, geometry.grid()[axis]);
     const Value fill = builder_.constant(identity_of(combiner, source.dtype()), source.dtype());
     const Value shards = reshaped(padded(collapsed(source, geometry), fill, over_grid), sharded);
     const Value result = builder_.emit(Op::Reduce, {shards}, {.dims = {axis}, .combiner = combiner});
-    const Shape shape = with_rank_two(stream.type().shape);
+    const Ints shape = with_rank_two(stream.type().shape);
     Ints inverse(shape.size());
     for (const int64_t dim : geometry.order()) {
       inverse[dim] = std::ssize(ordered);

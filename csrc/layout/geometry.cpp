@@ -21,7 +21,7 @@ double rough_product(const Ints& sizes) {
 }
 
 // The number of dimensions that each collapsed axis joins.
-Ints group_sizes(const Layout& layout, const Shape& shape, int64_t rank) {
+Ints group_sizes(const Layout& layout, const Ints& shape, int64_t rank) {
   auto ranges = layout.collapse;
   for (auto& [begin, end] : ranges) {
     const std::string given = str("(", begin, ", ", end, ")");
@@ -77,7 +77,7 @@ void verify(const Layout& layout) {
   }
 }
 
-Shape with_rank_two(Shape shape) {
+Ints with_rank_two(Ints shape) {
   while (shape.size() < 2) shape.insert(shape.begin(), 1);
   return shape;
 }
@@ -87,7 +87,7 @@ Ints strides_with_rank_two(Ints strides) {
   return strides;
 }
 
-Geometry::Geometry(const Layout& layout, const Shape& shape)
+Geometry::Geometry(const Layout& layout, const Ints& shape)
     : shape_(with_rank_two(shape)), order_(layout.permute), grid_(layout.grid) {
   verify(layout);
   const auto both = [&] { return str("shape [", join(shape), "] in ", layout.text()); };

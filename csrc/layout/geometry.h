@@ -26,17 +26,17 @@ using Tiles = Extents<struct TileUnit>;
 void verify(const Layout& layout);
 
 // A rank below 2 gains leading 1s. Dimensions are numbered in this shape throughout csrc/layout.
-Shape with_rank_two(Shape shape);
+Ints with_rank_two(Ints shape);
 Ints strides_with_rank_two(Ints strides);
 
 class Geometry {
  public:
   // Throws RuleError if the layout does not apply to the shape.
-  Geometry(const Layout& layout, const Shape& shape);
+  Geometry(const Layout& layout, const Ints& shape);
   explicit Geometry(const Type& type) : Geometry(layout_of(type), type.shape) {}
 
   int64_t rank() const { return std::ssize(grid_); }
-  const Shape& shape() const { return shape_; }
+  const Ints& shape() const { return shape_; }
   const Ints& order() const { return order_; }  // the logical dimensions after `permute`
   const Ints& grid() const { return grid_; }
   const Scalars& collapsed() const { return collapsed_; }
@@ -57,7 +57,7 @@ class Geometry {
  private:
   void add_levels();
 
-  Shape shape_;
+  Ints shape_;
   Ints order_, grid_;
   Scalars collapsed_, shard_, tile_, face_;
   IndexMap map_;

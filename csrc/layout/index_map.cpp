@@ -27,7 +27,7 @@ int64_t IndexMap::Axis::coordinate_of(const Ints& index) const {
   return coordinate;
 }
 
-IndexMap IndexMap::strided(const Shape& shape, const Ints& strides) {
+IndexMap IndexMap::strided(const Ints& shape, const Ints& strides) {
   IndexMap map;
   for (int64_t dim = 0; dim < std::ssize(shape); ++dim) map.axes.push_back({{dim}, {shape[dim]}, {{1, strides[dim]}}});
   return map;

@@ -22,7 +22,7 @@ struct IndexMap {
 
   struct Axis {
     Ints dims;                  // logical dimensions, outermost first
-    Shape extents;              // theirs
+    Ints extents;               // theirs
     std::vector<Level> levels;  // the last has size 1
 
     int64_t extent() const { return product(extents); }
@@ -36,7 +36,7 @@ struct IndexMap {
   std::vector<Axis> axes;
 
   // A plain tensor's, with an axis for each dimension.
-  static IndexMap strided(const Shape& shape, const Ints& strides);
+  static IndexMap strided(const Ints& shape, const Ints& strides);
 
   int64_t offset_of(const Ints& index) const;
   // The run that starts at `index` and goes along logical dimension `dim`.

@@ -14,7 +14,7 @@ int64_t grid_axis(std::optional<int64_t> axis, const Ints& grid) {
 }
 
 // The strides of a reshape, if it only splits dimensions or joins those that follow each other in memory.
-std::optional<Ints> reshaped_strides(const Shape& from, const Ints& strides, const Shape& to) {
+std::optional<Ints> reshaped_strides(const Ints& from, const Ints& strides, const Ints& to) {
   Ints result(to.size(), 0);
   int64_t dim = std::ssize(from), left = 1, stride = 0;
   for (size_t k = to.size(); k-- > 0;) {
@@ -75,7 +75,7 @@ Change stream_of(const Type& source, const StreamRequest& request) {
                             grid_axis(request.multicast_axis, pieces.grid),
                             reduced};
   if (reduced >= 0) result.grid[reduced] = 1;
-  const Shape shape = reduced >= 0 ? reduced_shape(streaming.pieces, reduced) : source.shape;
+  const Ints shape = reduced >= 0 ? reduced_shape(streaming.pieces, reduced) : Ints(source.shape);
   return {Op::StreamLayout, source, {source.dtype, shape, shared(result)}, streaming};
 }
 

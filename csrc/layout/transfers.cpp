@@ -43,7 +43,7 @@ bool advance(Ints& index, const Ints& extents) {
   return false;
 }
 
-IndexMap Arrangement::map(const Shape& shape) const {
+IndexMap Arrangement::map(const Ints& shape) const {
   if (layout) return Geometry(*layout, shape).map();
   return IndexMap::strided(with_rank_two(shape), strides_with_rank_two(strides));
 }
@@ -65,7 +65,7 @@ Stream::Stream(const Streaming& streaming, const Arrangement& source)
   }
 
   const Layout& layout = *streaming.pieces.layout;
-  const Shape slot = geometry_.in_scalars(piece).counts;
+  const Ints slot = geometry_.in_scalars(piece).counts;
   const Layout slot_layout{
       .grid = Ints(with_rank_two(slot).size(), 1), .tile = layout.tile, .collapse = {}, .faces = layout.faces};
   slot_type_ = {streaming.pieces.dtype, slot, shared(slot_layout)};

@@ -22,7 +22,7 @@ struct Arrangement {
   LayoutPtr layout;
   Ints strides;
 
-  IndexMap map(const Shape& shape) const;
+  IndexMap map(const Ints& shape) const;
 };
 
 // In bytes: from the source's first element, and from the start of a core's storage.

@@ -67,7 +67,7 @@ void verify(const Change& change, int64_t local_capacity) {
   for (const Type* side : {&source, &result}) Geometry{*side};
   if (effects.writes_storage) verify_storage(source, *streaming, local_capacity);
   const bool reduces = streaming && streaming->reduced_axis >= 0;
-  require(result.shape == (reduces ? reduced_shape(streaming->pieces, streaming->reduced_axis) : source.shape),
+  require(result.shape == (reduces ? reduced_shape(streaming->pieces, streaming->reduced_axis) : Ints(source.shape)),
           "shape");
   if (effects.allocates) {
     verify_capacity("the result", result, local_capacity);
@@ -80,10 +80,10 @@ void verify(const Change& change, int64_t local_capacity) {
   require(layout_of(result).memory == layout_of(source).memory, "memory");
 }
 
-Shape reduced_shape(const Type& pieces, int64_t axis) {
+Ints reduced_shape(const Type& pieces, int64_t axis) {
   const Geometry geometry(pieces);
   const IndexMap::Axis& joined = geometry.map().axes.at(axis);
-  Shape shape = geometry.shape();
+  Ints shape = geometry.shape();
   // The inner dimensions stay whole as long as a shard holds a whole number of them.
   int64_t left = geometry.shard()[axis];
   for (size_t k = joined.dims.size(); k-- > 0;) {

@@ -27,6 +27,6 @@ struct Change {
 void verify(const Change& change, int64_t local_capacity);
 
 // The shape that is left of `pieces` when its shards along a grid axis are combined.
-Shape reduced_shape(const Type& pieces, int64_t axis);
+Ints reduced_shape(const Type& pieces, int64_t axis);
 
 }  // namespace tx::layout

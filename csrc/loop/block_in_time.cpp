@@ -65,7 +65,7 @@ std::optional<runtime::Deferral> plan_blocks(const Program& program, const Instr
   }
   if (!touched) return std::nullopt;
   int64_t bytes = 0;
-  for (const auto& [buffer, own] : row_bytes) bytes += own, total_bytes += program.buffers[buffer].type.bytes();
+  for (const auto& [buffer, own] : row_bytes) bytes += own, total_bytes += program.buffers[buffer].type.usual_bytes();
   const int64_t lag =
       std::max<int64_t>({touched->highest - written->lowest, written->highest - touched->lowest, 0}) + slack;
   const int64_t tile = ceil_div(cost::kFirstCacheBytes, bytes);

@@ -1,6 +1,7 @@
 #include "loop/builder.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/structure.h"
 
@@ -15,6 +16,7 @@ std::string key_of(const Instruction& instruction) {
                                       instruction.slot, instruction.stride, instruction.active}) {
     append_number(key, field);
   }
+  if (instruction.code == Code::Size) append_size(key, instruction.size);
   for (const Reg operand : instruction.operands) append_number(key, operand);
   return key;
 }
@@ -96,6 +98,13 @@ Reg FunctionBuilder::constant(Bits bits, DType dtype) {
   return pure({.code = Code::Constant, .dtype = dtype, .number = bits});
 }
 
+// The constant term stays apart, so that neighbouring addresses are seen to be neighbours.
+Reg FunctionBuilder::integer(const Size& size) {
+  if (!size.is_symbolic()) return constant(size);
+  const int64_t offset = size.expr().constant;
+  return apply(Op::Add, pure({.code = Code::Size, .size = size - offset}), constant(offset));
+}
+
 Reg FunctionBuilder::splat(Reg scalar, int lanes) {
   return at(scalar).lanes >= lanes ? scalar : pure({Code::Splat, at(scalar).dtype, lanes, {scalar}});
 }
@@ -114,9 +123,9 @@ Reg FunctionBuilder::across(Op combiner, Reg vector) {
 
 Reg FunctionBuilder::value_of(const Index& index, int lanes) {
   std::vector<Reg> parts;
-  if (index.constant != 0 || (index.terms.empty() && index.per_lane == 0)) parts.push_back(constant(index.constant));
-  const auto add_scaled = [&](Reg reg, int64_t factor) {
-    parts.push_back(factor == 1 ? reg : apply(Op::Mul, reg, constant(factor)));
+  if (index.constant != 0 || (index.terms.empty() && index.per_lane == 0)) parts.push_back(integer(index.constant));
+  const auto add_scaled = [&](Reg reg, const Size& factor) {
+    parts.push_back(factor == 1 ? reg : apply(Op::Mul, reg, integer(factor)));
   };
   for (const auto& [reg, factor] : index.terms) add_scaled(reg, factor);
   // Outer terms go first, so that their partial sums leave the inner loops.
@@ -127,34 +136,37 @@ Reg FunctionBuilder::value_of(const Index& index, int lanes) {
   return sum;
 }
 
-std::optional<Range> FunctionBuilder::range_of(const Index& index, int active_lanes) const {
-  Range range{index.constant, index.constant};
-  const auto add = [&](Range part, int64_t factor) {
-    range.lowest += std::min(part.lowest * factor, part.highest * factor);
-    range.highest += std::max(part.lowest * factor, part.highest * factor);
+std::optional<SizeRange> FunctionBuilder::range_of(const Index& index, int active_lanes) const {
+  SizeRange range{index.constant, index.constant};
+  const auto add = [&](const SizeRange& part, const Size& factor) {
+    const bool rises = factor.is_surely_not_negative();
+    range.lowest += (rises ? part.lowest : part.highest) * factor;
+    range.highest += (rises ? part.highest : part.lowest) * factor;
+    return rises || (-factor).is_surely_not_negative();
   };
-  add({0, active_lanes - 1}, index.per_lane);
+  if (!add({0, active_lanes - 1}, index.per_lane)) return std::nullopt;
   for (const auto& [reg, factor] : index.terms) {
     const auto known = ranges_.find(reg);
-    if (known == ranges_.end()) return std::nullopt;
-    add(known->second, factor);
+    if (known == ranges_.end() || !add(known->second, factor)) return std::nullopt;
   }
   return range;
 }
 
-Index FunctionBuilder::clamped(Reg index, int64_t highest, bool is_known) {
+Index FunctionBuilder::clamped(Reg index, const Size& highest, bool is_known) {
   if (highest == 0) return {};
-  if (const auto number = known(index)) return {std::clamp<int64_t>(*number, 0, highest)};
-  const Reg reg = is_known ? index : apply(Op::Min, apply(Op::Max, index, constant(0)), constant(highest));
+  if (const auto number = known(index))
+    return {*number <= 0 || (is_known && highest.is_symbolic()) ? Size(std::max<int64_t>(*number, 0))
+                                                                : smaller(*number, highest)};
+  const Reg reg = is_known ? index : apply(Op::Min, apply(Op::Max, index, constant(0)), integer(highest));
   ranges_[reg] = {0, highest};
   return Index::of(reg);
 }
 
 Instruction FunctionBuilder::access(Code code, Slot slot, DType dtype, Index address, Lanes lanes) {
   function_.slots = std::max(function_.slots, slot + 1);
-  Instruction instruction{
-      .code = code, .dtype = dtype, .number = address.constant, .slot = slot, .stride = address.per_lane};
-  address.constant = address.per_lane = 0;
+  Instruction instruction{.code = code, .dtype = dtype, .number = address.constant.expr().constant, .slot = slot};
+  address.constant -= instruction.number;
+  if (!address.per_lane.is_symbolic()) instruction.stride = std::exchange(address.per_lane, 0);
   instruction.operands = {value_of(address, lanes.count)};
   if (instruction.stride != 0 || at(instruction.operands[0]).lanes > 1) {
     instruction.lanes = lanes.count;
@@ -219,9 +231,11 @@ void FunctionBuilder::close(std::shared_ptr<const Loop> loop) {
   open_.back().body.push_back(reg);
 }
 
-void FunctionBuilder::loop(Reg begin, Reg end, Range range, const Body& body) {
-  const int64_t steps = std::max<int64_t>(range.highest - range.lowest + 1, 1);
-  loop(begin, end, Loop{steps, steps}, [&](Reg counter) { ranges_[counter] = range, body(counter); });
+void FunctionBuilder::loop(Reg begin, Reg end, SizeRange range, const Body& body) {
+  const Size count = range.highest - range.lowest + 1;
+  const int64_t steps = std::max<int64_t>(count.usual(), 1);
+  loop(begin, end, Loop{count.is_symbolic() ? 0 : steps, steps},
+       [&](Reg counter) { ranges_[counter] = range, body(counter); });
 }
 
 void FunctionBuilder::loop(Reg begin, Reg end, Loop loop, const Body& body) {

@@ -14,6 +14,7 @@ class FunctionBuilder {
   FunctionBuilder() : open_(1) {}
 
   Reg constant(Bits bits, DType dtype = DType::Int64);
+  Reg integer(const Size& size);
   Reg shard_begin() { return pure({Code::ShardBegin}); }
   Reg shard_end() { return pure({Code::ShardEnd}); }
   Reg splat(Reg scalar, int lanes);
@@ -33,9 +34,9 @@ class FunctionBuilder {
   Reg value_of(const Index& index, int lanes = 1);
   // An int64 with its sums and scalings taken apart.
   Index index_of(Reg reg) const { return loop::index_of(function_, reg); }
-  std::optional<Range> range_of(const Index& index, int active_lanes) const;
+  std::optional<SizeRange> range_of(const Index& index, int active_lanes) const;
   // An int64 as an index in [0, highest]. With `is_known`, it is there already.
-  Index clamped(Reg index, int64_t highest, bool is_known = false);
+  Index clamped(Reg index, const Size& highest, bool is_known = false);
 
   // A load of memory that the function has not written is pure. A `fresh` one stays where it is, and is made again
   // only after a write.
@@ -55,8 +56,10 @@ class FunctionBuilder {
 
   // The counter runs over [begin, end), which lies within [0, limit).
   using Body = std::function<void(Reg)>;
-  void loop(Reg begin, Reg end, int64_t limit, const Body& body) { loop(begin, end, Range{0, limit - 1}, body); }
-  void loop(Reg begin, Reg end, Range range, const Body& body);
+  void loop(Reg begin, Reg end, const Size& limit, const Body& body) {
+    loop(begin, end, SizeRange{0, limit - 1}, body);
+  }
+  void loop(Reg begin, Reg end, SizeRange range, const Body& body);
   void loop(Reg begin, Reg end, Loop loop, const Body& body);
   void branch(Reg flag, const std::function<void()>& on_true, const std::function<void()>& on_false = [] {});
 
@@ -85,7 +88,7 @@ class FunctionBuilder {
 
   Function function_;
   std::vector<int> levels_;
-  std::unordered_map<Reg, Range> ranges_;
+  std::unordered_map<Reg, SizeRange> ranges_;
   std::vector<OpenBlock> open_;
 };
 

@@ -17,8 +17,8 @@ using BufferId = Slot;
 // How a value lies in a buffer, in elements.
 struct Place {
   BufferId buffer;
-  Ints strides;
-  int64_t offset = 0;
+  Sizes strides;
+  Size offset;
 };
 
 struct Launch {
@@ -42,21 +42,21 @@ struct MatrixProduct {
   Place left, right;
   BufferId result;
   Type left_type;
-  int64_t columns;
+  Size columns;
 };
 
 // The graph's `aten`.
 struct AtenCall {
   std::vector<BufferId> buffers;  // the result, then the operands, all dense
   std::string name;
-  Ints description;
+  Sizes description;
 };
 
 // The graph's `order`, which the runtime carries out.
 struct Ordering {
   BufferId keys, positions;
   Type keys_type;
-  int64_t count;  // of positions in a row
+  Size count;  // of positions in a row
   bool is_falling;
 };
 

@@ -5,8 +5,16 @@ namespace tx::loop {
 Function Copier::run() {
   copy_block(from_.body);
   Function copied = builder_.finish();
-  return {std::move(copied.instructions), std::move(copied.body), from_.slots, from_.locals, from_.own_slots, from_.shards, from_.cycles,
-          from_.is_fully_unrolled,        from_.is_outlined,      from_.sweep};
+  return {std::move(copied.instructions),
+          std::move(copied.body),
+          from_.slots,
+          from_.locals,
+          from_.own_slots,
+          from_.shards,
+          from_.cycles,
+          from_.is_fully_unrolled,
+          from_.is_outlined,
+          from_.sweep};
 }
 
 void Copier::copy_block(const Block& block) {
@@ -20,6 +28,7 @@ Index Copier::address_of(const Instruction& access) {
 Instruction Copier::translated(const Instruction& instruction) {
   Instruction copied{instruction.code,   instruction.dtype, instruction.lanes,  instruction.operands, instruction.op,
                      instruction.number, instruction.slot,  instruction.stride, instruction.active};
+  copied.size = instruction.size;
   for (Reg& operand : copied.operands) operand = copy_of(operand);
   const auto translate = [&](std::vector<Slot>& slots) {
     for (Slot& slot : slots) slot = slot_for(slot);

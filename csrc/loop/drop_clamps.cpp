@@ -21,7 +21,7 @@ class ClampDropper : public Copier {
 
   struct Checked {
     Reg index;
-    Range range;
+    Size lowest, size;
     Reg position = kNone;  // if set, the index counted from the front
   };
 
@@ -42,8 +42,8 @@ class ClampDropper : public Copier {
   Reg copy_check(Reg reg) {
     std::optional<Checked> check = as_index_check(copy_of(from_.at(reg).operands[0]));
     if (!check) return Copier::copy(reg);
-    const Reg index = check->index, size = builder_.constant(check->range.highest + 1);
-    if (place_ == Place::InLoop && check->range.lowest == ~check->range.highest) {
+    const Reg index = check->index, size = builder_.integer(check->size);
+    if (place_ == Place::InLoop && check->lowest == check->size * -1) {
       const Reg position = builder_.variable(index);
       const Reg is_plain = builder_.apply(Op::And, builder_.apply(Op::Le, {builder_.constant(0), index}, DType::Bool),
                                           builder_.less(index, size));
@@ -63,27 +63,39 @@ class ClampDropper : public Copier {
   std::optional<Checked> as_index_check(Reg flag) const {
     if (!is(flag, Op::And) || !is(operand(flag, 0), Op::Le) || !is(operand(flag, 1), Op::Lt)) return std::nullopt;
     const Reg lower = operand(flag, 0), upper = operand(flag, 1), index = operand(upper, 0);
-    const auto lowest = builder_.known(operand(lower, 0)), size = builder_.known(operand(upper, 1));
-    const bool is_index = lowest && size > 0 && operand(lower, 1) == index && builder_.at(index).dtype == DType::Int64;
-    return is_index ? std::optional(Checked{index, {*lowest, *size - 1}}) : std::nullopt;
+    if (operand(lower, 1) != index || builder_.at(index).dtype != DType::Int64) return std::nullopt;
+    const auto lowest = size_in(operand(lower, 0)), size = size_in(operand(upper, 1));
+    return lowest && size && !surely_at_most(*size, 0) ? std::optional(Checked{index, *lowest, *size}) : std::nullopt;
   }
 
-  const Checked* check_of(Reg index, Range range) const {
+  // Its value, if that is the same throughout a run.
+  std::optional<Size> size_in(Reg reg) const {
+    const Index index = builder_.index_of(reg);
+    Size size = index.constant;
+    for (const auto& [term, factor] : index.terms) {
+      if (builder_.at(term).code != Code::Size) return std::nullopt;
+      size += builder_.at(term).size * factor;
+    }
+    return size;
+  }
+
+  const Checked* check_of(Reg index, SizeRange range) const {
     const auto found = std::ranges::find_if(checked_, [&](const Checked& check) {
-      return check.index == index && check.range.lowest >= range.lowest && check.range.highest <= range.highest;
+      return check.index == index && surely_at_most(range.lowest, check.lowest) &&
+             surely_at_most(check.size - 1, range.highest);
     });
     return found == checked_.end() ? nullptr : &*found;
   }
 
   // The index, if it is known to be in [0, highest]. It may be select(x < 0, x + size, x).
-  Reg unclamped(Reg index, int64_t highest) const {
+  Reg unclamped(Reg index, const Size& highest) const {
     if (check_of(index, {0, highest})) return index;
     if (!is(index, Op::Select) || !is(operand(index, 0), Op::Lt) || !is(operand(index, 1), Op::Add)) return kNone;
     const Reg test = operand(index, 0), sum = operand(index, 1), given = operand(index, 2);
     const bool wraps = operand(test, 0) == given && builder_.known(operand(test, 1)) == 0 && operand(sum, 0) == given &&
-                       builder_.known(operand(sum, 1)) == highest + 1;
+                       size_in(operand(sum, 1)) == highest + 1;
     const Checked* check = wraps ? check_of(given, {-highest - 1, highest}) : nullptr;
-    return !check ? kNone : check->position != kNone && check->range.highest == highest ? check->position : index;
+    return !check ? kNone : check->position != kNone && check->size == highest + 1 ? check->position : index;
   }
 
   Index address_of(const Instruction& access) override {
@@ -91,7 +103,7 @@ class ClampDropper : public Copier {
     for (const auto& [term, factor] : std::map(address.terms)) {
       if (!is(term, Op::Min) || !is(operand(term, 0), Op::Max)) continue;
       const Reg raised = operand(term, 0);
-      const auto highest = builder_.known(operand(term, 1));
+      const auto highest = size_in(operand(term, 1));
       const Reg index =
           highest && builder_.known(operand(raised, 1)) == 0 ? unclamped(operand(raised, 0), *highest) : kNone;
       if (index != kNone) address = address + (builder_.index_of(index) + Index::of(term) * -1) * factor;

@@ -39,7 +39,7 @@ class StoreForwarder : public Copier {
       if (store.code != Code::Store || store.lanes > 1 || writes[store.slot] != 1) continue;
       const Index address = old_address(reg);
       if (std::ranges::any_of(address.terms, [&](const auto& term) { return inside.contains(term.first); })) continue;
-      const int64_t step = address.terms.contains(loop) ? address.terms.at(loop) : 0;
+      const int64_t step = address.factor_of(loop);
       std::vector<Reg> loads;
       std::copy_if(body.begin(), std::ranges::find(body, reg), std::back_inserter(loads), [&](Reg other) {
         const Instruction& load = from_.at(other);

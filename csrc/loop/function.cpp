@@ -1,5 +1,6 @@
 #include "loop/function.h"
 
+#include <algorithm>
 #include <map>
 
 namespace tx::loop {
@@ -21,6 +22,11 @@ std::vector<Slot> slots_of(const Call& call) {
 }
 
 }  // namespace
+
+bool uses_sizes(const Function& function) {
+  return std::ranges::any_of(function.instructions, [](const Instruction& x) { return x.code == Code::Size; }) ||
+         std::ranges::any_of(function.locals, [](const Type& type) { return type.shape.is_symbolic(); });
+}
 
 std::vector<Slot> slots_of(const Instruction& instruction) {
   if (instruction.call) return slots_of(*instruction.call);

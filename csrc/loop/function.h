@@ -22,6 +22,7 @@ enum class Code : uint8_t {
   Constant,    // number: its bits
   ShardBegin,  // the part of the outermost loop that this call runs
   ShardEnd,
+  Size,         // the value of `size`
   Argument,     // scalar `number` of those that its launch passes
   Lanes,        // the vector 0, 1, 2, ...
   Splat,        // a scalar in every lane
@@ -49,7 +50,7 @@ enum class Code : uint8_t {
 struct Rotation {
   std::vector<Slot> ring;
   int carries = 0;
-  int64_t bytes = 0;
+  Size bytes;
 };
 
 enum class Sharing : uint8_t {
@@ -106,6 +107,7 @@ struct Instruction {
   int active = 1;
 
   Block body, otherwise;
+  Size size;
   std::shared_ptr<const Loop> loop;
   std::shared_ptr<const Call> call;
 
@@ -119,8 +121,8 @@ struct Function {
   std::vector<Instruction> instructions;
   Block body;
 
-  int slots = 0;                   // that its launch passes. Those of the entry are the program's buffers.
-  std::vector<Type> locals;        // the further slots, which each call has for itself
+  int slots = 0;             // that its launch passes. Those of the entry are the program's buffers.
+  std::vector<Type> locals;  // the further slots, which each call has for itself
   // Slots whose buffer serves only the call that has shard 0. Every other call has its own, of that buffer's type.
   std::map<Slot, BufferId> own_slots;
   int64_t shards = 1;              // above 1, threads may split [0, shards) among them
@@ -141,6 +143,9 @@ void for_each_instruction(const Function& function, const Block& block, Visit&& 
     for_each_instruction(function, function.at(reg).otherwise, visit);
   }
 }
+
+// Whether it has an instruction that gives a size, or a local whose size is a formula.
+bool uses_sizes(const Function& function);
 
 // The slots that the instruction itself names, and those of them whose contents or memory it may change.
 std::vector<Slot> slots_of(const Instruction& instruction);

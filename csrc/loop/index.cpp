@@ -1,5 +1,7 @@
 #include "loop/index.h"
 
+#include <algorithm>
+
 namespace tx::loop {
 namespace {
 
@@ -27,6 +29,15 @@ Index take_apart(const Function& function, Reg reg, int depth) {
 }
 
 }  // namespace
+
+std::strong_ordering Index::operator<=>(const Index& other) const {
+  const auto key = [](const Index& index) { return std::pair(index.constant.key(), index.per_lane.key()); };
+  if (const auto order = key(*this) <=> key(other); order != 0) return order;
+  return std::lexicographical_compare_three_way(
+      terms.begin(), terms.end(), other.terms.begin(), other.terms.end(), [](const auto& left, const auto& right) {
+        return std::pair(left.first, left.second.key()) <=> std::pair(right.first, right.second.key());
+      });
+}
 
 Index index_of(const Function& function, Reg reg) { return take_apart(function, reg, 0); }
 

@@ -10,14 +10,16 @@ namespace tx::loop {
 // constant + per_lane * lane + the sum of factor * register. Keeping indices in this form shows which
 // accesses are contiguous, and needs no division.
 struct Index {
-  int64_t constant = 0;
-  int64_t per_lane = 0;
-  std::map<Reg, int64_t> terms;
+  Size constant, per_lane;
+  std::map<Reg, Size> terms;
 
   static Index of(Reg reg) { return {.terms = {{reg, 1}}}; }
-  auto operator<=>(const Index&) const = default;
+  bool operator==(const Index&) const = default;
+  std::strong_ordering operator<=>(const Index& other) const;  // for maps
 
-  Index operator+(int64_t offset) const { return {constant + offset, per_lane, terms}; }
+  Size factor_of(Reg reg) const { return terms.contains(reg) ? terms.at(reg) : Size(); }
+
+  Index operator+(const Size& offset) const { return {constant + offset, per_lane, terms}; }
 
   Index operator+(const Index& other) const {
     Index sum{constant + other.constant, per_lane + other.per_lane, terms};
@@ -27,7 +29,7 @@ struct Index {
     return sum;
   }
 
-  Index operator*(int64_t scale) const {
+  Index operator*(const Size& scale) const {
     if (scale == 0) return {};
     Index scaled{constant * scale, per_lane * scale, terms};
     for (auto& [reg, factor] : scaled.terms) factor *= scale;
@@ -37,6 +39,11 @@ struct Index {
 
 // An int64 scalar with its sums and scalings taken apart. A vector is one term.
 Index index_of(const Function& function, Reg reg);
+
+// Both ends included. It may be wider than the truth, never narrower.
+struct SizeRange {
+  Size lowest, highest;
+};
 
 using Indices = std::vector<Index>;
 

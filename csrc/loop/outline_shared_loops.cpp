@@ -28,7 +28,7 @@ class LoopExtractor : public Copier {
       }
     });
     std::erase_if(own, [&](Slot slot) {
-      if (program.buffers[slot].space != Space::Arena || program.buffers[slot].type.bytes() <= cost::kSmallBytes) return false;
+      if (program.buffers[slot].space != Space::Arena || cost::is_small(program.buffers[slot].type)) return false;
       own_slots_[slots_.emplace(slot, slots_.size()).first->second] = slot;
       buffers.push_back(slot);
       return true;
@@ -67,7 +67,8 @@ class LoopExtractor : public Copier {
     kernel.own_slots = own_slots_;
     kernel.cycles = 1;
     kernel.is_outlined = true;
-    if (const auto& sweep = loop_.loop->sweep; sweep && first_row >= 0 && own_slots_.empty() && loop_.loop->sharing == Sharing::IfFaster) {
+    if (const auto& sweep = loop_.loop->sweep;
+        sweep && first_row >= 0 && own_slots_.empty() && loop_.loop->sharing == Sharing::IfFaster) {
       kernel.sweep = {*first_row, unit, 1, {}, sweep->written};
       for (const auto& [buffer, reach] : sweep->reaches) {
         if (slots_.contains(buffer)) kernel.sweep->reaches[slots_.at(buffer)] = reach;

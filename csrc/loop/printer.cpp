@@ -76,6 +76,7 @@ class FunctionPrinter {
       case Code::ShardBegin: return "shard_begin";
       case Code::ShardEnd: return "shard_end";
       case Code::Argument: return str("argument ", instruction.number);
+      case Code::Size: return "size " + instruction.size.text();
       case Code::Lanes: return "lane";
       case Code::Splat: return "splat(" + operands + ")";
       case Code::Shift: return str("shift(", operands, ", by ", instruction.number, ")");
@@ -175,12 +176,15 @@ std::string print(const Function& kernel) {
   if (kernel.sweep) text += str("  rows: ", kernel.sweep->rows, " for ", kernel.sweep->per_shards, " shards\n");
   for (size_t k = 0; k < kernel.locals.size(); ++k)
     text += str("  own slot", kernel.slots + k, ": ", kernel.locals[k].text(), "\n");
+  for (const auto& [slot, buffer] : kernel.own_slots) text += str("  own slot", slot, ": as b", buffer, "\n");
   return text + FunctionPrinter(kernel, false).run();
 }
 
 std::string print(const Program& program) {
   std::string text;
   for (size_t id = 0; id < program.kernels.size(); ++id) text += str("kernel", id, ":\n", print(program.kernels[id]));
+  for (size_t k = 0; k < program.formulas.size(); ++k)
+    text += str(Size::symbol(program.symbol_count + k), " = ", program.formulas[k], "\n");
   text += str("program, with an arena of ", program.arena_bytes, " bytes:\n");
   std::set<Slot> used;
   for_each_instruction(program.entry, program.entry.body, [&](Reg, const Instruction& instruction) {

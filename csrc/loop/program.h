@@ -2,7 +2,6 @@
 #pragma once
 
 #include "loop/function.h"
-#include "runtime/guards.h"
 
 namespace tx::loop {
 
@@ -17,7 +16,7 @@ enum class Space : uint8_t {
 struct Buffer {
   Space space;
   Type type;
-  int64_t offset = 0;
+  Size offset;
 
   // What it takes on each core: a stream's storage, or one shard of a tensor in l1.
   int64_t local_bytes = 0;
@@ -34,9 +33,12 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<Function> kernels;
   Function entry;
-  int64_t arena_bytes = 0;
+  // The caller's pointer to the values of the symbols. Further symbols name these formulas, each over those before it.
+  int64_t symbol_count = 0, symbols_position = 0;
+  Sizes formulas;
+  Size arena_bytes;
   int64_t guard_bytes = 0;  // on each side of a temporary
-  std::vector<runtime::GuardedBuffer> guarded;
+  Sizes guarded;            // the words of a runtime::GuardedBuffer for each
 };
 
 }  // namespace tx::loop

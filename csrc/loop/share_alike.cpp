@@ -19,7 +19,8 @@ void share_in(Program& program, const Block& block, bool is_in_loop) {
     instruction.call = call;
     Launch& launch = std::get<Launch>(*call);
     const Function& kernel = program.kernels[launch.kernel];
-    if (kernel.shards > 1 && kernel.cycles >= cost::kParallelCycles) launch.shared_cycles = kernel.cycles;
+    if (kernel.shards > 1 && (kernel.cycles >= cost::kParallelCycles || uses_sizes(kernel)))
+      launch.shared_cycles = kernel.cycles;
     if (kernel.shards > 1 && is_in_loop) launches.push_back(&launch);
   }
 
@@ -28,7 +29,7 @@ void share_in(Program& program, const Block& block, bool is_in_loop) {
     std::vector<BufferId> buffers = launch.buffers;
     std::erase_if(buffers, [&](BufferId id) {
       const Type& type = program.buffers[id].type;
-      return type.bytes() < cost::kResidentBytes ||
+      return type.usual_bytes() < cost::kResidentBytes ||
              type.elements() != program.buffers[launch.buffers[0]].type.elements();
     });
     return buffers;

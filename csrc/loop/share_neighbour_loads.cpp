@@ -23,7 +23,7 @@ std::vector<Neighbours> find_neighbours(const Function& function, Reg loop) {
   std::set<Slot> written;
   for (const Reg reg : body)
     std::ranges::copy(slots_written_by(function.at(reg)), std::inserter(written, written.end()));
-  std::map<std::pair<Slot, std::map<Reg, int64_t>>, Neighbours> rows;
+  std::map<std::pair<Slot, std::map<Reg, Size>>, Neighbours> rows;
   for (const Reg reg : body) {
     const Instruction& load = function.at(reg);
     const bool is_line = load.code == Code::Load && load.stride == 1 && load.active == load.lanes &&

@@ -8,8 +8,8 @@ namespace {
 bool is_worth_unrolling(const Function& function, const Instruction& loop) {
   if (loop.code != Code::For || !loop.loop->rotations.empty() || std::ssize(loop.body) > cost::kShortBody) return false;
   const auto is_load = [&](Reg reg) { return function.at(reg).code == Code::Load; };
-  return loop.loop->most_steps >= cost::kAssumedSteps && std::ranges::any_of(loop.body, is_load) &&
-         std::ranges::all_of(loop.body, [&](Reg reg) {
+  return (loop.loop->most_steps ? loop.loop->most_steps : loop.loop->usual_steps - 1) >= cost::kAssumedSteps &&
+         std::ranges::any_of(loop.body, is_load) && std::ranges::all_of(loop.body, [&](Reg reg) {
            const Instruction& instruction = function.at(reg);
            const bool is_costly = instruction.code == Code::Apply && kind_of(instruction.op) == OpKind::Costly;
            return instruction.lanes == 1 && instruction.code <= Code::Write && !is_costly;
@@ -38,7 +38,9 @@ class Unroller : public Copier {
 };
 
 void unroll_in(Function& function) {
-  if (std::ranges::none_of(function.instructions, [&](const Instruction& x) { return is_worth_unrolling(function, x); })) return;
+  if (std::ranges::none_of(function.instructions,
+                           [&](const Instruction& x) { return is_worth_unrolling(function, x); }))
+    return;
   FunctionBuilder builder;
   function = Unroller(function, builder).run();
   drop_unused(function);

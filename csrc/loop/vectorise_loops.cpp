@@ -110,7 +110,7 @@ void vectorise_loops(Program& program) {
   FunctionBuilder builder;
   program.entry = Vectoriser(program.entry, builder, std::move(temporaries)).run();
   for (Buffer& buffer : program.buffers) {
-    if (buffer.space == Space::Registers && buffer.type.bytes() > cost::kSmallBytes) buffer.space = Space::Arena;
+    if (buffer.space == Space::Registers && !cost::is_small(buffer.type)) buffer.space = Space::Arena;
   }
 }
 

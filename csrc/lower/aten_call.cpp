@@ -4,8 +4,8 @@
 
 namespace tx::loop {
 
-Ints describe_aten_call(const Node& node) {
-  Ints words;
+Sizes describe_aten_call(const Node& node) {
+  Sizes words;
   const auto add_list = [&](const auto& items) {
     words.push_back(std::ssize(items));
     words.insert(words.end(), items.begin(), items.end());
@@ -16,14 +16,15 @@ Ints describe_aten_call(const Node& node) {
   add_list(attributes.dims);
   words.push_back(std::ssize(attributes.texts));
   size_t next_operand = 0;
-  for (AtenArgument& argument : aten_arguments(attributes)) {
+  for (const AtenArgument& argument : aten_arguments(attributes)) {
+    Sizes numbers = argument.numbers;
     if (argument.kind == AtenArgument::Kind::Tensor) {
       const Type& type = node.operands.at(next_operand++).type();
-      argument.numbers = type.shape;
-      argument.numbers.insert(argument.numbers.begin(), static_cast<int64_t>(type.dtype));
+      numbers = type.shape;
+      numbers.insert(numbers.begin(), static_cast<int64_t>(type.dtype));
     }
     words.push_back(static_cast<int64_t>(argument.kind));
-    add_list(argument.numbers);
+    add_list(numbers);
   }
   return words;
 }

@@ -9,6 +9,6 @@ namespace tx::loop {
 //   the result's dtype and number of elements
 //   how many results the op has, and the list of those that are kept
 //   the number of arguments, and for each its kind and a list: its numbers, or a tensor's dtype and shape
-Ints describe_aten_call(const Node& node);
+Sizes describe_aten_call(const Node& node);
 
 }  // namespace tx::loop

@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "ir/resize.h"
 #include "lower/aten_call.h"
 #include "lower/fusion.h"
 #include "lower/layout_writer.h"
@@ -152,13 +153,13 @@ class RegionWriter : public RegionBuffers {
   BufferId copy_to_temporary(const Value& value) { return copy_to(new_buffer(value.type(), is_in_loop_), value); }
   BufferId dense_buffer_of(const Value& value) { return is_dense(value) ? buffer_of(value) : copy_to_temporary(value); }
 
-  Place copy_with_strides(const Value& value, const Ints& strides) {
+  Place copy_with_strides(const Value& value, const Sizes& strides) {
     const Place place{new_buffer(value.type(), is_in_loop_), strides};
     launch({value, place});
     return place;
   }
 
-  bool has_strides(const Value& value, const Ints& strides) const {
+  bool has_strides(const Value& value, const Sizes& strides) const {
     return lie_alike(value.shape(), places_.at(value).strides, value.shape(), strides);
   }
 
@@ -171,7 +172,7 @@ class RegionWriter : public RegionBuffers {
 
   bool has_stored_indices(const Node& update) const {
     return std::all_of(update.operands.begin() + 2, update.operands.end(), [&](const Value& index) {
-      return index.op() == Op::Constant ||
+      return index.op() == Op::Constant || index.op() == Op::Size ||
              (places_.contains(index) && buffer_of(index) != buffer_of(update.operands[0]));
     });
   }
@@ -182,7 +183,7 @@ class RegionWriter : public RegionBuffers {
     // Where the new part is computed from other elements of the tensor, storing it first saves a copy of them all.
     Step without_part;
     if (is_unread_later(buffer_of(old)) && !can_overwrite(buffer_of(old)) && !places_.contains(part) &&
-        2 * part.type().elements() < old.type().elements() && has_stored_indices(node)) {
+        2 * part.type().usual_elements() < old.type().usual_elements() && has_stored_indices(node)) {
       const Place place = dense(new_buffer(part.type(), is_in_loop_), part.shape());
       launch({.value = part, .destination = place, .limits = step_->limits});
       places_[part] = place;
@@ -191,7 +192,7 @@ class RegionWriter : public RegionBuffers {
     }
     const BufferId buffer = take_or_copy(old, value);
     const Shape& shape = value.shape();
-    const Ints strides = dense_strides(shape);
+    const Sizes strides = dense_strides(shape);
     Nest nest{.value = node.operands[1],
               .destination = {buffer},
               .combiner = node.attributes.combiner,
@@ -201,7 +202,7 @@ class RegionWriter : public RegionBuffers {
       const Ints& indexed = node.attributes.dims;
       if (node.op != Op::Scatter) {
         const int64_t step = node.attributes.steps[dim];
-        const int64_t span = contains(indexed, dim) ? 1 : (nest.value.shape()[dim] - 1) * step + 1;
+        const Size span = contains(indexed, dim) ? Size(1) : (nest.value.shape()[dim] - 1) * step + 1;
         nest.destination.strides.push_back(strides[dim] * step);
         nest.displacements.push_back(
             {node.operands[2 + dim], shape[dim] - span, strides[dim], contains(node.attributes.in_bounds, dim)});
@@ -285,7 +286,7 @@ class RegionWriter : public RegionBuffers {
     std::vector<BufferId> buffers;
     for (const Value& result : results) {
       const Value* source = in_place_source(result);
-      const bool is_taken = source && result.type().bytes() > cost::kSmallBytes && places_.contains(*source) &&
+      const bool is_taken = source && !cost::is_small(result.type()) && places_.contains(*source) &&
                             is_dense(*source) && is_unread_later(buffer_of(*source));
       buffers.push_back(is_taken ? claim(buffer_of(*source)) : choose_idle_buffer(result));
     }
@@ -378,7 +379,7 @@ class RegionWriter : public RegionBuffers {
       range = {std::min(range.lowest, row), std::max(range.highest, row)};
     };
     for (const auto& [tensor, offset, is_write] : plan.row_accesses) {
-      if (!places_.contains(tensor) || !is_dense(tensor)) return std::nullopt;
+      if (!places_.contains(tensor) || !is_dense(tensor) || tensor.shape().is_symbolic()) return std::nullopt;
       const int64_t pitch = dense_strides(tensor.shape())[0];
       Sweep::Reach& reach =
           sweep.reaches.emplace(buffer_of(tensor), Sweep::Reach{{offset, offset}, pitch}).first->second;
@@ -429,8 +430,8 @@ class RegionWriter : public RegionBuffers {
 
   Place place_of_carry(const Node& loop, const Value& result) {
     const Value& initial = loop.operands[result.index];
-    const Ints strides = shared_.order.strides_of(loop.arguments[result.index]);
-    if (initial.type().bytes() <= cost::kSmallBytes)
+    const Sizes strides = shared_.order.strides_of(loop.arguments[result.index]);
+    if (cost::is_small(initial.type()))
       return dense(copy_to(new_buffer(initial.type(), true), initial), initial.shape());
     if (tx::is_dense(initial.shape(), strides)) return {take_or_copy(initial, result), strides};
     const bool is_taken = has_strides(initial, strides) && can_overwrite(buffer_of(initial));
@@ -454,7 +455,7 @@ class RegionWriter : public RegionBuffers {
       const Value& result = region_.results[k];
       const BufferId source = buffer_of(result);
       if (is_in_place(k)) continue;
-      if (result.type().bytes() <= cost::kSmallBytes) {
+      if (cost::is_small(result.type())) {
         moves.push_back({result, dense(carries[k], result.shape())});
         continue;
       }
@@ -491,7 +492,7 @@ Program build_program(const Computation& computation, const Target& target, cons
   for_each_node(computation.body, [&](const NodePtr& node) { shared.has_streams |= node->op == Op::Pull; });
   int64_t position = 0;
   for (const Value& parameter : computation.parameters) {
-    const Ints& strides = parameter.node->attributes.steps;
+    const Sizes& strides = parameter.node->attributes.steps;
     shared.places[parameter] = {shared.writer.caller_buffer(parameter.type(), position++),
                                 strides.empty() ? dense_strides(parameter.shape()) : strides};
   }
@@ -512,7 +513,9 @@ Program build_program(const Computation& computation, const Target& target, cons
     region.prefer(move->source, move->destination.buffer);
   }
   shared.writer.scoped([&] { region.write_steps(), region.write_moves(std::move(moves)); });
-  return shared.writer.finish();
+  Program program = shared.writer.finish();
+  program.symbol_count = symbol_count(computation), program.symbols_position = position;
+  return program;
 }
 
 }  // namespace tx::loop

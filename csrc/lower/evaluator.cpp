@@ -27,9 +27,9 @@ Index address_in(const Place& place, const Indices& indices) {
 Indices before_split(const Shape& from, const Shape& to, const Indices& indices) {
   Indices merged;
   size_t next = 0;
-  for (const int64_t extent : from) {
+  for (const Size& extent : from) {
     Index index;
-    for (int64_t covered = 1; covered < extent; covered *= to[next++]) index = index * to[next] + indices[next];
+    for (Size covered = 1; covered != extent; covered *= to[next++]) index = index * to[next] + indices[next];
     merged.push_back(index);
   }
   return merged;
@@ -39,6 +39,7 @@ Reg Evaluator::evaluate(const Value& value, const Indices& indices) {
   const Node& node = *value.node;
   if (&node == assumed_.first) return assumed_.second;
   if (node.op == Op::Constant) return builder_.constant(node.attributes.number, value.dtype());
+  if (node.op == Op::Size) return builder_.integer(node.attributes.starts[0]);
   if (const auto place = context_.places.find(value); place != context_.places.end()) {
     const Index address = address_in(place->second, indices);
     const Slot slot = context_.slot_of(place->second.buffer);
@@ -50,11 +51,13 @@ Reg Evaluator::evaluate(const Value& value, const Indices& indices) {
   return known_[key] = compute(node, indices);
 }
 
-Index Evaluator::evaluate_index(const Value& value, const Indices& indices, int64_t highest, bool is_in_bounds) {
+Index Evaluator::evaluate_index(const Value& value, const Indices& indices, const Size& highest, bool is_in_bounds) {
   const Indices leading(indices.begin(), indices.begin() + value.type().rank());
-  if (value.op() == Op::Iota && value.shape()[value.node->attributes.dims[0]] <= highest + 1) {
+  if (value.op() == Op::Iota && surely_at_most(value.shape()[value.node->attributes.dims[0]], highest + 1)) {
     return leading[value.node->attributes.dims[0]];
   }
+  if (value.op() == Op::Size && (is_in_bounds || highest == value.node->attributes.starts[0]))
+    return {value.node->attributes.starts[0]};
   for (const Index& index : leading) context_.record_access({index, Purpose::Gathered});
   return builder_.clamped(evaluate(value, leading), highest, is_in_bounds);
 }
@@ -122,28 +125,30 @@ Indices Evaluator::source_indices(const Node& view, const Indices& indices) {
 void Evaluator::narrow(Reg& mask, Reg holds) { mask = mask == kNone ? holds : builder_.apply(Op::And, mask, holds); }
 
 // Along the vector, lanes outside the operand are masked off. Along other dimensions the index is clamped.
-Evaluator::Placed Evaluator::place(const Value& part, const Shape& whole, const Ints& starts, Indices indices) {
+Evaluator::Placed Evaluator::place(const Value& part, const Shape& whole, const Sizes& starts, Indices indices) {
   const Shape& shape = part.shape();
   const Reg outer_mask = mask_;
   Reg inside = kNone;
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     if (shape[dim] == whole[dim]) continue;
     Index& index = indices[dim] = indices[dim] + -starts[dim];
-    context_.record_access(
-        {.index = index, .use = Purpose::Counted, .unmasked = 2 * shape[dim] > whole[dim] ? shape[dim] : 0});
+    context_.record_access({.index = index,
+                            .use = Purpose::Counted,
+                            .unmasked = 2 * shape[dim].usual() > whole[dim].usual() ? shape[dim] : Size()});
     if (context_.accesses) continue;
 
-    const Range range = builder_.range_of(index, lanes_.active).value_or(Range{-1, shape[dim]});
-    if (range.highest < 0 || range.lowest >= shape[dim]) {
+    const SizeRange range = builder_.range_of(index, lanes_.active).value_or(SizeRange{-1, shape[dim]});
+    if (surely_less(range.highest, 0) || surely_at_most(shape[dim], range.lowest)) {
       mask_ = outer_mask;
       return {};
     }
-    if (range.lowest >= 0 && range.highest < shape[dim]) continue;
+    const bool may_be_before = !surely_at_most(0, range.lowest), may_be_after = !surely_less(range.highest, shape[dim]);
+    if (!may_be_before && !may_be_after) continue;
     const Reg position = builder_.value_of(index, lanes_.count);
     Reg holds = kNone;
-    if (range.lowest < 0) narrow(holds, builder_.apply(Op::Le, {builder_.constant(0), position}, DType::Bool));
-    if (range.highest >= shape[dim]) {
-      narrow(holds, builder_.apply(Op::Lt, {position, builder_.constant(shape[dim])}, DType::Bool));
+    if (may_be_before) narrow(holds, builder_.apply(Op::Le, {builder_.constant(0), position}, DType::Bool));
+    if (may_be_after) {
+      narrow(holds, builder_.apply(Op::Lt, {position, builder_.integer(shape[dim])}, DType::Bool));
     }
     narrow(inside, holds);
     if (builder_.at(position).lanes > 1) {
@@ -166,7 +171,7 @@ Reg Evaluator::pad(const Node& node, const Indices& indices) {
 
 Reg Evaluator::concat(const Node& node, const Indices& indices) {
   const int64_t dim = node.attributes.dims[0];
-  Ints starts(indices.size(), 0);
+  Sizes starts(indices.size(), 0);
   Reg result = kNone;
   for (const Value& part : node.operands) {
     const auto [element, inside] = place(part, node.type().shape, starts, indices);
@@ -188,7 +193,7 @@ Reg Evaluator::window(const Node& node, Indices indices) {
   for (size_t k = 0; k < dims.size(); ++k) {
     Index& index = indices[dims[k]];
     const Value& length = node.operands[2 + dims.size() + k];
-    const int64_t extent = node.operands[0].shape()[dims[k]];
+    const Size extent = node.operands[0].shape()[dims[k]];
     const Index start = evaluate_index(node.operands[2 + k], {}, extent - 1);
     if (std::ranges::find(below_, std::pair{index, length}) == below_.end()) {
       context_.record_access({index, Purpose::Counted});

@@ -20,8 +20,8 @@ struct KernelContext {
     Index index;
     Purpose use;
     DType dtype = DType::Int64;
-    int64_t unmasked = 0;  // if set, there is no mask while the index is in [0, unmasked)
-    Slot slot = 0;         // of a load or a store
+    Size unmasked;  // if set, there is no mask while the index is in [0, unmasked)
+    Slot slot = 0;  // of a load or a store
   };
   // Set for a trial run, whose only purpose is to see how memory is walked.
   std::vector<Access>* accesses = nullptr;
@@ -42,7 +42,7 @@ class Evaluator {
 
   Reg evaluate(const Value& value, const Indices& indices);
   // An int64 value as an index in [0, highest]. It is read at as many leading indices as it has dimensions.
-  Index evaluate_index(const Value& value, const Indices& indices, int64_t highest, bool is_in_bounds = false);
+  Index evaluate_index(const Value& value, const Indices& indices, const Size& highest, bool is_in_bounds = false);
   // Gives `node` this result wherever it is met.
   void assume(const Node* node, Reg result) { assumed_ = {node, result}; }
   // Says that the loops around keep `index` below `limit`, so a window of that length needs no mask.
@@ -55,7 +55,7 @@ class Evaluator {
   struct Placed {
     Reg element = kNone, inside = kNone;
   };
-  Placed place(const Value& part, const Shape& whole, const Ints& starts, Indices indices);
+  Placed place(const Value& part, const Shape& whole, const Sizes& starts, Indices indices);
   Reg pad(const Node& node, const Indices& indices);
   Reg concat(const Node& node, const Indices& indices);
   Reg window(const Node& node, Indices indices);

@@ -41,7 +41,7 @@ bool mirrors(const Node& view, const Node& update) {
 
 // As `roll` gives. Its readers choose between the parts, which costs less than copying them.
 bool is_rejoined(const Node& node) {
-  return node.op == Op::Concat && node.operands.size() <= 3 && node.type().bytes() > cost::kSmallBytes &&
+  return node.op == Op::Concat && node.operands.size() <= 3 && !cost::is_small(node.type()) &&
          std::ranges::all_of(node.operands, [](const Value& part) { return part.op() == Op::Slice; });
 }
 
@@ -71,7 +71,7 @@ class Fuser {
   void note_overwrites(const Node& node) {
     const size_t count = kind_of(node.op) == OpKind::Update ? 1 : node.arguments.size();
     for (Value target : std::span(node.operands).first(count)) {
-      for (; target.type().bytes() > cost::kSmallBytes; target = target.operand(0)) {
+      for (; !cost::is_small(target.type()); target = target.operand(0)) {
         overwritten_by_[target].push_back(&node);
         if (target.op() != Op::Reshape) break;
       }
@@ -95,7 +95,7 @@ class Fuser {
       const auto found = overwritten_by_.find(operand);
       if (found == overwritten_by_.end()) continue;
       for (const Node* writer : found->second)
-        consider({writer->stamp, operand.type().elements(), mirrors(node, *writer)});
+        consider({writer->stamp, operand.type().usual_elements(), mirrors(node, *writer)});
       if (earliest.is_mirrored && kind == OpKind::View) break;
     }
     // What lies beneath a broadcast is stored, and so is a reduction that has several readers.
@@ -136,7 +136,7 @@ class Fuser {
     }
     // One element that a loop reads at every step is better kept in a register.
     const bool is_element =
-        node.type().elements() == 1 && !node.operands.empty() && node.operands[0].type().elements() > 1;
+        node.type().elements() == 1 && !node.operands.empty() && node.operands[0].type().usual_elements() > 1;
     if (kind == OpKind::View && !is_element) return true;
     if (kind == OpKind::View)
       return std::ranges::all_of(uses, [&](const Use& use) { return use.group->step->node->depth == node.depth; });
@@ -153,7 +153,7 @@ class Fuser {
     const Group* reader = use.group;
     if (deadline.is_mirrored && reader->step->node->stamp == deadline.stamp && is_written(use)) return false;
     while (reader->step->node->depth > node.depth) reader = reader->parent;
-    const bool is_smaller = node.type().elements() < deadline.elements || !limits_.of(node).empty();
+    const bool is_smaller = node.type().usual_elements() < deadline.elements || !limits_.of(node).empty();
     return reader->step->node->stamp >= deadline.stamp && is_smaller;
   }
 
@@ -167,7 +167,7 @@ class Fuser {
   static bool can_be_epilogue(const Node& reduction, const Use& use) {
     const bool along_rows = contains(reduction.attributes.dims, reduction.operands[0].type().rank() - 1);
     return use.path == kAligned && !use.group->step->reduction &&
-           !(along_rows && use.group->is_costly && reduction.type().elements() > 1);
+           !(along_rows && use.group->is_costly && reduction.type().usual_elements() > 1);
   }
 
   void fuse_into_readers(const NodePtr& node) {
@@ -253,11 +253,11 @@ class Fuser {
   }
 
   static bool reads_repeatedly(const Node& node, size_t position) {
-    const int64_t elements = node.operands[position].type().elements();
+    const Size elements = node.operands[position].type().elements();
     switch (node.op) {
-      case Op::Gather: return position == 0 || elements < node.type().elements();
-      case Op::Broadcast: return elements < node.type().elements();
-      case Op::Scatter: return elements < node.operands[1].type().elements();
+      case Op::Gather: return position == 0 || elements != node.type().elements();
+      case Op::Broadcast: return elements != node.type().elements();
+      case Op::Scatter: return elements != node.operands[1].type().elements();
       case Op::UpdateWindow:
       case Op::UpdateSlice: return position > 1;
       case Op::Window:

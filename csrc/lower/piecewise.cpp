@@ -50,7 +50,7 @@ class Restricter {
 
   Shape shape_at(const LoopDims& dims) const {
     Shape shape;
-    for (const int64_t dim : dims) shape.push_back(dim < 0 ? 1 : box_.extents[dim]);
+    for (const int64_t dim : dims) shape.push_back(dim < 0 ? Size(1) : box_.extents[dim]);
     return shape;
   }
 

@@ -35,8 +35,8 @@ BufferId ProgramWriter::caller_buffer(const Type& type, int64_t position) {
 }
 
 BufferId ProgramWriter::temporary(const Type& type, bool is_in_loop) {
-  const bool in_registers = (type.elements() == 1 || (is_in_loop && type.bytes() <= cost::kSmallBytes)) &&
-                            register_bytes_ + type.bytes() <= cost::kMostStackBytes;
+  const bool in_registers = (type.elements() == 1 || (is_in_loop && cost::is_small(type))) &&
+                            register_bytes_ + type.usual_bytes() <= cost::kMostStackBytes;
   if (in_registers) register_bytes_ += type.bytes();
   program_.buffers.push_back({in_registers ? Space::Registers : Space::Arena, type});
   return static_cast<BufferId>(program_.buffers.size()) - 1;
@@ -45,8 +45,8 @@ BufferId ProgramWriter::temporary(const Type& type, bool is_in_loop) {
 BufferId ProgramWriter::allocate(const Type& type, const Limits& limits, const ValueMap<Place>& places) {
   // The strides stay those of the bounds, so the memory runs from the first element to the last that counts.
   Builder builder;
-  const auto integer = [&](int64_t number) { return builder.constant(number, DType::Int64); };
-  const Ints strides = dense_strides(type.shape);
+  const auto integer = [&](const Size& size) { return builder.integer(size); };
+  const Sizes strides = dense_strides(type.shape);
   Value elements = integer(1);
   for (size_t dim = 0; dim < limits.size(); ++dim) {
     const Value count = limits[dim].node ? builder.emit(Op::Max, {limits[dim], integer(1)}) : integer(type.shape[dim]);
@@ -87,6 +87,7 @@ int ProgramWriter::add(Function kernel) {
 
 Launch ProgramWriter::prepare(const Nest& nest, const ValueMap<Place>& places) {
   auto [kernel, buffers] = build_kernel(nest, places, target_);
+  if (uses_sizes(kernel)) throw NeedsFixedSize("it has a stream");
   return {add(std::move(kernel)), std::move(buffers)};
 }
 
@@ -110,16 +111,22 @@ void ProgramWriter::launch(const Nest& nest, const ValueMap<Place>& places, bool
   append(Launch{add(std::move(kernel)), std::move(buffers)}, sizes);
 }
 
-// Of a kernel whose loops end early. Its own estimate takes each of those to be half as long as its bound.
+// Of a kernel whose lengths only the running program knows. Its own estimate takes a loop that ends early to be half as
+// long as its bound.
 Reg ProgramWriter::cycles_of(const Nest& nest, const Function& kernel, const ValueMap<Place>& places) {
   const Shape& extents = nest.reduction ? nest.reduction->operands[0].shape() : nest.value.shape();
   const auto real = [&](double number) { return entry.constant(bits_of(number, DType::Float64), DType::Float64); };
   Reg cycles = kNone;
-  for (size_t dim = 0; dim < nest.limits.size(); ++dim) {
-    if (!nest.limits[dim].node) continue;
-    const Reg length = entry.apply(Op::Convert, {load(nest.limits[dim], places)}, DType::Float64);
+  for (size_t dim = 0; dim < extents.size(); ++dim) {
+    const bool is_limited = dim < nest.limits.size() && nest.limits[dim].node;
+    if (!is_limited && !extents[dim].is_symbolic()) continue;
+    const Reg length = entry.apply(
+        Op::Convert, {is_limited ? load(nest.limits[dim], places) : entry.integer(extents[dim])}, DType::Float64);
     const Reg before = cycles == kNone ? real(static_cast<double>(kernel.cycles)) : cycles;
-    cycles = entry.apply(Op::Mul, entry.apply(Op::Mul, before, real(2.0 / static_cast<double>(extents[dim]))), length);
+    cycles = entry.apply(
+        Op::Mul,
+        entry.apply(Op::Mul, before, real((is_limited ? 2.0 : 1.0) / static_cast<double>(extents[dim].usual()))),
+        length);
   }
   return cycles == kNone ? kNone : entry.apply(Op::Convert, {cycles}, DType::Int64);
 }
@@ -130,6 +137,7 @@ void ProgramWriter::append(Call call, std::vector<Reg> operands) {
 
 Reg ProgramWriter::load(const Value& scalar, const ValueMap<Place>& places) {
   if (scalar.op() == Op::Constant) return entry.constant(scalar.node->attributes.number, scalar.dtype());
+  if (scalar.op() == Op::Size) return entry.integer(scalar.node->attributes.starts[0]);
   const Place& place = places.at(scalar);
   return entry.load(place.buffer, scalar.dtype(), {place.offset}, {}, kNone, true);
 }

@@ -90,7 +90,7 @@ BufferId RegionBuffers::choose_idle_buffer(const Value& value) {
   return claim(is_idle ? preferred->second : new_buffer(value.type(), is_in_loop_));
 }
 
-Place RegionBuffers::choose_place(const Value& value, const Ints& strides) {
+Place RegionBuffers::choose_place(const Value& value, const Sizes& strides) {
   const auto fits = [&](BufferId buffer) {
     return can_overwrite(buffer) && std::ranges::all_of(step_->reads, [&](const Step::Read& read) {
              const Place& place = places_.at(read.value);

@@ -41,7 +41,7 @@ class RegionBuffers {
   // For a step that writes before it has read everything.
   BufferId choose_idle_buffer(const Value& value);
   // For one that may write each element over those that it is computed from.
-  Place choose_place(const Value& value, const Ints& strides);
+  Place choose_place(const Value& value, const Sizes& strides);
 
   // Records that `place` holds `value` from now on.
   void settle(const Value& value, const Place& place);

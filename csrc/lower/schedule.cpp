@@ -27,14 +27,14 @@ class Scheduler {
     const int64_t vectors = count_vectors(),
                   most = schedule_.reduced.empty() ? cost::kStraightVectors : cost::kStraightTerms;
     schedule_.is_fully_unrolled =
-        pattern_.limited.empty() &&
+        pattern_.limited.empty() && !pattern_.extents.is_symbolic() &&
         (vectors == 1 ||
          (vectors <= most && vectors * (pattern_.vector_ops + pattern_.per_lane_ops) <= cost::kStraightInstructions));
     if (schedule_.is_fully_unrolled) {
       for (Axis* axis : axes_) axis->unroll = axis->vectors();
     } else if (!schedule_.reduced.empty()) {
       choose_register_tile();
-    } else if (!axes_.back()->is_limited && axes_.back()->vectors() <= 4 && pattern_.vector_ops <= 16) {
+    } else if (!axes_.back()->is_open() && axes_.back()->vectors() <= 4 && pattern_.vector_ops <= 16) {
       axes_.back()->unroll = axes_.back()->vectors();
     }
     if (!schedule_.reduced.empty()) hide_latency();
@@ -65,17 +65,18 @@ class Scheduler {
 
   void follow_largest_operand(std::vector<Axis>& group) const {
     const Walk& largest = *std::ranges::max_element(pattern_.walks, {}, [&](const Walk& walk) {
-      int64_t elements = walk.use == Purpose::Load;
-      for (size_t dim = 0; dim < walk.strides.size(); ++dim) elements *= walk.strides[dim] ? pattern_.extents[dim] : 1;
+      double elements = walk.use == Purpose::Load;
+      for (size_t dim = 0; dim < walk.strides.size(); ++dim)
+        elements *= walk.strides[dim] != 0 ? pattern_.extents[dim].usual() : 1;
       return elements;
     });
     std::ranges::stable_sort(group, std::greater<>(),
-                             [&](const Axis& axis) { return std::abs(largest.strides[axis.dim]); });
+                             [&](const Axis& axis) { return std::abs(largest.strides[axis.dim].usual()); });
   }
 
   int64_t count_vectors() const {
     int64_t vectors = 1;
-    for (const Axis* axis : axes_) vectors *= axis->vectors();
+    for (const Axis* axis : axes_) vectors = std::min(static_cast<double>(vectors) * axis->vectors(), 0x1p60);
     return vectors;
   }
 
@@ -89,10 +90,10 @@ class Scheduler {
     const double vectors = count_vectors();
     double cost = vectors * (pattern_.vector_ops + pattern_.per_lane_ops * lanes);
     for (const Walk& walk : pattern_.walks) {
-      const int64_t stride = along ? walk.strides[along->dim] : 0;
+      const int64_t stride = along ? walk.strides[along->dim].usual() : 0;
       const bool in_reduction =
           std::ranges::any_of(pattern_.reduced, [&](int64_t dim) { return walk.strides[dim] != 0; });
-      const bool varies = std::ranges::any_of(walk.strides, [](int64_t step) { return step != 0; });
+      const bool varies = std::ranges::any_of(walk.strides, [](const Size& step) { return step != 0; });
       const bool is_scattered =
           walk.use == Purpose::Gathered ? stride != 0 : walk.use != Purpose::Counted && std::abs(stride) > 1;
       if (varies) cost += (in_reduction ? vectors : results) * (is_scattered ? 2 * lanes : 1);
@@ -105,12 +106,12 @@ class Scheduler {
     const int widest = target_.vector_bytes / pattern_.element_bytes;
     // Packing a few cheap scalars into a vector takes longer than computing them.
     const bool stays_scalar =
-        pattern_.element_bytes > 8 || widest < 2 || (product(pattern_.extents) < 4 && pattern_.vector_ops < 16);
+        pattern_.element_bytes > 8 || widest < 2 || (product(pattern_.extents).usual() < 4 && pattern_.vector_ops < 16);
     double least = total_cost(nullptr);
     Axis* best = nullptr;
     for (Axis* axis : axes_) {
       if (axis->is_ordered || stays_scalar) continue;
-      axis->lanes = static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(axis->extent, widest)));
+      axis->lanes = static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(axis->extent.usual(), widest)));
       if (const double cost = total_cost(axis); cost <= least) {
         least = cost;
         best = axis;
@@ -130,7 +131,7 @@ class Scheduler {
     int64_t loads = 0;
     for (const Walk& walk : pattern_.walks) {
       if (walk.use != Purpose::Load || walk.strides[schedule_.reduced.back().dim] == 0) continue;
-      loads += (down && walk.strides[down->dim] ? rows : 1) * (walk.strides[across.dim] ? columns : 1);
+      loads += (down && walk.strides[down->dim] != 0 ? rows : 1) * (walk.strides[across.dim] != 0 ? columns : 1);
     }
     return std::max<int64_t>({rows * columns * pattern_.vector_ops, loads, kLatency}) + 0.25 * loads + 1;
   }
@@ -157,11 +158,14 @@ class Scheduler {
     Axis* down = find_reuse(across);
     const int ops = pattern_.vector_ops + pattern_.per_lane_ops;
     const int64_t budget = ops <= 2 ? target_.vector_registers * 3 / 4 : ops <= 10 ? 8 : 4;
-    const int64_t height = down ? down->extent : 1, width = across.vectors();
+    const int64_t height = down ? down->extent.usual() : 1, width = across.vectors();
 
     double least = std::numeric_limits<double>::infinity();
-    for (int64_t rows = 1; rows <= std::min<int64_t>(height, 8); ++rows) {
-      for (int64_t columns = 1; columns <= std::min<int64_t>({width, sums_lanes ? 4 : 8, budget / rows}); ++columns) {
+    // An extent that is a formula may well be short, and what is left of it is done without a tile.
+    const int64_t tallest = down && down->extent.is_symbolic() ? 4 : 8;
+    const int64_t widest = across.extent.is_symbolic() ? (sums_lanes || !down ? 4 : 2) : sums_lanes ? 4 : 8;
+    for (int64_t rows = 1; rows <= std::min(height, tallest); ++rows) {
+      for (int64_t columns = 1; columns <= std::min({width, widest, budget / rows}); ++columns) {
         if (rows > 1 && rows * columns + columns + 1 > target_.vector_registers) continue;
         double cost = 0;
         for (const auto& [tall, times_down] : {std::pair{rows, height / rows}, {height % rows, 1}}) {
@@ -181,9 +185,11 @@ class Scheduler {
 
   // Only the innermost loop is split. Along the others a test is made once for a whole row.
   void find_interior(Axis& axis) const {
-    const int64_t begin = pattern_.interior_begins[axis.dim], end = pattern_.interior_ends[axis.dim];
+    const Size begin = pattern_.interior_begins[axis.dim], end = pattern_.interior_ends[axis.dim];
     if (axis.is_limited || axis.is_ordered || (begin == 0 && end == pattern_.extents[axis.dim])) return;
-    if (axis.extent != pattern_.extents[axis.dim] || end / axis.step() < ceil_div(begin, axis.step()) + 2) return;
+    if (axis.extent != pattern_.extents[axis.dim] || begin.is_symbolic() ||
+        end.usual() / axis.step() < ceil_div(begin, axis.step()) + 2)
+      return;
     axis.interior_begin = ceil_div(begin, axis.step());
     axis.interior_end = end / axis.step();
   }

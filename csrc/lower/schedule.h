@@ -20,15 +20,15 @@ enum class Purpose : uint8_t {
 // What a trial run of a kernel showed.
 struct AccessPattern {
   struct Walk {
-    Ints strides;  // one for each dimension
+    Sizes strides;  // one for each dimension
     Purpose use;
   };
 
   Shape extents;
-  Ints reduced;                         // dimensions that are combined into one result
-  Ints ordered;                         // dimensions that must run one element after another
-  Ints limited;                         // dimensions that end before their extent, where only the running kernel knows
-  Ints interior_begins, interior_ends;  // along each dimension, the stretch in which no pad needs a mask
+  Ints reduced;                          // dimensions that are combined into one result
+  Ints ordered;                          // dimensions that must run one element after another
+  Ints limited;                          // dimensions that end before their extent, where only the running kernel knows
+  Sizes interior_begins, interior_ends;  // along each dimension, the stretch in which no pad needs a mask
   std::vector<Walk> walks;
   int vector_ops = 0;     // the cost of one element or one vector
   int per_lane_ops = 0;   // what costs again for each lane
@@ -37,16 +37,19 @@ struct AccessPattern {
 
 struct Axis {
   int64_t dim;  // a merged axis counts on the last of its dimensions, past that one's extent
-  int64_t extent;
+  Size extent;
   bool is_ordered = false;
   bool is_limited = false;
   int lanes = 1;
   int64_t unroll = 1;
-  int64_t interior_begin = 0, interior_end = 0;  // in tiles. If it is not empty, it gets a loop of its own.
+  Size interior_begin, interior_end;  // in tiles. If it is not empty, it gets a loop of its own.
 
   int64_t step() const { return lanes * unroll; }
-  int64_t vectors() const { return ceil_div(extent, lanes); }
-  int64_t tiles() const { return ceil_div(extent, step()); }
+  // Whether only the running kernel knows where it ends.
+  bool is_open() const { return is_limited || extent.is_symbolic(); }
+  // For an extent that is a formula, these two are estimates.
+  int64_t vectors() const { return ceil_div(extent.usual(), lanes); }
+  int64_t tiles() const { return ceil_div(extent.usual(), step()); }
 };
 
 struct Schedule {

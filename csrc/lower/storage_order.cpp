@@ -8,8 +8,8 @@ namespace {
 
 bool has_short_rows(const Type& type) {
   const Shape shape = without_unit_dims(type.shape);
-  return shape.size() > 1 && shape.back() * std::max(size_of(type.dtype), 4) <= cost::kShortRowBytes &&
-         *std::ranges::max_element(shape) >= cost::kLongColumn && type.elements() > 0;
+  return shape.size() > 1 && shape.back().usual() * std::max(size_of(type.dtype), 4) <= cost::kShortRowBytes &&
+         std::ranges::max_element(shape, {}, &Size::usual)->usual() >= cost::kLongColumn && type.usual_elements() > 0;
 }
 
 // Whether its kernel reads operands with any strides, and can write with any.
@@ -38,7 +38,7 @@ StorageOrder::StorageOrder(const Computation& computation) {
   for_each_node(computation.body, [&](const NodePtr& node) {
     const bool is_part =
         node->op == Op::Gather || node->op == Op::Window ||
-        (node->op == Op::DynamicSlice && 4 * node->type().elements() < node->operands[0].type().elements());
+        (node->op == Op::DynamicSlice && 4 * node->type().usual_elements() < node->operands[0].type().usual_elements());
     for (const Value* source = is_part ? &node->operands[0] : nullptr;
          source && read_in_parts_.insert(*source).second;) {
       source = kind_of(source->op()) == OpKind::View ? &source->operand(0) : nullptr;
@@ -76,28 +76,29 @@ void StorageOrder::choose(const Region& region, bool is_in_loop) {
   }
 }
 
-Ints StorageOrder::strides_of(const Value& value) const {
+Sizes StorageOrder::strides_of(const Value& value) const {
   return soa_.contains(value) ? soa_strides(value.shape()) : dense_strides(value.shape());
 }
 
 bool StorageOrder::is_worth_copying_to_soa(const Value& value) const {
-  return has_short_rows(value.type()) && value.type().bytes() <= cost::kLargestCopy &&
+  return has_short_rows(value.type()) && value.type().usual_bytes() <= cost::kLargestCopy &&
          !must_be_dense_.contains(value) && !read_in_parts_.contains(value);
 }
 
-Ints soa_strides(const Shape& shape) {
+Sizes soa_strides(const Shape& shape) {
   // Of two that are equally long, the later, as it would be in rows.
-  const int64_t longest = shape.rend() - std::max_element(shape.rbegin(), shape.rend()) - 1;
-  Ints strides(shape.size(), 1);
-  for (int64_t dim = std::ssize(shape) - 1, stride = shape[longest]; dim >= 0; --dim) {
+  const int64_t longest = shape.rend() - std::ranges::max_element(shape.rbegin(), shape.rend(), {}, &Size::usual) - 1;
+  Sizes strides(shape.size(), 1);
+  Size stride = shape[longest];
+  for (int64_t dim = std::ssize(shape) - 1; dim >= 0; --dim) {
     if (dim != longest) strides[dim] = std::exchange(stride, stride * shape[dim]);
   }
   return strides;
 }
 
-bool lie_alike(const Shape& shape, const Ints& strides, const Shape& other_shape, const Ints& other_strides) {
-  const auto moving = [](const Shape& extents, const Ints& steps) {
-    Ints kept;
+bool lie_alike(const Shape& shape, const Sizes& strides, const Shape& other_shape, const Sizes& other_strides) {
+  const auto moving = [](const Shape& extents, const Sizes& steps) {
+    Sizes kept;
     for (size_t dim = 0; dim < extents.size(); ++dim) {
       if (extents[dim] != 1) kept.push_back(steps[dim]);
     }

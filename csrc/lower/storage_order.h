@@ -11,7 +11,7 @@ class StorageOrder {
   explicit StorageOrder(const Computation& computation);
 
   // For a node's result, or for a loop's argument. The elements have no gaps between them.
-  Ints strides_of(const Value& value) const;
+  Sizes strides_of(const Value& value) const;
   // Whether a loop that reads it at every step does better to copy it into the other order first.
   bool is_worth_copying_to_soa(const Value& value) const;
 
@@ -22,9 +22,9 @@ class StorageOrder {
 };
 
 // Structure of arrays: the longest dimension is innermost.
-Ints soa_strides(const Shape& shape);
+Sizes soa_strides(const Shape& shape);
 
 // Whether two values whose shapes differ at most in unit dimensions have each element in the same place.
-bool lie_alike(const Shape& shape, const Ints& strides, const Shape& other_shape, const Ints& other_strides);
+bool lie_alike(const Shape& shape, const Sizes& strides, const Shape& other_shape, const Sizes& other_strides);
 
 }  // namespace tx::loop

@@ -15,7 +15,7 @@ Index divide(FunctionBuilder& builder, const Index& index, int64_t divisor, Lane
     if (factor % divisor == 0) whole.terms[reg] = factor / divisor;
   }
   Index rest = index + whole * -divisor;
-  const std::optional<Range> range = builder.range_of(rest, lanes.active);
+  const std::optional<SizeRange> range = builder.range_of(rest, lanes.active);
   if (!range || range->lowest < 0) {
     rest = index;
     whole = {};
@@ -23,8 +23,8 @@ Index divide(FunctionBuilder& builder, const Index& index, int64_t divisor, Lane
     return whole;
   }
 
-  int64_t alignment = std::gcd(divisor, rest.constant);
-  for (const auto& [reg, factor] : rest.terms) alignment = std::gcd(alignment, factor);
+  int64_t alignment = std::gcd(divisor, int64_t{rest.constant});
+  for (const auto& [reg, factor] : rest.terms) alignment = std::gcd(alignment, int64_t{factor});
   if (rest.per_lane > 0 && rest.per_lane * (lanes.active - 1) < alignment) rest.per_lane = 0;
   const Reg dividend = builder.value_of(rest, lanes.count);
   const auto size = static_cast<uint64_t>(divisor);

@@ -78,14 +78,13 @@ class NestWriter {
     pattern.interior_begins.resize(extents_.size());
     pattern.interior_ends = extents_;
     for (const auto& [index, use, dtype, unmasked, slot] : accesses) {
-      for (size_t dim = 0; unmasked && dim < counters.size(); ++dim) {
+      for (size_t dim = 0; unmasked != 0 && dim < counters.size(); ++dim) {
         if (index.terms != Index::of(counters[dim]).terms) continue;
-        pattern.interior_begins[dim] = std::max(pattern.interior_begins[dim], -index.constant);
-        pattern.interior_ends[dim] = std::min(pattern.interior_ends[dim], unmasked - index.constant);
+        pattern.interior_begins[dim] = larger(pattern.interior_begins[dim], -index.constant);
+        pattern.interior_ends[dim] = smaller(pattern.interior_ends[dim], unmasked - index.constant);
       }
       AccessPattern::Walk& walk = pattern.walks.emplace_back(AccessPattern::Walk{{}, use});
-      for (const Reg counter : counters)
-        walk.strides.push_back(index.terms.contains(counter) ? index.terms.at(counter) : 0);
+      for (const Reg counter : counters) walk.strides.push_back(index.factor_of(counter));
       if (use == Purpose::Load || use == Purpose::Store) other_bytes = std::max(other_bytes, size_of(dtype));
     }
     pattern.element_bytes = float_bytes && other_bytes <= 8 ? float_bytes : other_bytes;
@@ -97,7 +96,7 @@ class NestWriter {
       if (nest_.limits[dim].node) pattern.limited.push_back(dim);
     }
     if (nest_.running_dim >= 0) pattern.ordered = {nest_.running_dim};
-    if (!counters.empty()) find_reaches(accesses, counters[0]);
+    if (!counters.empty() && !extents_.is_symbolic()) find_reaches(accesses, counters[0]);
     return pattern;
   }
 
@@ -107,7 +106,7 @@ class NestWriter {
 
   // After `write`: sets the rows of a shard, if the shards divide the first dimension.
   bool set_rows_of_shards(Sweep& sweep) const {
-    if (shards_ == 1 || schedule_.kept[0].is_limited) return false;
+    if (shards_ == 1 || extents_.is_symbolic() || schedule_.kept[0].is_limited) return false;
     const Axis& axis = schedule_.kept[0];
     sweep.rows = axis.step();
     sweep.per_shards = product({extents_.begin() + 1, extents_.begin() + axis.dim + 1});
@@ -125,11 +124,13 @@ class NestWriter {
     const auto shared =
         std::ranges::find_if(kept, [](const Axis& axis) { return !axis.is_ordered && axis.tiles() > 1; });
     const bool may_follow =
-        shared == kept.begin() && !nest_.reduction && nest_.value.type().bytes() >= cost::kResidentBytes;
-    if (shared != kept.end() && (schedule_.cycles >= cost::kParallelCycles || may_follow) &&
+        shared == kept.begin() && !nest_.reduction && nest_.value.type().usual_bytes() >= cost::kResidentBytes;
+    if (shared != kept.end() && (schedule_.cycles >= cost::kParallelCycles || may_follow || extents_.is_symbolic()) &&
         !schedule_.is_fully_unrolled) {
       std::rotate(kept.begin(), shared, shared + 1);
-      shards_ = kept[0].is_limited ? std::min(kept[0].tiles(), kMostLimitedShards) : kept[0].tiles();
+      shards_ = kept[0].extent.is_symbolic() ? kMostLimitedShards
+                : kept[0].is_limited         ? std::min(kept[0].tiles(), kMostLimitedShards)
+                                             : kept[0].tiles();
     }
     write_kept_loops(0, {Point{Indices(extents_.size())}});
     Function kernel = builder_.finish();
@@ -143,11 +144,12 @@ class NestWriter {
   void find_reaches(const std::vector<KernelContext::Access>& accesses, Reg row) {
     for (const KernelContext::Access& access : accesses) {
       if (access.use != Purpose::Load && access.use != Purpose::Store) continue;
-      const int64_t pitch = access.index.terms.contains(row) ? access.index.terms.at(row) : 0;
-      const std::optional<Range> rest = builder_.range_of(access.index + Index::of(row) * -pitch, 1);
+      const Size pitch = access.index.factor_of(row);
+      const std::optional<SizeRange> rest = builder_.range_of(access.index + Index::of(row) * -pitch, 1);
       const auto row_of = [&](int64_t element) { return element / pitch - (element % pitch < 0); };
       std::optional<Sweep::Reach> own;
-      if (pitch > 0 && rest) own = {{row_of(rest->lowest), row_of(rest->highest)}, pitch};
+      if (rest && !Sizes{pitch, rest->lowest, rest->highest}.is_symbolic() && pitch > 0)
+        own = {{row_of(rest->lowest), row_of(rest->highest)}, pitch};
       if (own && access.use == Purpose::Store) written_rows = own->rows;
       std::optional<Sweep::Reach>& all = reaches.emplace(context_.buffers[access.slot], own).first->second;
       if (!all || !own || all->pitch != pitch) all.reset();
@@ -169,7 +171,7 @@ class NestWriter {
   }
 
   bool is_address_arithmetic(const Instruction& instruction) const {
-    return instruction.code == Code::For || instruction.code == Code::Constant ||
+    return instruction.code == Code::For || instruction.code == Code::Constant || instruction.code == Code::Size ||
            (instruction.code == Code::Apply && instruction.dtype == DType::Int64 &&
             (instruction.op == Op::Add || instruction.op == Op::Mul) &&
             builder_.at(instruction.operands[1]).code != Code::Load &&
@@ -188,34 +190,35 @@ class NestWriter {
 
   // It is above the extent only where two sizes differ that a check is about to refuse.
   Reg limit_of(const Axis& axis) {
+    if (!axis.is_limited) return builder_.integer(axis.extent);
     const Reg limit = Evaluator(context_, {}).evaluate(nest_.limits[axis.dim], {});
-    return builder_.apply(Op::Min, limit, builder_.constant(axis.extent));
+    return builder_.apply(Op::Min, limit, builder_.integer(axis.extent));
   }
 
   Reg whole_tiles(const Axis& axis) {
     return axis.is_limited ? builder_.divided(limit_of(axis), axis.step())
-                           : builder_.constant(axis.extent / axis.step());
+                           : builder_.integer(axis.extent / axis.step());
   }
 
   // Whole tiles [begin, end) of an axis.
   void sweep_tiles(const Axis& axis, const Tile& tile, Reg begin, Reg end, const TileVisitor& visit) {
     const auto body = [&](Reg counter) { visit(spread(tile, axis, Index::of(counter) * axis.step(), axis.step())); };
-    const int64_t edges[] = {0, axis.interior_begin, axis.interior_end, axis.extent / axis.step()};
-    if (edges[1] == edges[2]) return builder_.loop(begin, end, edges[3], body);
-    for (int part = 0; part < 3; ++part) {
-      const int64_t first = edges[part], last = edges[part + 1];
+    const Size whole = axis.extent / axis.step(), inner_begin = axis.interior_begin, inner_end = axis.interior_end;
+    if (inner_begin == inner_end) return builder_.loop(begin, end, whole, body);
+    for (const auto& [first, last] :
+         {std::pair<Size, Size>{0, inner_begin}, {inner_begin, inner_end}, {larger(inner_begin, inner_end), whole}}) {
       if (first == last) continue;
       if (first + 1 == last && builder_.at(end).code == Code::Constant) {
         visit(spread(tile, axis, {first * axis.step()}, axis.step()));
       } else {
-        builder_.loop(builder_.apply(Op::Max, begin, builder_.constant(first)),
-                      builder_.apply(Op::Min, end, builder_.constant(last)), Range{first, last - 1}, body);
+        builder_.loop(builder_.apply(Op::Max, begin, builder_.integer(first)),
+                      builder_.apply(Op::Min, end, builder_.integer(last)), SizeRange{first, last - 1}, body);
       }
     }
   }
 
   void sweep_remainder(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
-    if (axis.is_limited) return sweep_up_to_limit(axis, tile, visit);
+    if (axis.is_open()) return sweep_up_to_limit(axis, tile, visit);
     const int64_t remainder = axis.extent % axis.step();
     if (remainder) visit(spread(tile, axis, {axis.extent - remainder}, remainder));
   }
@@ -224,21 +227,23 @@ class NestWriter {
   void sweep_up_to_limit(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
     if (axis.step() == 1) return;
     const Reg begin = builder_.apply(Op::Mul, whole_tiles(axis), builder_.constant(axis.unroll));
-    builder_.loop(begin, builder_.divided_up(limit_of(axis), axis.lanes), axis.vectors(), [&](Reg counter) {
-      Tile points = spread(tile, axis, Index::of(counter) * axis.lanes, axis.lanes);
-      if (axis.lanes > 1) {
-        const Reg positions = builder_.value_of(points[0].indices[axis.dim], axis.lanes);
-        for (Point& point : points) point.mask = builder_.apply(Op::Lt, {positions, limit_of(axis)}, DType::Bool);
-      }
-      visit(points);
-    });
+    builder_.loop(begin, builder_.divided_up(limit_of(axis), axis.lanes), (axis.extent + axis.lanes - 1) / axis.lanes,
+                  [&](Reg counter) {
+                    Tile points = spread(tile, axis, Index::of(counter) * axis.lanes, axis.lanes);
+                    if (axis.lanes > 1) {
+                      const Reg positions = builder_.value_of(points[0].indices[axis.dim], axis.lanes);
+                      for (Point& point : points)
+                        point.mask = builder_.apply(Op::Lt, {positions, limit_of(axis)}, DType::Bool);
+                    }
+                    visit(points);
+                  });
   }
 
   void sweep(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
-    const int64_t whole = axis.extent / axis.step();
+    const Size whole = axis.extent / axis.step();
     if (whole == 1 && !axis.is_limited) {
       visit(spread(tile, axis, {}, axis.step()));
-    } else if (whole > 0) {
+    } else if (whole != 0) {
       sweep_tiles(axis, tile, builder_.constant(0), whole_tiles(axis), visit);
     }
     sweep_remainder(axis, tile, visit);
@@ -247,7 +252,7 @@ class NestWriter {
   void sweep_shard(const Axis& axis, const Tile& tile, const TileVisitor& visit) {
     const Reg whole = whole_tiles(axis);
     Reg begin = builder_.shard_begin(), end = builder_.shard_end();
-    if (axis.is_limited) {
+    if (axis.is_open()) {
       // The shards divide the tiles that there are, not those of the bound.
       for (Reg* edge : {&begin, &end}) {
         *edge =
@@ -258,7 +263,7 @@ class NestWriter {
     }
     sweep_tiles(axis, tile, begin, builder_.apply(Op::Min, end, whole), visit);
     // This runs once in the shard that holds the remainder, and in no other.
-    builder_.loop(builder_.apply(Op::Max, begin, whole), end, axis.tiles(),
+    builder_.loop(builder_.apply(Op::Max, begin, whole), end, (axis.extent + axis.step() - 1) / axis.step(),
                   [&](Reg) { sweep_remainder(axis, tile, visit); });
   }
 
@@ -338,7 +343,11 @@ class NestWriter {
     write_reduced_loops(0, blocked_level, tile, accumulators);
 
     for (size_t k = 0; k < tile.size(); ++k) {
-      Reg result = blocked_level >= 0 ? total_of(accumulators[k]) : join_partial_results(accumulators[k]);
+      const Accumulator& sum = accumulators[k];
+      Reg result = blocked_level < 0 ? join_partial_results(sum)
+                   : is_often_short(blocked_level)
+                       ? builder_.apply(Op::Add, converted(builder_.read(sum.total), dtype), join_partial_results(sum))
+                       : total_of(sum);
       if (schedule_.reduces_lanes()) result = builder_.across(combiner, result);
       write_result(tile[k], converted(result, dtype));
     }
@@ -358,6 +367,16 @@ class NestWriter {
                           converted(join_partial_results(accumulator), DType::Float64));
   }
 
+  // Then the last block, which may be the only one, stays in float32.
+  bool is_often_short(int level) const { return level == 0 && schedule_.reduced[0].extent.is_symbolic(); }
+
+  void add_to_totals(const std::vector<Accumulator>& accumulators) {
+    for (const Accumulator& accumulator : accumulators) {
+      builder_.write(accumulator.total, total_of(accumulator));
+      for (const Reg variable : accumulator.partial) builder_.write(variable, identity(Op::Add, DType::Float32));
+    }
+  }
+
   int64_t terms_inside(int level) const {
     int64_t terms = 1;
     for (size_t inner = level + 1; inner < schedule_.reduced.size(); ++inner) terms *= schedule_.reduced[inner].tiles();
@@ -367,7 +386,9 @@ class NestWriter {
   // The innermost reduced loop that gives an accumulator too many terms, or -1.
   int level_to_block() const {
     int level = static_cast<int>(schedule_.reduced.size()) - 1;
-    while (level >= 0 && terms_inside(level - 1) <= 2 * kTermsPerBlock) --level;
+    while (level >= 0 && !schedule_.reduced[level].extent.is_symbolic() &&
+           terms_inside(level - 1) <= 2 * kTermsPerBlock)
+      --level;
     return level;
   }
 
@@ -381,19 +402,19 @@ class NestWriter {
     if (level != blocked_level) return sweep(axis, tile, inner);
 
     const int64_t block = std::max<int64_t>(1, kTermsPerBlock / terms_inside(level));
-    const int64_t blocks = ceil_div(axis.extent / axis.step(), block);
+    const Size blocks = (axis.extent / axis.step() + block - 1) / block;
     const Reg whole = whole_tiles(axis);
-    builder_.loop(builder_.constant(0), axis.is_limited ? builder_.divided_up(whole, block) : builder_.constant(blocks),
-                  blocks, [&](Reg counter) {
-                    const Index begin = Index::of(counter) * block;
-                    const Reg end = builder_.apply(Op::Min, builder_.value_of(begin + block, 1), whole);
-                    sweep_tiles(axis, tile, builder_.value_of(begin, 1), end, inner);
-                    for (const Accumulator& accumulator : accumulators) {
-                      builder_.write(accumulator.total, total_of(accumulator));
-                      for (const Reg variable : accumulator.partial)
-                        builder_.write(variable, identity(Op::Add, DType::Float32));
-                    }
-                  });
+    const bool keeps_last = is_often_short(level);
+    const Reg count = keeps_last       ? builder_.divided(whole, block)
+                      : axis.is_open() ? builder_.divided_up(whole, block)
+                                       : builder_.constant(blocks);
+    builder_.loop(builder_.constant(0), count, blocks, [&](Reg counter) {
+      const Index begin = Index::of(counter) * block;
+      const Reg end = builder_.apply(Op::Min, builder_.value_of(begin + block, 1), whole);
+      sweep_tiles(axis, tile, builder_.value_of(begin, 1), end, inner);
+      add_to_totals(accumulators);
+    });
+    if (keeps_last) sweep_tiles(axis, tile, builder_.apply(Op::Mul, count, builder_.constant(block)), whole, inner);
     sweep_remainder(axis, tile, inner);
   }
 

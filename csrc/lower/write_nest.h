@@ -12,8 +12,7 @@ namespace tx::loop {
 // A value with dimensions follows the leading dimensions of what is written, and those run in order.
 struct Displacement {
   Value index;
-  int64_t highest;
-  int64_t stride;
+  Size highest, stride;
   bool is_in_bounds = false;  // then it needs no clamping
 };
 

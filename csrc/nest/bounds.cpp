@@ -12,7 +12,8 @@ Expr with_safe_reads(const Expr& expr, const Facts& facts) {
     Exprs operands;
     for (const Expr& operand : atom->operands) {
       Expr safe = with_safe_reads(operand, facts);
-      if (atom->tensor) safe = simplify(min_of({max_of({safe, 0}), *atom->tensor->shape[operands.size()] - 1}), facts);
+      if (tensor_of(*atom))
+        safe = simplify(min_of({max_of({safe, 0}), *tensor_of(*atom)->shape[operands.size()] - 1}), facts);
       operands.push_back(std::move(safe));
     }
     return with_operands(atom, std::move(operands));

@@ -1,7 +1,7 @@
 // Bounds inference: which part of a tensor some statements read.
 #pragma once
 
-#include "nest/prover.h"
+#include "nest/integers.h"
 #include "nest/statement.h"
 
 namespace tx::nest {

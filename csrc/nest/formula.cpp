@@ -15,6 +15,10 @@ TensorPtr new_tensor(std::string name, DType dtype, std::vector<std::optional<Ex
   return std::make_shared<const Tensor>(++count, std::move(name), dtype, std::move(shape));
 }
 
+Expr element_of(TensorPtr tensor, Exprs indices) {
+  return symbolic::element_of(tensor->id, tensor->name, std::move(indices), tensor);
+}
+
 FormulaPtr finish(Formula formula) {
   formula.free_variables.clear();
   formula.depth = 0;

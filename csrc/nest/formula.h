@@ -5,7 +5,7 @@
 
 #include "ir/op_table.h"
 #include "ir/type.h"
-#include "nest/expr.h"
+#include "nest/integers.h"
 
 namespace tx::nest {
 

@@ -135,8 +135,8 @@ class NestLowering {
   }
 
   Reg element(const Atom& atom) {
-    for (size_t dim = 0; dim < atom.operands.size(); ++dim) write(Check{atom.tensor, dim, atom.operands[dim]});
-    const Reg value = convert(load(atom.tensor, atom.operands), DType::Int64);
+    for (size_t dim = 0; dim < atom.operands.size(); ++dim) write(Check{tensor_of(atom), dim, atom.operands[dim]});
+    const Reg value = convert(load(tensor_of(atom), atom.operands), DType::Int64);
     require_within(value, builder_.constant(-kDataLimit), builder_.constant(kDataLimit + 1),
                    str("An element of ", atom.name, " is used as an index or a size, but lies beyond 2**31: it is "));
     return value;

@@ -1,7 +1,7 @@
 // The largest value that an expression takes over the steps of nested loops, as an expression of what lies outside.
 #pragma once
 
-#include "nest/prover.h"
+#include "nest/integers.h"
 
 namespace tx::nest {
 

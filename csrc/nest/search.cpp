@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "nest/prover.h"
+#include "nest/integers.h"
 
 namespace tx::nest {
 namespace {

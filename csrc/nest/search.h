@@ -1,7 +1,7 @@
 // Exact answers about loops whose sizes are numbers, found by halving their ranges. Nothing here mentions a size.
 #pragma once
 
-#include "nest/expr.h"
+#include "nest/integers.h"
 
 namespace tx::nest {
 

@@ -27,7 +27,7 @@ int lanes_for(const For& loop, const Target& target) {
       // Each element that serves as an index is checked by itself.
       for (const Expr& index : part->indices) {
         is_possible &=
-            !any_atom(index, [&](const AtomPtr& atom) { return atom->tensor && mentions(Expr(atom), variable); });
+            !any_atom(index, [&](const AtomPtr& atom) { return tensor_of(*atom) && mentions(Expr(atom), variable); });
       }
     });
   };

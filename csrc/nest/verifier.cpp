@@ -30,7 +30,7 @@ class Scope {
     for (const Expr& expr : exprs) {
       for_each_atom(expr, [&](const AtomPtr& atom) {
         const bool is_in_scope = atom->kind == AtomKind::Element
-                                     ? inputs_.contains(atom->tensor)
+                                     ? inputs_.contains(tensor_of(*atom))
                                      : !atom->operands.empty() || integers_.contains(Expr(atom));
         TX_ASSERT(is_in_scope, user, " uses ", atom->name, " outside its scope");
       });

@@ -1,5 +1,6 @@
 #include "packing/part.h"
 
+#include "packing/blocks.h"
 #include "packing/interlock_search.h"
 
 namespace tx::packing {
@@ -9,6 +10,7 @@ namespace {
 // descent would take seconds.
 constexpr int kMostSearchedItems = 5000;
 constexpr int64_t kMostSearchedPairs = 2'000'000;
+constexpr int kAttemptsWithBlocks = 64;
 
 bool is_small_enough_to_search(const Problem& problem) {
   if (problem.count() > kMostSearchedItems) return false;
@@ -51,12 +53,35 @@ Outcome Part::search(int64_t capacity, int64_t steps) {
   if (height_ <= capacity) return Outcome::Found;
   if (!stacking_) return Outcome::Undecided;
 
+  try_blocks(capacity, capped_sum(steps, steps));
+  if (height_ <= capacity) return Outcome::Found;
+
   Attempt attempt = stacking_->run(capacity, steps);
   if (attempt.outcome != Outcome::Found && problem_.can_interlock()) {
     attempt = search_interlocked(problem_, capacity, steps, budget_);
   }
   if (attempt.outcome == Outcome::Found) offer(std::move(attempt.offsets));
   return attempt.outcome;
+}
+
+void Part::try_blocks(int64_t capacity, int64_t steps) {
+  for (const int64_t start = budget_.spent();
+       height_ > capacity && budget_.spent() - start < steps && !budget_.is_over();) {
+    const std::vector<Block> blocks = join_into_blocks(problem_, capacity, random_, budget_);
+    if (blocks.empty() || 10 * std::ssize(blocks) > 9 * problem_.count()) return;
+    std::vector<Request> requests;
+    for (const Block& block : blocks) requests.push_back({block.lower, block.upper, block.size});
+    Offsets offsets(problem_.count());
+    const auto place = [&](const Problem& joined) {
+      const Attempt attempt = StackingSearch(joined, budget_, random_).run(capacity, steps / kAttemptsWithBlocks);
+      for (int k = 0; k < std::ssize(attempt.offsets); ++k) {
+        for (const auto& [item, within] : blocks[joined.items[k].request].members)
+          offsets[item] = attempt.offsets[k] + within;
+      }
+      return attempt.outcome == Outcome::Found;
+    };
+    if (std::ranges::all_of(split_into_problems(requests, 1), place)) offer(std::move(offsets));
+  }
 }
 
 void Part::try_random_orders(int64_t goal, int64_t steps) {

@@ -26,6 +26,7 @@ class Part {
   // Each item's priority is length^length_power * size^size_power, times a factor in [1, 1 + noise).
   Order order_by_shape(int length_power, int size_power, double noise = 0);
   void try_random_orders(int64_t goal, int64_t steps);
+  void try_blocks(int64_t capacity, int64_t steps);
   void offer(std::optional<Offsets> offsets);
 
   const Problem& problem_;

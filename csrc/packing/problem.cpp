@@ -87,6 +87,7 @@ Problem make_problem(std::span<const Outline> outlines, const std::vector<Reques
     for (const auto& [lower, upper, bottom, top] : outline.stretches) {
       item.pieces.push_back({sections.at(lower), sections.at(upper), bottom / grain, top / grain});
     }
+    item.lower = outline.stretches.front().lower, item.upper = outline.stretches.back().upper;
     item.begin = item.pieces.front().begin;
     item.end = item.pieces.back().end;
     problem.items.push_back(std::move(item));

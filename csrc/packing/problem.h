@@ -36,6 +36,7 @@ struct Item {
   int64_t size, alignment;
   std::optional<int64_t> pin, hint;
   std::vector<Piece> pieces;  // at least one
+  int64_t lower, upper;       // in the requests' own time
 
   int length() const { return end - begin; }
 };

@@ -25,7 +25,7 @@ bool are_interchangeable(const Item& a, const Item& b) {
 
 }  // namespace
 
-StackingSearch::StackingSearch(const Problem& problem, Budget& budget)
+StackingSearch::StackingSearch(const Problem& problem, Budget& budget, Random random)
     : problem_(problem),
       budget_(budget),
       neighbours_(problem.count()),
@@ -36,7 +36,8 @@ StackingSearch::StackingSearch(const Problem& problem, Budget& budget)
       lowest_floors_(problem.sections()),
       least_tops_(problem.sections()),
       priorities_(problem.count()),
-      blame_(problem.sections()) {
+      blame_(problem.sections()),
+      random_(random) {
   const auto connect = [&](int item, const Piece& own, int other, const Piece& others) {
     std::vector<Neighbour>& known = neighbours_[item];
     if (known.empty() || known.back().item != other) known.push_back({other, 1, 1});

@@ -19,7 +19,7 @@ namespace tx::packing {
 
 class StackingSearch {
  public:
-  StackingSearch(const Problem& problem, Budget& budget);
+  StackingSearch(const Problem& problem, Budget& budget, Random random = {});
 
   // Works for about `steps`, and keeps what it has learnt for the next call. `Impossible` is a proof unless the
   // problem has items that can interlock.

@@ -41,5 +41,7 @@ struct Services {
 };
 
 using Entry = int (*)(void* const* pointers, void* arena, Services* services);
+// A program with symbols has this too. Its last pointer is to their values.
+using ArenaBytes = int64_t (*)(const int64_t* symbols);
 
 }  // namespace tx::runtime

@@ -51,11 +51,11 @@ Tensor over(void* memory, DType dtype, std::span<const int64_t> sizes, const int
   return {tensor, aten.release};
 }
 
-Tensor dense(void* memory, DType dtype, const Shape& shape) {
+Tensor dense(void* memory, DType dtype, const Ints& shape) {
   // A scalar too needs pointers that are not null.
   static constexpr int64_t kNothing = 0;
   if (shape.empty()) return over(memory, dtype, {&kNothing, size_t{0}}, &kNothing);
-  return over(memory, dtype, shape, dense_strides(shape).data());
+  return over(memory, dtype, shape, Ints(dense_strides(shape)).data());
 }
 
 Tensor matrix(void* base, int64_t offset, DType dtype, int64_t rows, int64_t columns, const int64_t* strides) {
@@ -63,7 +63,7 @@ Tensor matrix(void* base, int64_t offset, DType dtype, int64_t rows, int64_t col
   return over(static_cast<char*>(base) + offset * size_of(dtype), dtype, sizes, strides);
 }
 
-Shape shape_of(const Tensor& tensor) {
+Ints shape_of(const Tensor& tensor) {
   int64_t rank = 0, *sizes = nullptr;
   require_success(aten.rank_of(tensor.get(), &rank));
   require_success(aten.sizes_of(tensor.get(), &sizes));
@@ -180,7 +180,7 @@ void aten_call(void* const* buffers, const int64_t* description) {
 
   char* destination = static_cast<char*>(buffers[0]);
   for (const int64_t position : kept) {
-    const Shape shape = shape_of(results[position]);
+    const Ints shape = shape_of(results[position]);
     room -= product(shape);
     TX_ASSERT(room >= 0, name, " returned more than was recorded");
     require_success(aten.copy(dense(destination, dtype, shape).get(), results[position].get(), 0));

@@ -106,13 +106,10 @@ class AtenOpWriter {
   // StableHLO leaves the other triangle open.
   Name cholesky() {
     const Type &type = node_.type(), positions{DType::Int64, type.shape};
-    const auto along = [&](int64_t dim) {
-      return out_.write_one("iota", {}, positions, str("iota_dimension = ", type.rank() + dim, " : i64"));
-    };
+    const auto along = [&](int64_t dim) { return out_.iota(positions, type.rank() + dim); };
     const Name factor = out_.write_one("cholesky", operands_, type, str("lower = ", boolean(!number("upper"))));
     const Name is_kept = out_.compare(number("upper") ? "LE" : "GE", {along(-2), along(-1)});
-    const Name zeros = out_.write_one("broadcast_in_dim", {out_.constant(0, type.dtype)}, type,
-                                      "broadcast_dimensions = " + int_array({}));
+    const Name zeros = out_.broadcast(out_.constant(0, type.dtype), type, {});
     return out_.write_one("select", {is_kept, factor, zeros}, type);
   }
 

@@ -33,7 +33,7 @@ class FaultAvoider : public Rewriter {
     if (combines_two_products(node)) {
       for (Value& operand : operands) operand = opaque(operand);
     }
-    if (is_extreme(node.op) && node.type().elements() > 1) {
+    if (is_extreme(node.op) && node.type().usual_elements() > 1) {
       const Value &left = operands[0], &right = operands[1];
       const Value is_beyond = builder_.emit(Op::Lt, node.op == Op::Max ? Values{right, left} : operands);
       return builder_.emit(Op::Select, {builder_.emit(Op::Or, {is_beyond, is_nan(left)}), left, right});

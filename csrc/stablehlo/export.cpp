@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "ir/resize.h"
 #include "ir/verifier.h"
 #include "stablehlo/cpu_faults.h"
 #include "stablehlo/interruptible_loops.h"
@@ -28,7 +29,7 @@ class Exporter : private OpWriter {
     note_shardings(computation);
     text_ = "module @" + string_literal(computation.name) + " {\n";
     if (!module_.mesh.empty()) text_ += "  sdy.mesh @mesh = <" + module_.mesh + ">\n";
-    write_function("public @main", computation.parameters, computation.body, nullptr);
+    write_function("public @main", computation.parameters, computation.body, nullptr, symbol_count(computation));
     // Writing one decomposition may add others.
     for (size_t k = 0; k < decompositions_.size(); ++k) {
       const Node& node = *decompositions_[k];
@@ -55,12 +56,13 @@ class Exporter : private OpWriter {
 
   // An empty `dimensions` means that every device has all of it.
   std::string sharding_attribute(const Type& type, std::string dimensions) const {
-    if (dimensions.empty()) dimensions = "[" + join(type.shape, [](int64_t) { return "{}"; }) + "]";
+    if (dimensions.empty()) dimensions = "[" + join(type.shape, [](const Size&) { return "{}"; }) + "]";
     return " {sdy.sharding = #sdy.sharding<@mesh, " + dimensions + ">}";
   }
 
   // `composite` is null for @main.
-  void write_function(const std::string& name, const Values& inputs, const Region& body, const Node* composite) {
+  void write_function(const std::string& name, const Values& inputs, const Region& body, const Node* composite,
+                      int64_t symbols = 0) {
     const Names parameters = fresh(types_of(inputs));
     bind(inputs, parameters);
     const bool is_sharded = !composite && !module_.mesh.empty();
@@ -73,6 +75,7 @@ class Exporter : private OpWriter {
     });
     text_ += str("  func.func ", name, "(", takes, ") -> (", gives, ") {\n");
     indent_ = "    ";
+    bind_symbols(parameters, symbols);
     if (composite) write_side_effect(*composite, parameters);
     write_nodes(body);
     terminate("func.return", names(body.results));

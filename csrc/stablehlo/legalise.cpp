@@ -33,7 +33,7 @@ bool keeps_its_shape(const Value& value) {
 // XLA updates in place, and keeps an update that reads its destination out of the same loop. But it does not see
 // that the two are one if either has been reshaped, and then `x[1:] = x[:-1].clone()` smears the first element.
 bool reads_under_another_shape(const Value& update, const Value& destination) {
-  if (update.type().elements() <= 1) return false;
+  if (update.type().usual_elements() <= 1) return false;
   const Value memory = memory_of(destination);
   ValueSet seen = {update};
   for (Values pending = {update}; !pending.empty();) {
@@ -43,7 +43,7 @@ bool reads_under_another_shape(const Value& update, const Value& destination) {
       if (value != destination || destination != memory || !keeps_its_shape(memory)) return true;
       continue;
     }
-    const bool is_fusible = value.node->regions.empty() && value.op() != Op::Dot && value.type().elements() > 1;
+    const bool is_fusible = value.node->regions.empty() && value.op() != Op::Dot && value.type().usual_elements() > 1;
     if (!is_fusible || value.node->stamp < memory.node->stamp) continue;
     for (const Value& operand : value.node->operands) {
       if (seen.insert(operand).second) pending.push_back(operand);
@@ -86,7 +86,7 @@ class Legaliser : public Rewriter {
         for (size_t k = 0; k < node.attributes.dims.size(); ++k) {
           Value& index = operands[2 + k];
           index = apply(Op::Min, apply(Op::Max, index, like(index, 0)),
-                        like(index, type.shape[node.attributes.dims[k]] - 1));
+                        spread(word(type.shape[node.attributes.dims[k]] - 1), index.shape()));
         }
         break;
       default: break;
@@ -100,14 +100,22 @@ class Legaliser : public Rewriter {
 
   // A lowering is for our own back ends. The exporter inlines a composite with a side effect, and keeps the effect.
   Values rewrite_composite(const Node& node) override {
-    const bool is_inlined = inline_composites_ && node.attributes.texts[kSideEffect].empty();
+    // Shape refinement cannot look into a decomposition.
+    const bool has_formulas = is_or_holds(node, [](const Node& inner) {
+      return inner.op == Op::Size ||
+             std::ranges::any_of(inner.operands, [](const Value& x) { return x.shape().is_symbolic(); });
+    });
+    const bool is_inlined = (inline_composites_ || has_formulas) && node.attributes.texts[kSideEffect].empty();
     return is_inlined ? inline_composite(node, node.regions[0]) : copy_composite(node, 1);
   }
 
   Value apply(Op op, const Value& left, const Value& right) { return builder_.emit(op, {left, right}); }
 
   Value filled(DType dtype, const Shape& shape, double number) {
-    const Value scalar = builder_.constant(bits_of(number, dtype), dtype);
+    return spread(builder_.constant(bits_of(number, dtype), dtype), shape);
+  }
+
+  Value spread(const Value& scalar, const Shape& shape) {
     return shape.empty() ? scalar : builder_.emit(Op::Broadcast, {scalar}, {.shape = shape});
   }
 

@@ -58,7 +58,7 @@ std::optional<size_t> counter_of(const Node& loop) {
 
 double work_of(const Node& node) {
   double work = node.op == Op::Call ? kWorkPerCall : kWorkPerNode;
-  for (const Type& type : node.types) work += node.regions.empty() ? type.elements() : 0;
+  for (const Type& type : node.types) work += node.regions.empty() ? type.usual_elements() : 0;
   if (node.op == Op::Dot) work *= 1 + node.operands[0].shape().back() / kTermsPerElement;
   if (node.op == Op::Reduce) work += node.operands[0].type().elements();
   for (const Region& region : node.regions) {

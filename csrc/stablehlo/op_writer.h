@@ -7,6 +7,8 @@
 
 namespace tx::stablehlo {
 
+inline const Type kWord{DType::Int64, {}};
+
 struct Name {
   std::string text;
   Type type;
@@ -33,12 +35,25 @@ class OpWriter {
   Name constant(Bits bits, DType dtype);
   Name compare(const char* direction, const Names& operands);
 
+  // An int64 scalar, and a vector of them.
+  Name size(const Size& size);
+  Name vector_of(const Names& scalars);
+  Name vector_of(const Sizes& sizes);
+  // Each has a dynamic form, for a type with formulas.
+  Name iota(const Type& type, int64_t dim);
+  Name reshape(const Name& operand, const Type& type);
+  Name broadcast(const Name& operand, const Type& type, const Ints& dims);
+
  protected:
+  // Reads the symbols from the dimensions of a function's parameters.
+  void bind_symbols(const Names& parameters, int64_t count);
+
   std::string text_, indent_;
   Location location_;  // given to each op
 
  private:
   int next_name_ = 0;
+  Names symbols_;
 };
 
 }  // namespace tx::stablehlo

@@ -36,23 +36,49 @@ OpWriter::RegionWriter combining(OpWriter& out, Op combiner, DType dtype) {
   };
 }
 
-std::string slice_attributes(const Attributes& attributes, const Shape& source) {
-  Ints starts, limits;
-  for (size_t dim = 0; dim < source.size(); ++dim) {
-    const int64_t count = attributes.shape[dim];
-    starts.push_back(count ? attributes.starts[dim] : 0);
-    limits.push_back(count ? starts[dim] + (count - 1) * attributes.steps[dim] + 1 : 0);
+Name write_slice(OpWriter& out, const Name& operand, const Attributes& attributes) {
+  Sizes starts, limits;
+  for (size_t dim = 0; dim < attributes.shape.size(); ++dim) {
+    const Size& count = attributes.shape[dim];
+    starts.push_back(count == 0 ? count : attributes.starts[dim]);
+    limits.push_back(count == 0 ? count : starts[dim] + (count - 1) * attributes.steps[dim] + 1);
   }
-  return str("start_indices = ", int_array(starts), ", limit_indices = ", int_array(limits),
-             ", strides = ", int_array(attributes.steps));
+  const Type type{operand.type.dtype, attributes.shape};
+  if (starts.is_symbolic() || limits.is_symbolic())
+    return out.write_one("real_dynamic_slice",
+                         {operand, out.vector_of(starts), out.vector_of(limits), out.vector_of(attributes.steps)},
+                         type);
+  return out.write_one("slice", {operand}, type,
+                       str("start_indices = ", int_array(starts), ", limit_indices = ", int_array(limits),
+                           ", strides = ", int_array(attributes.steps)));
 }
 
-std::string pad_attributes(const Attributes& attributes, const Shape& source) {
-  Ints after;
-  for (size_t dim = 0; dim < source.size(); ++dim)
-    after.push_back(attributes.shape[dim] - attributes.starts[dim] - source[dim]);
-  return str("edge_padding_low = ", int_array(attributes.starts), ", edge_padding_high = ", int_array(after),
-             ", interior_padding = ", int_array(Ints(source.size(), 0)));
+// Shape refinement makes a dynamic_slice of this form. Other consumers do not clamp its starts.
+Name write_dynamic_slice(OpWriter& out, const Type& type, const Names& operands) {
+  if (!type.shape.is_symbolic())
+    return out.write_one("dynamic_slice", operands, type, "slice_sizes = " + int_array(type.shape));
+  Sizes room;
+  for (int64_t dim = 0; dim < type.rank(); ++dim) room.push_back(operands[0].type.shape[dim] - type.shape[dim]);
+  const Name given = out.vector_of(Names(operands.begin() + 1, operands.end()));
+  const Name starts =
+      out.write_one("clamp", {out.vector_of(Sizes(type.rank(), 0)), given, out.vector_of(room)}, given.type);
+  const Name limits = out.write_one("add", {starts, out.vector_of(type.shape)}, given.type);
+  return out.write_one("real_dynamic_slice", {operands[0], starts, limits, out.vector_of(Sizes(type.rank(), 1))}, type);
+}
+
+Name write_pad(OpWriter& out, const Node& node, Names operands) {
+  const Attributes& attributes = node.attributes;
+  const Sizes none(attributes.shape.size(), 0);
+  Sizes after;
+  for (size_t dim = 0; dim < none.size(); ++dim)
+    after.push_back(attributes.shape[dim] - attributes.starts[dim] - operands[0].type.shape[dim]);
+  if (!attributes.starts.is_symbolic() && !after.is_symbolic()) {
+    return out.write_one("pad", operands, node.type(),
+                         str("edge_padding_low = ", int_array(attributes.starts),
+                             ", edge_padding_high = ", int_array(after), ", interior_padding = ", int_array(none)));
+  }
+  operands.insert(operands.end(), {out.vector_of(attributes.starts), out.vector_of(after), out.vector_of(none)});
+  return out.write_one("dynamic_pad", operands, node.type());
 }
 
 // Without HIGHEST, GPUs and TPUs multiply float32 at a lower precision.
@@ -73,12 +99,36 @@ std::string window_attributes(const Shape& shape, int64_t along) {
              "x2xi64>");
 }
 
+// StableHLO has no window of a dynamic size. So each element takes in the one 1, 2, 4... places before it.
+Name write_running_results(OpWriter& out, const Node& node, const Names& operands) {
+  const Type &type = node.type(), word{DType::Int64, {}};
+  const int64_t along = node.attributes.dims[0];
+  const auto is_short = [&] {
+    const Name distance = out.start_block({word, type})[0];
+    out.terminate("stablehlo.return", {out.compare("LT", {distance, out.size(type.shape[along])})});
+  };
+  const auto combine = [&] {
+    const Names carries = out.start_block({word, type});
+    Type doubled = type;
+    doubled.shape[along] *= 2;
+    Names read = {out.write_one("concatenate", {out.broadcast(operands[1], type, {}), carries[1]}, doubled,
+                                str("dimension = ", along, " : i64"))};
+    read.resize(1 + type.rank(), out.size(0));
+    read[1 + along] = out.write_one("subtract", {out.size(type.shape[along]), carries[0]}, word);
+    const Name joined = out.write_one(spelling_of(node.attributes.combiner, type.dtype),
+                                      {write_dynamic_slice(out, type, read), carries[1]}, type);
+    // XLA's analysis of trip counts crashes on a counter that is added to itself.
+    out.terminate("stablehlo.return", {out.write_one("multiply", {carries[0], out.size(2)}, word), joined});
+  };
+  return out.write("stablehlo.while", {out.size(1), operands[0]}, {word, type}, "", {is_short, combine})[1];
+}
+
 // The index tensors, joined along a new last dimension.
 Name index_vectors(OpWriter& out, std::span<const Name> indices) {
   Type type = indices[0].type;
   type.shape.push_back(1);
   Names columns;
-  for (const Name& index : indices) columns.push_back(out.write_one("reshape", {index}, type));
+  for (const Name& index : indices) columns.push_back(out.reshape(index, type));
   if (columns.size() == 1) return columns[0];
   type.shape.back() = std::ssize(columns);
   return out.write_one("concatenate", columns, type, str("dimension = ", type.rank() - 1, " : i64"));
@@ -95,11 +145,14 @@ Name write_gather(OpWriter& out, const Node& node, const Names& operands) {
   const int64_t index_rank = operands[1].type.rank();
   Shape sizes = operands[0].type.shape;
   for (const int64_t dim : dims) sizes[dim] = 1;
-  return out.write_one("gather", {operands[0], index_vectors(out, std::span(operands).subspan(1))}, node.type(),
-                       str("dimension_numbers = #stablehlo.gather<offset_dims = ",
-                           bracketed(window_dims(index_rank, node.type().rank())),
-                           ", collapsed_slice_dims = ", bracketed(dims), ", start_index_map = ", bracketed(dims),
-                           ", index_vector_dim = ", index_rank, ">, slice_sizes = ", int_array(sizes)));
+  Names inputs = {operands[0], index_vectors(out, std::span(operands).subspan(1))};
+  if (sizes.is_symbolic()) inputs.push_back(out.vector_of(sizes));
+  return out.write_one(
+      sizes.is_symbolic() ? "dynamic_gather" : "gather", inputs, node.type(),
+      str("dimension_numbers = #stablehlo.gather<offset_dims = ",
+          bracketed(window_dims(index_rank, node.type().rank())), ", collapsed_slice_dims = ", bracketed(dims),
+          ", start_index_map = ", bracketed(dims), ", index_vector_dim = ", index_rank, ">",
+          sizes.is_symbolic() ? "" : ", slice_sizes = " + int_array(sizes)));
 }
 
 Name write_scatter(OpWriter& out, const Node& node, const Names& operands) {
@@ -127,12 +180,12 @@ Name write_order(OpWriter& out, const Node& node, const Name& keys) {
     }
     out.terminate("stablehlo.return", {less});
   };
-  const Name positions = out.write_one("iota", {}, all, "iota_dimension = " + last);
+  const Name positions = out.iota(all, all.rank() - 1);
   const Name sorted = out.write("stablehlo.sort", {keys, positions}, {keys.type, all},
                                 "is_stable = true, dimension = " + last, {precedes})[1];
   if (all == node.type()) return sorted;
   const Attributes first{.shape = node.type().shape, .starts = Ints(all.rank(), 0), .steps = Ints(all.rank(), 1)};
-  return out.write_one("slice", {sorted}, node.type(), slice_attributes(first, all.shape));
+  return write_slice(out, sorted, first);
 }
 
 }  // namespace
@@ -146,18 +199,20 @@ Name write_primitive(OpWriter& out, const Node& node, Names operands) {
   };
   switch (node.op) {
     case Op::Constant: return out.constant(attributes.number, type.dtype);
-    case Op::Iota: return plain("iota", str("iota_dimension = ", attributes.dims[0], " : i64"));
+    case Op::Iota: return out.iota(type, attributes.dims[0]);
+    case Op::Size: return out.size(attributes.starts[0]);
+    case Op::Reshape: return out.reshape(operands[0], type);
     case Op::Eq: return out.compare("EQ", operands);
     case Op::Ne: return out.compare("NE", operands);
     case Op::Lt: return out.compare("LT", operands);
     case Op::Le: return out.compare("LE", operands);
-    case Op::Broadcast: return plain("broadcast_in_dim", "broadcast_dimensions = " + int_array(attributes.dims));
+    case Op::Broadcast: return out.broadcast(operands[0], type, attributes.dims);
     case Op::Transpose: return plain("transpose", "permutation = " + int_array(attributes.dims));
     case Op::Reverse: return plain("reverse", "dimensions = " + int_array(attributes.dims));
-    case Op::DynamicSlice: return plain("dynamic_slice", "slice_sizes = " + int_array(type.shape));
+    case Op::DynamicSlice: return write_dynamic_slice(out, type, operands);
     case Op::Concat: return plain("concatenate", str("dimension = ", attributes.dims[0], " : i64"));
-    case Op::Slice: return plain("slice", slice_attributes(attributes, source));
-    case Op::Pad: return plain("pad", pad_attributes(attributes, source));
+    case Op::Slice: return write_slice(out, operands[0], attributes);
+    case Op::Pad: return write_pad(out, node, operands);
     case Op::Dot: return plain("dot_general", dot_attributes(type.rank()));
     case Op::Aten: return write_aten_op(out, node, operands);
     case Op::Order: return write_order(out, node, operands[0]);
@@ -169,6 +224,8 @@ Name write_primitive(OpWriter& out, const Node& node, Names operands) {
     case Op::Reduce:
     case Op::Cumulative:
       operands.push_back(out.constant(identity_of(attributes.combiner, type.dtype), type.dtype));
+      if (node.op == Op::Cumulative && source[attributes.dims[0]].is_symbolic())
+        return write_running_results(out, node, operands);
       return out.write_one(node.op == Op::Reduce ? "reduce" : "reduce_window", operands, type,
                            node.op == Op::Reduce ? "dimensions = " + int_array(attributes.dims)
                                                  : window_attributes(source, attributes.dims[0]),

@@ -22,7 +22,7 @@ std::string hexadecimal(uint64_t value, size_t digits) {
 
 std::string tensor_type(const Type& type) {
   std::string text = "tensor<";
-  for (const int64_t extent : type.shape) text += std::to_string(extent) + "x";
+  for (const Size& extent : type.shape) text += (extent.is_symbolic() ? "?" : extent.text()) + "x";
   return text + kElementTypes[static_cast<int>(type.dtype)] + ">";
 }
 

@@ -1,11 +1,10 @@
 #include "stablehlo/thread_status.h"
 
 #include "ir/rewriter.h"
+#include "stablehlo/op_writer.h"
 
 namespace tx::stablehlo {
 namespace {
-
-const Type kWord{DType::Int64, {}};
 
 Values joined(Values first, const Values& second) {
   first.insert(first.end(), second.begin(), second.end());

@@ -3,7 +3,7 @@
 namespace tx::stablehlo {
 namespace {
 
-Value integer(Builder& builder, int64_t number) { return builder.constant(number, DType::Int64); }
+Value integer(Builder& builder, const Size& size) { return builder.integer(size); }
 
 Value spread(Builder& builder, const Value& scalar, const Shape& shape) {
   return builder.emit(Op::Broadcast, {scalar}, {.shape = shape});
@@ -13,7 +13,7 @@ Value positions(Builder& builder, const Shape& shape, int64_t dim) {
   return builder.emit(Op::Iota, {}, {.shape = shape, .dims = {dim}, .dtype = DType::Int64});
 }
 
-Value padded(Builder& builder, const Value& x, int64_t dim, int64_t before, int64_t after) {
+Value padded(Builder& builder, const Value& x, int64_t dim, const Size& before, const Size& after) {
   Attributes attributes{.shape = x.shape(), .starts = Ints(x.type().rank(), 0)};
   attributes.shape[dim] += before + after;
   attributes.starts[dim] = before;
@@ -31,7 +31,7 @@ Value strided_read(Builder& builder, const Value& x, const Values& starts, const
 }
 
 // `count` elements along `dim`. None may be past the end.
-Value read_along(Builder& builder, const Value& x, int64_t dim, const Value& start, int64_t count, int64_t step) {
+Value read_along(Builder& builder, const Value& x, int64_t dim, const Value& start, const Size& count, int64_t step) {
   Values starts(x.type().rank(), integer(builder, 0));
   Shape shape = x.shape();
   Ints steps(shape.size(), 1);
@@ -63,7 +63,7 @@ Value padded_window(Builder& builder, const Node& window, const Values& operands
 }
 
 Value padded_update(Builder& builder, const Node& update, const Values& operands) {
-  const Ints &dims = update.attributes.dims, &steps = update.attributes.steps;
+  const Ints &dims = update.attributes.dims, steps = update.attributes.steps;
   const Shape &whole = update.type().shape, shape = operands[1].shape();
   Value target = operands[0], part = operands[1], is_written;
   Values starts(operands.begin() + 2, operands.end() - dims.size());

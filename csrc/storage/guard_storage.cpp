@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "runtime/guards.h"
+
 namespace tx::storage {
 namespace {
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "packing/problem.h"
+#include "storage/offset_formulas.h"
 #include "storage/plan_local.h"
 
 namespace tx::storage {
@@ -114,7 +115,7 @@ Temporaries find_temporaries(const Program& program) {
     const auto [lower, upper] = lifetimes.intervals[id];
     if (buffer.space != Space::Arena || lower < 0) continue;
     temporaries.ids.push_back(id);
-    const int64_t bytes = buffer.type.bytes() + 2 * program.guard_bytes;
+    const int64_t bytes = buffer.type.usual_bytes() + 2 * program.guard_bytes;
     temporaries.requests.push_back({lower, upper, packing::align_up(bytes, kArenaAlignment), kArenaAlignment});
   }
   return temporaries;
@@ -126,16 +127,22 @@ packing::Packing pack_temporaries(const std::vector<packing::Request>& requests)
 
 void plan_storage(Program& program, int64_t local_capacity) {
   plan_local(program, find_tenants(program), local_capacity);
-  const auto [ids, requests] = find_temporaries(program);
-  const packing::Packing packing = pack_temporaries(requests);
-  for (size_t k = 0; k < ids.size(); ++k) {
-    Buffer& buffer = program.buffers[ids[k]];
-    buffer.offset = packing.offsets[k];
-    if (program.guard_bytes == 0) continue;
-    buffer.offset += program.guard_bytes;
-    program.guarded.push_back({ids[k], buffer.offset, buffer.type.bytes(), requests[k].lower, requests[k].upper});
+  const Temporaries all = find_temporaries(program);
+  Temporaries fixed, symbolic;
+  for (size_t k = 0; k < all.ids.size(); ++k) {
+    Temporaries& part = program.buffers[all.ids[k]].type.shape.is_symbolic() ? symbolic : fixed;
+    part.ids.push_back(all.ids[k]), part.requests.push_back(all.requests[k]);
   }
+  const packing::Packing packing = pack_temporaries(fixed.requests);
+  for (size_t k = 0; k < fixed.ids.size(); ++k) program.buffers[fixed.ids[k]].offset = packing.offsets[k];
   program.arena_bytes = packing.height;
+  if (!symbolic.ids.empty()) stack_on_arena(program, symbolic, pack_temporaries(symbolic.requests).offsets);
+  for (size_t k = 0; program.guard_bytes && k < all.ids.size(); ++k) {
+    Buffer& buffer = program.buffers[all.ids[k]];
+    buffer.offset += program.guard_bytes;
+    program.guarded.insert(program.guarded.end(), {all.ids[k], buffer.offset, buffer.type.bytes(),
+                                                   all.requests[k].lower, all.requests[k].upper});
+  }
 }
 
 }  // namespace tx::storage

@@ -22,7 +22,8 @@ bool is_sparse(const Value& value) {
 
 // What `update` would overwrite in `whole`.
 Value overwritten(Builder& builder, Value whole, const Node& update) {
-  const Ints &dims = update.attributes.dims, &steps = update.attributes.steps;
+  const Ints& dims = update.attributes.dims;
+  const Sizes& steps = update.attributes.steps;
   const Shape& part = update.operands[1].shape();
   const Value zero = builder.constant(0, DType::Int64);
   Values starts = {whole};
@@ -32,7 +33,7 @@ Value overwritten(Builder& builder, Value whole, const Node& update) {
     const bool varies = contains(dims, dim);
     starts.push_back(varies ? zero : update.operands[2 + dim]);
     counts.push_back(varies ? whole.shape()[dim] : part[dim]);
-    fixed_steps.push_back(varies ? 1 : steps[dim]);
+    fixed_steps.push_back(varies ? Size(1) : steps[dim]);
     spans.push_back((counts.back() - 1) * fixed_steps.back() + 1);
   }
   whole = builder.emit(Op::DynamicSlice, starts, {.shape = spans});

@@ -37,7 +37,7 @@ class AccessFinder {
       const Shape& shape = loop.arguments[k].shape();
       if (shape.empty()) return std::nullopt;
       Part& whole = parts_[loop.arguments[k]] = {k, {}, count_up(std::ssize(shape))};
-      for (const int64_t extent : shape) whole.stretches.push_back({Affine{}, {Affine{}}, {Affine{extent - 1}}});
+      for (const Size& extent : shape) whole.stretches.push_back({Affine{}, {Affine{}}, {integers_.of(extent - 1)}});
     }
     if (!visit_body(loop)) return std::nullopt;
     return std::move(accesses_);
@@ -145,17 +145,18 @@ class AccessFinder {
     const bool is_exact = contains(node.attributes.in_bounds, dim) || uniform_constant(start) == 0;
     if (is_exact) return integers_.of(start);
     const bool is_read = node.op == Op::DynamicSlice;
-    const auto number = uniform_constant(start);
-    const int64_t count = (is_read ? node.type() : node.operands[1].type()).shape[dim];
-    const int64_t room = node.operands[0].shape()[dim] - (count - 1) * (is_read ? 1 : node.attributes.steps[dim]);
-    return number && *number >= 0 && *number < room ? std::optional(Affine{*number}) : std::nullopt;
+    const auto number = size_in(start);
+    const Size count = (is_read ? node.type() : node.operands[1].type()).shape[dim];
+    const Size room = node.operands[0].shape()[dim] - (count - 1) * (is_read ? Size(1) : node.attributes.steps[dim]);
+    return number && surely_at_most(0, *number) && surely_less(*number, room) ? std::optional(integers_.of(*number))
+                                                                              : std::nullopt;
   }
 
   Part written_part(const Node& node, Part part) {
     const Ints& limited = node.attributes.dims;
     for (int64_t dim = 0; dim < std::ssize(starts_of(node)); ++dim) {
       const auto found = std::ranges::find(limited, dim);
-      const Affine count = found == limited.end() ? Affine{node.operands[1].shape()[dim]}
+      const Affine count = found == limited.end() ? integers_.of(node.operands[1].shape()[dim])
                                                   : integers_.of(node.operands.end()[found - limited.end()]);
       narrow(part, dim, start_of(node, dim), count, node.attributes.steps[dim]);
     }
@@ -168,11 +169,12 @@ class AccessFinder {
     const Ints dims = part.dims;
     switch (node.op) {
       case Op::DynamicSlice:
-        for (int64_t dim = 0; dim < std::ssize(shape); ++dim) narrow(part, dim, start_of(node, dim), {shape[dim]}, 1);
+        for (int64_t dim = 0; dim < std::ssize(shape); ++dim)
+          narrow(part, dim, start_of(node, dim), integers_.of(shape[dim]), 1);
         return part;
       case Op::Slice:
         for (int64_t dim = 0; dim < std::ssize(shape); ++dim) {
-          narrow(part, dim, Affine{attributes.starts[dim]}, {shape[dim]}, attributes.steps[dim]);
+          narrow(part, dim, integers_.of(attributes.starts[dim]), integers_.of(shape[dim]), attributes.steps[dim]);
         }
         return part;
       case Op::Window:

@@ -43,11 +43,17 @@ class ProductExpander : public Rewriter {
   Value rewrite(const Node& node, Values operands) override {
     if (node.op != Op::Dot) return Rewriter::rewrite(node, std::move(operands));
     const Shape& shape = node.type().shape;
-    const int64_t rows = shape.end()[-2], columns = shape.back(), depth = operands[0].shape().back();
+    const int64_t rows = shape.end()[-2].usual(), columns = shape.back().usual(),
+                  depth = operands[0].shape().back().usual();
+    const bool is_fixed = !shape.is_symbolic() && !operands[0].shape().is_symbolic();
+    // Whatever the other sizes turn out to be, a matrix that fits the cache is read from there.
+    const bool stays_in_cache =
+        !is_fixed && operands[1].type().usual_bytes() / product(Shape(shape.begin(), shape.end() - 2)).usual() <=
+                         cost::kSecondCacheBytes / 2;
     if (is_float(node.type().dtype) && std::min(rows, columns) > cost::kThinExtent &&
-        rows * columns * depth > cost::kSmallProduct && std::ranges::none_of(operands, has_varying_size) &&
-        std::ranges::none_of(operands, layout::is_streamed)) {
-      if (shape.size() == 2) {
+        1.0 * rows * columns * depth > cost::kSmallProduct && !stays_in_cache &&
+        std::ranges::none_of(operands, has_varying_size) && std::ranges::none_of(operands, layout::is_streamed)) {
+      if (shape.size() == 2 && is_fixed) {
         if (const std::optional<Value> product = blocked_product(operands[0], operands[1])) return *product;
       }
       return Rewriter::rewrite(node, std::move(operands));
@@ -71,14 +77,16 @@ class ProductExpander : public Rewriter {
 
   Value expand(const Value& left, Value right, bool right_is_invariant) {
     const int64_t last = right.type().rank() - 1;
-    const int64_t rows = left.shape()[last - 1], depth = left.shape()[last], columns = right.shape()[last];
+    const int64_t rows = left.shape()[last - 1].usual(), depth = left.shape()[last].usual(),
+                  columns = right.shape()[last].usual();
     const bool by_columns = columns == 1 || is_contiguous_along(right, last);
     const bool by_dots = !by_columns && depth >= cost::kLongDot && (rows == 1 || !right_is_invariant);
     // A stream must reach the kernel as it is.
     const bool may_move = !by_dots && !layout::is_streamed(right);
-    const bool is_wide = right.type().bytes() > cost::kFirstCacheBytes && columns > lanes_of(right.dtype());
-    const bool is_worth_packing = is_wide || (!by_columns && right.type().bytes() > cost::kCopiedBytes);
-    if (may_move && right_is_invariant && last == 1 && is_worth_packing && !has_varying_size(right)) {
+    const bool is_wide = right.type().usual_bytes() > cost::kFirstCacheBytes && columns > lanes_of(right.dtype());
+    const bool is_worth_packing = is_wide || (!by_columns && right.type().usual_bytes() > cost::kCopiedBytes);
+    if (may_move && right_is_invariant && last == 1 && is_worth_packing && !has_varying_size(right) &&
+        !right.shape().is_symbolic()) {
       // Each panel of columns is stored whole, so the kernel reads the matrix from start to end.
       right = layout::typed_as(builder_, right, {.tile = {depth, is_wide ? panel_width(right.type(), rows) : columns}});
     } else if (may_move && !by_columns && (right_is_invariant || rows > 2)) {
@@ -86,7 +94,7 @@ class ProductExpander : public Rewriter {
     }
 
     Shape space = left.shape();
-    space.push_back(columns);
+    space.push_back(right.shape()[last]);
     Ints right_dims = count_up(last - 1);
     right_dims.insert(right_dims.end(), {last, last + 1});
     return sum_of_products(space, left, count_up(last + 1), right, right_dims, last);

@@ -15,7 +15,7 @@ class FactorisationInliner : public Rewriter {
     // Several results lie end to end, and each is read as one slice.
     if (const auto found = results_.find(node.op == Op::Slice ? node.operands[0].node.get() : nullptr);
         found != results_.end()) {
-      const auto part = found->second.find(node.attributes.starts[0]);
+      const auto part = found->second.find(node.attributes.starts[0].text());
       if (part != found->second.end() && part->second.type().elements() == node.type().elements())
         return reshaped(part->second, node.type().shape);
     }
@@ -23,9 +23,9 @@ class FactorisationInliner : public Rewriter {
     if (results.empty()) return Rewriter::rewrite(node, std::move(operands));
     if (node.attributes.dims.size() == 1) return results[node.attributes.dims[0]];
     Values flat;
-    int64_t start = 0;
+    Size start;
     for (const int64_t kept : node.attributes.dims) {
-      results_[&node][start] = results[kept];
+      results_[&node][start.text()] = results[kept];
       flat.push_back(reshaped(results[kept], {results[kept].type().elements()}));
       start += flat.back().shape()[0];
     }
@@ -39,9 +39,9 @@ class FactorisationInliner : public Rewriter {
         first.shape.back() != first.shape.end()[-2])
       return false;
     const bool is_in_loop = std::ranges::any_of(enclosing_, [](const Node* outer) { return outer->op == Op::While; });
-    const int64_t order = first.shape.back(), matrices = first.elements() / order / order;
-    return (is_in_loop || matrices >= cost::kManyMatrices) && order <= cost::kSmallOrder &&
-           last.elements() / matrices <= cost::kSmallOrder * cost::kSmallOrder;
+    const Size order = first.shape.back(), matrices = first.elements() / order / order;
+    return (is_in_loop || matrices.usual() >= cost::kManyMatrices) && order.usual() <= cost::kSmallOrder &&
+           (last.elements() / matrices).usual() <= cost::kSmallOrder * cost::kSmallOrder;
   }
 
   Values expand(const Node& node, const Values& operands) {
@@ -201,7 +201,7 @@ class FactorisationInliner : public Rewriter {
 
   Shape batch_;
   DType dtype_ = DType::Float32;
-  std::unordered_map<const Node*, std::map<int64_t, Value>> results_;  // of each call, by where they start
+  std::unordered_map<const Node*, std::map<std::string, Value>> results_;  // of each call, by where they start
 };
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "ir/builder.h"
+
 namespace tx {
 namespace {
 
@@ -19,7 +21,21 @@ const Affine& Integers::of(const Value& value) {
   return forms_[value] = std::move(form);
 }
 
+Affine Integers::of(const Size& size) {
+  if (!size.is_symbolic()) return {size};
+  const symbolic::Expr expr = size.expr();
+  Affine form{expr.constant};
+  for (const symbolic::Term& term : expr.terms) {
+    const Size product(symbolic::Expr(symbolic::Term{term.factors, 1}));
+    const auto [entry, is_new] = products_.emplace(product.key(), unknowns_.size());
+    if (is_new) unknowns_.push_back(Builder().integer(product));
+    form.terms[entry->second] = term.coefficient;
+  }
+  return form;
+}
+
 Affine Integers::take_apart(const Value& value) {
+  if (is_size(value)) return of(value.node->attributes.starts[0]);
   if (const auto number = known(value)) return {*number};
   if (depth_ < kDeepestExpression && is_exact(value)) {
     switch (value.op()) {
@@ -61,6 +77,13 @@ Constraints Integers::assuming(const Value& predicate, bool truth) {
 Constraints Integers::bounds_of(int unknown) {
   const Value value = value_of(unknown);
   const Affine own = Affine::of(unknown);
+  if (value.op() == Op::Size) {
+    const symbolic::Expr expr = value.node->attributes.starts[0].expr();
+    const symbolic::Atom& atom = atom_of(expr);
+    if (expr.terms[0].factors.size() > 1 || atom.kind != symbolic::AtomKind::Quotient) return {};
+    const Affine rest = of(Size(atom.operands[0])) - own * atom.number;
+    return {rest, Affine{atom.number - 1} - rest};
+  }
   if (value.op() == Op::Min) return {of(value.operand(0)) - own, of(value.operand(1)) - own};
   if (value.op() == Op::Max) return {own - of(value.operand(0)), own - of(value.operand(1))};
   const auto found = loops_.find(value);
@@ -99,7 +122,7 @@ bool is_same_part(const Node& view, const Node& update) {
     return product(update.attributes.steps) == 1 && std::ranges::equal(starts_of(view), starts_of(update));
   return view.attributes.steps == update.attributes.steps &&
          std::ranges::equal(view.attributes.starts, starts_of(update),
-                            [](int64_t start, const Value& given) { return uniform_constant(given) == start; });
+                            [](const Size& start, const Value& given) { return size_in(given) == start; });
 }
 
 }  // namespace tx

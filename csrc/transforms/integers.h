@@ -13,6 +13,7 @@ class Integers {
   virtual ~Integers() = default;
 
   const Affine& of(const Value& value);
+  Affine of(const Size& size);
   const Value& value_of(int unknown) const { return unknowns_[unknown]; }
   // From now on its counter is taken to be in range, as it is in the body.
   void enter(const CountedLoop& loop) { loops_.emplace(loop.counter, loop); }
@@ -34,7 +35,8 @@ class Integers {
   Affine take_apart(const Value& value);
 
   Values unknowns_;
-  ValueMap<CountedLoop> loops_;  // by counter
+  std::map<std::pair<const void*, int64_t>, int> products_;  // the unknown of each product of symbols
+  ValueMap<CountedLoop> loops_;                              // by counter
   int depth_ = 0;
 };
 

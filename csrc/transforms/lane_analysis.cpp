@@ -14,11 +14,17 @@ int64_t position_among_others(int64_t dim, const Ints& excluded) {
   return found;
 }
 
+// The elements for each of so many lanes.
+int64_t share_of(const Type& type, const Size& lanes) {
+  const std::optional<Size> exact = exact_quotient(type.elements(), lanes);
+  return exact ? exact->usual() : type.usual_elements() / lanes.usual();
+}
+
 // Works back from the carries, and gives each value the dimension that its readers need.
 class LaneFinder {
  public:
   // Each lane is to be split again, into `parts`.
-  LaneFinder(const Node& loop, int64_t count, int64_t parts) : loop_(loop), parts_(parts), split_{count} {
+  LaneFinder(const Node& loop, const Size& count, const Size& parts) : loop_(loop), parts_(parts), split_{count} {
     note_owners(loop);
     for (const Region& region : loop.regions) for_each_node(region, [&](const NodePtr& node) { note_owners(*node); });
   }
@@ -142,7 +148,7 @@ class LaneFinder {
   void keep_whole_if_updated(const Value& argument) {
     const size_t k = std::ranges::find(loop_.arguments, argument) - loop_.arguments.begin();
     Values versions = {loop_.regions[1].results[k]};
-    bool is_indexed = argument.type().elements() / split_.count / parts_ > cost::kLaneState;
+    bool is_indexed = share_of(argument.type(), split_.count * parts_) > cost::kLaneState;
     for (; versions.back().op() == Op::UpdateSlice; versions.push_back(Value(versions.back().operand(0)))) {
       for (const Value& start : starts_of(*versions.back().node)) is_indexed |= start.node->depth > loop_.depth;
     }
@@ -167,7 +173,7 @@ class LaneFinder {
       if (split_.whole.contains(value) || (kind_of(value.op()) == OpKind::View && value.op() != Op::Broadcast))
         continue;
       (value.op() == Op::Argument ? state : work) +=
-          value.type().elements() / (dim == kShared ? 1 : split_.count * parts_);
+          share_of(value.type(), dim == kShared ? Size(1) : split_.count * parts_);
     }
     return state <= cost::kLaneState && work <= cost::kLaneWork && elements_read_apart() <= 2 * cost::kLaneState;
   }
@@ -184,14 +190,14 @@ class LaneFinder {
         const Type& read = node.op == Op::DynamicSlice || node.op == Op::Gather ? node.type()
                            : operand.op() == Op::Broadcast                      ? operand.operand(0).type()
                                                                                 : operand.type();
-        count += read.elements() / split_.count / parts_;
+        count += share_of(read, split_.count * parts_);
       }
     }
     return count;
   }
 
   const Node& loop_;
-  const int64_t parts_;
+  const Size parts_;
   int64_t seed_dim_ = 0;
   LaneSplit split_;
   ValueMap<const Node*> owners_;  // of the arguments
@@ -235,16 +241,16 @@ std::optional<LaneSplit> find_lanes(const Node& loop, int64_t least_count) {
   int attempts = 8;
   for (const Value& argument : loop.arguments) {
     const Shape& shape = argument.shape();
-    const auto try_dim = [&](int64_t dim, int64_t parts) {
-      const bool may_fit =
-          shape[dim] > 1 && product(shape) > 0 && product(shape) / shape[dim] / parts <= cost::kLaneState;
+    const auto try_dim = [&](int64_t dim, const Size& parts) {
+      const bool may_fit = shape[dim].usual() > 1 && product(shape) != 0 &&
+                           share_of(argument.type(), shape[dim] * parts) <= cost::kLaneState;
       return may_fit && attempts-- > 0 ? LaneFinder(loop, shape[dim], parts).run(argument, dim) : std::nullopt;
     };
     for (int64_t dim = std::ssize(shape) - 1; dim >= 0; --dim) {
-      if (shape[dim] < least_count) continue;
+      if (shape[dim].usual() < least_count) continue;
       // A grid is split along its rows first.
       for (int64_t outer = 0; outer < dim; ++outer) {
-        if (shape[outer] < least_count) continue;
+        if (shape[outer].usual() < least_count) continue;
         if (auto split = try_dim(dim, shape[outer]) ? try_dim(outer, shape[dim]) : std::nullopt) return split;
       }
       if (auto split = try_dim(dim, 1)) return split;

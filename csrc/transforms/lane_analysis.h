@@ -8,7 +8,7 @@ namespace tx {
 inline constexpr int64_t kShared = -1;  // the dimension of a value that is the same for all lanes
 
 struct LaneSplit {
-  int64_t count;
+  Size count;
   ValueMap<int64_t> dims;  // of the values that the loop computes, and of its carries and those inside it
   // The versions of large carries that are only updated in parts. They stay whole, and each lane writes its part.
   ValueSet whole;

@@ -73,8 +73,8 @@ const Limits& find_or_none(const std::unordered_map<const Node*, Limits>& table,
 
 int64_t same_dim(const Shape& from, int64_t dim, const Shape& to) {
   if (from[dim] == 1) return -1;
-  const int64_t outer = product({from.begin(), from.begin() + dim});
-  int64_t covered = 1;
+  const Size outer = product(Shape(from.begin(), from.begin() + dim));
+  Size covered = 1;
   for (int64_t candidate = 0; candidate < std::ssize(to); covered *= to[candidate++]) {
     if (covered == outer && to[candidate] == from[dim]) return candidate;
   }

@@ -59,7 +59,7 @@ class BatchMover : public Rewriter {
     const Value part = lane_of(replacement(old), dim);
     // Each step would otherwise read it again, from rows that lie apart.
     const bool is_kept = dim != kShared && old.node->depth <= outer_depth_ && kind_of(old.op()) != OpKind::View &&
-                         part.type().elements() > 1 && part.type().elements() <= cost::kStraightVectors;
+                         part.type().usual_elements() > 1 && part.type().usual_elements() <= cost::kStraightVectors;
     return is_kept ? builder_.emit(Op::Copy, {part}) : part;
   }
 

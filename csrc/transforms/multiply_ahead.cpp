@@ -12,7 +12,7 @@ struct RowProduct {
   int64_t dim;
   bool is_turned;  // w @ xs[i], for a vector
   bool is_falling;
-  int64_t steps;  // that one product serves
+  Size steps;  // that one product serves
 };
 
 // The loop carries the products of some steps, and the index of the first. A step that finds its own missing makes
@@ -55,15 +55,18 @@ class ProductBatcher : public Rewriter {
       const bool is_turned = node->operands[0].node->depth <= loop.depth && node->type().shape[1] == 1;
       const Value &weights = node->operands[!is_turned], *rows = &node->operands[is_turned];
       // A product with more rows already uses each weight several times, and a small one is no work.
-      const int64_t count = is_turned ? 1 : rows->shape()[0];
-      if (weights.node->depth > loop.depth || count >= cost::kChains || weights.type().bytes() < cost::kFirstCacheBytes)
+      const int64_t count = is_turned ? 1 : rows->shape()[0].usual();
+      if (weights.node->depth > loop.depth || count >= cost::kChains ||
+          weights.type().usual_bytes() < cost::kFirstCacheBytes)
         continue;
       while (rows->op() == Op::Reshape) rows = &rows->operand(0);
       if (rows->op() != Op::DynamicSlice || rows->operand(0).node->depth > loop.depth) continue;
       if (auto found = along_one_dim(*rows->node, loop, *counted)) {
-        const int64_t room = cost::kSecondCacheBytes / 4 / std::max(node->type().bytes(), rows->type().bytes());
-        const int64_t steps = std::min({room, cost::kThinExtent / count, rows->operand(0).shape()[found->first]});
-        if (steps >= cost::kChains)
+        const int64_t room =
+            cost::kSecondCacheBytes / 4 / std::max(node->type().usual_bytes(), rows->type().usual_bytes());
+        const int64_t most = std::min(room, cost::kThinExtent / count);
+        const Size steps = smaller(most, rows->operand(0).shape()[found->first]);
+        if (std::min(most, steps.usual()) >= cost::kChains)
           products.push_back({node.get(), rows->node.get(), found->first, is_turned, found->second, steps});
       }
     }
@@ -114,7 +117,7 @@ class ProductBatcher : public Rewriter {
 
   Values products_from(const Value& index, const RowProduct& found, const Value& weights) {
     const Node& slice = *found.slice;
-    const Value wanted = builder_.emit(Op::Sub, {index, word(found.is_falling ? found.steps - 1 : 0)});
+    const Value wanted = builder_.emit(Op::Sub, {index, word(found.is_falling ? found.steps - 1 : Size())});
     const Value first = builder_.emit(
         Op::Min, {builder_.emit(Op::Max, {wanted, word(0)}), word(slice.operands[0].shape()[found.dim] - found.steps)});
     Values operands = replacements(slice.operands);
@@ -125,7 +128,7 @@ class ProductBatcher : public Rewriter {
     std::rotate(order.begin(), order.begin() + found.dim, order.begin() + found.dim + 1);
     const Value rows =
         builder_.emit(Op::Transpose, {builder_.emit(Op::DynamicSlice, std::move(operands), block)}, {.dims = order});
-    const int64_t depth = weights.shape()[0];
+    const Size depth = weights.shape()[0];
     const Value all = builder_.emit(
         Op::Dot, {builder_.emit(Op::Reshape, {rows}, {.shape = {rows.type().elements() / depth, depth}}), weights});
     return {builder_.emit(Op::Reshape, {all}, {.shape = {found.steps, found.product->type().elements()}}), first};

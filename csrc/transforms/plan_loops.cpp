@@ -13,7 +13,7 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 // The elements that a node computes or moves.
 double work_of(const Node& node) {
   const bool is_update = kind_of(node.op) == OpKind::Update;
-  return static_cast<double>((is_update ? node.operands[1] : node.operands[0]).type().elements());
+  return static_cast<double>((is_update ? node.operands[1] : node.operands[0]).type().usual_elements());
 }
 
 // A loop whose steps are to be lanes, and what differs between them.
@@ -68,7 +68,7 @@ class LoopPlanner {
     for_each_node(loop.regions[1], [&](const NodePtr& node) {
       for (size_t k = 0; node->regions.empty() && k < node->operands.size(); ++k) {
         const Value& tensor = node->operands[k];
-        if (tensor.node->depth == 0 || tensor.type().bytes() <= cost::kSmallBytes) continue;
+        if (tensor.node->depth == 0 || cost::is_small(tensor.type())) continue;
         const bool is_write = node->op != Op::DynamicSlice;
         is_by_rows &= k == 0 && contains(node->attributes.in_bounds, 0) &&
                       (is_write ? node->operands[1].type() : node->type()).shape[0] == 1;
@@ -91,12 +91,14 @@ class LoopPlanner {
       for (const int64_t dim : node->attributes.in_bounds) {
         const Affine& start = integers_.of(starts_of(*node)[dim]);
         if (!start.factor_of(counter)) continue;
-        const int64_t steps = std::abs(node->operands[0].shape()[dim] / start.factor_of(counter)) + 1;
+        const Size& extent = node->operands[0].shape()[dim];
+        const int64_t steps = std::abs(extent.usual() / start.factor_of(counter)) + 1;
         lessen(plan.usual_steps, steps);
         const auto is_fixed = [&](const auto& term) {
           return term.first == counter || integers_.value_of(term.first).node->depth <= loop.depth;
         };
-        if (node->depth == loop.depth + 1 && std::ranges::all_of(start.terms, is_fixed)) lessen(plan.most_steps, steps);
+        if (!extent.is_symbolic() && node->depth == loop.depth + 1 && std::ranges::all_of(start.terms, is_fixed))
+          lessen(plan.most_steps, steps);
       }
     });
     if (!plan.usual_steps) plan.usual_steps = cost::kAssumedSteps;
@@ -162,7 +164,7 @@ class LoopPlanner {
 
   static double elements_of(const Node& node) {
     const bool is_part = node.op == Op::DynamicSlice || node.op == Op::Gather;
-    return is_part ? static_cast<double>(node.type().elements()) : work_of(node);
+    return is_part ? static_cast<double>(node.type().usual_elements()) : work_of(node);
   }
 
   double cycles_alone(const Node& node) const {
@@ -194,7 +196,7 @@ class LoopPlanner {
       each = cost::kGatheredCycles * lanes.count;
     } else if (node.op == Op::Window && is_divergent(std::span(node.operands).subspan(2), lanes)) {
       // Its kernel runs under a mask, and from another place in each lane.
-      return static_cast<double>(node.type().elements()) * cost::kGatheredCycles * lanes.count / 2;
+      return static_cast<double>(node.type().usual_elements()) * cost::kGatheredCycles * lanes.count / 2;
     } else if (is_elementwise(node.op) && cost::is_per_lane(node.op, node.type().dtype)) {
       each *= lanes.count;
     }
@@ -206,7 +208,7 @@ class LoopPlanner {
   }
 
   double cycles_of_access(const Node& node, const Lanes& lanes) {
-    const Ints strides = dense_strides(node.operands[0].shape());
+    const Sizes strides = dense_strides(node.operands[0].shape());
     double stride = 0;
     for (int64_t dim = 0; dim < std::ssize(strides); ++dim) {
       for (const auto& [unknown, factor] : integers_.of(starts_of(node)[dim]).terms) {
@@ -214,7 +216,7 @@ class LoopPlanner {
         const auto slope = slopes_.find(unknown);
         if (slope == slopes_.end() || !contains(node.attributes.in_bounds, dim))
           return cost::kGatheredCycles * lanes.count;
-        stride += static_cast<double>(factor) * static_cast<double>(slope->second * strides[dim]);
+        stride += static_cast<double>(factor) * static_cast<double>(slope->second * strides[dim].usual());
       }
     }
     return std::abs(stride) <= 1 ? 1 : (lanes.is_masked ? cost::kGatheredCycles : cost::kStridedCycles) * lanes.count;
@@ -226,9 +228,9 @@ class LoopPlanner {
       // The lanes cannot exchange buffers each at its own step.
       const Value& next = loop.regions[1].results[&argument - loop.arguments.data()];
       const bool is_updated = kind_of(next.op()) == OpKind::Update || kind_of(next.op()) == OpKind::Control;
-      if (argument.type().bytes() > cost::kSmallBytes && !is_updated) return kNever;
+      if (!cost::is_small(argument.type()) && !is_updated) return kNever;
       const bool is_counter = plan != plans_.end() && argument == plan->second.counted.counter;
-      if (argument.type().bytes() <= cost::kSmallBytes && !is_counter) lanes.varying.insert(argument.node.get());
+      if (cost::is_small(argument.type()) && !is_counter) lanes.varying.insert(argument.node.get());
     }
     const bool was_masked = lanes.is_masked;
     double waste = 2;  // by lanes that wait for the others
@@ -261,7 +263,7 @@ class LoopPlanner {
   static bool is_kept_in_place(const Node& loop, size_t carry) {
     const Value* version = &loop.regions[1].results[carry];
     while (kind_of(version->op()) == OpKind::Update) version = &version->operand(0);
-    return version->op() == Op::Argument || version->type().bytes() > cost::kSmallBytes;
+    return version->op() == Op::Argument || !cost::is_small(version->type());
   }
 
   // Returns the cycles of the whole loop, the better way.

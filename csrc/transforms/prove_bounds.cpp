@@ -3,6 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "ir/size_arithmetic.h"
+#include "ir/size_guards.h"
 #include "ir/structure.h"
 #include "transforms/integers.h"
 
@@ -25,8 +27,37 @@ struct Bounds {
   double magnitude() const { return std::max(-lowest, highest); }
 };
 
+// What write_formula needs to find a formula's bounds.
+struct IntervalWriter {
+  Bounds constant(int64_t number) const { return {static_cast<double>(number), static_cast<double>(number)}; }
+  Bounds symbol(int64_t) const { return {kLowestSymbol, kHighestSymbol}; }
+  Bounds apply(Op op, const Bounds& left, const Bounds& right) const {
+    switch (op) {
+      case Op::Add: return {left.lowest + right.lowest, left.highest + right.highest};
+      case Op::Sub: return {left.lowest - right.highest, left.highest - right.lowest};
+      case Op::Min: return {std::min(left.lowest, right.lowest), std::min(left.highest, right.highest)};
+      case Op::Max: return {std::max(left.lowest, right.lowest), std::max(left.highest, right.highest)};
+      case Op::Mul: {
+        const auto [lowest, highest] = std::minmax({left.lowest * right.lowest, left.lowest * right.highest,
+                                                    left.highest * right.lowest, left.highest * right.highest});
+        return {lowest, highest};
+      }
+      case Op::Div:
+        if (left.lowest < 0 || right.lowest <= 0) return {-kExactLimit * 2, kExactLimit * 2};
+        return {std::floor(left.lowest / right.highest), std::floor(left.highest / right.lowest)};
+      default: return {};
+    }
+  }
+};
+
+Bounds bounds_of_size(const Size& size) {
+  IntervalWriter intervals;
+  return write_formula(size.expr(), intervals);
+}
+
 bool has_own_value(const Value& value) {
-  return value.op() == Op::Constant || (value.op() == Op::Data && !value.node->payload && value.shape().empty());
+  return value.op() == Op::Constant ||
+         (value.op() == Op::Data && !is_size(value) && !value.node->payload && value.shape().empty());
 }
 
 class BoundsProver : public Integers {
@@ -57,6 +88,7 @@ class BoundsProver : public Integers {
       const double number = number_of(value.node->attributes.number, value.dtype());
       return {number, number};
     }
+    if (is_size(value)) return bounds_of_size(value.node->attributes.starts[0]);
     const auto found = ranges_.find(value);
     return found == ranges_.end() ? Bounds{} : found->second;
   }
@@ -119,10 +151,9 @@ class BoundsProver : public Integers {
       if (starts[dim].op() == Op::Constant) continue;
       const bool is_read = node.op == Op::DynamicSlice;
       const Type& part = is_read ? node.type() : node.operands[1].type();
-      const int64_t span = is_read ? part.shape[dim]
-                           : contains(node.attributes.dims, dim)
-                               ? 1
-                               : (part.shape[dim] - 1) * node.attributes.steps[dim] + 1;
+      const Size span = is_read                               ? part.shape[dim]
+                        : contains(node.attributes.dims, dim) ? Size(1)
+                                                              : (part.shape[dim] - 1) * node.attributes.steps[dim] + 1;
       if (note(is_within(starts[dim], node.operands[0].shape()[dim] - span))) facts_.in_bounds[&node].push_back(dim);
       if (part.elements() == 1 && node.operands[0].node->depth > 0) inline_offsets(starts[dim], 0);
     }
@@ -164,10 +195,10 @@ class BoundsProver : public Integers {
     return !may_hold(completed(std::move(constraints)));
   }
 
-  bool is_within(const Value& index, int64_t highest) {
+  bool is_within(const Value& index, const Size& highest) {
     const Bounds range = range_of(index);
     return (range.lowest >= 0 || is_impossible({of(index) * -1 - 1})) &&
-           (range.highest <= static_cast<double>(highest) || is_impossible({of(index) - highest - 1}));
+           (range.highest <= bounds_of_size(highest).lowest || is_impossible({of(index) - of(highest) - 1}));
   }
 
   bool is_always(const Value& predicate, bool truth, int depth = 0) {
@@ -191,7 +222,7 @@ class BoundsProver : public Integers {
 
   void bound(const Value& value, bool is_in_loop) {
     const Bounds range = bounds_from_operands(value, is_in_loop);
-    if (range.is_finite() && value.type().elements() > 0) ranges_[value] = range;
+    if (range.is_finite() && value.type().usual_elements() > 0) ranges_[value] = range;
   }
 
   // A negative index counts from the end.
@@ -212,7 +243,7 @@ class BoundsProver : public Integers {
 
   Bounds bounds_from_operands(const Value& value, bool is_in_loop) {
     const Node& node = *value.node;
-    if (node.op == Op::Iota) return {0, static_cast<double>(value.shape()[node.attributes.dims[0]] - 1)};
+    if (node.op == Op::Iota) return {0, bounds_of_size(value.shape()[node.attributes.dims[0]] - 1).highest};
     if (node.op == Op::Select) return bound_select(value, is_in_loop);
     if (node.operands.empty()) return {};
     const Bounds left = range_of(node.operands[0]), right = range_of(node.operands.back());
@@ -231,19 +262,7 @@ class BoundsProver : public Integers {
       case Op::Reshape: return left;
       case Op::Neg: return {-left.highest, -left.lowest};
       case Op::Abs: return {0, left.magnitude()};
-      case Op::Add: return {left.lowest + right.lowest, left.highest + right.highest};
-      case Op::Sub: return {left.lowest - right.highest, left.highest - right.lowest};
-      case Op::Min: return {std::min(left.lowest, right.lowest), std::min(left.highest, right.highest)};
-      case Op::Max: return {std::max(left.lowest, right.lowest), std::max(left.highest, right.highest)};
-      case Op::Mul: {
-        const auto [lowest, highest] = std::minmax({left.lowest * right.lowest, left.lowest * right.highest,
-                                                    left.highest * right.lowest, left.highest * right.highest});
-        return {lowest, highest};
-      }
-      case Op::Div:
-        if (!is_integral || left.lowest < 0 || right.lowest <= 0) return {};
-        return {std::floor(left.lowest / right.highest), std::floor(left.highest / right.lowest)};
-      default: return {};
+      default: return node.op == Op::Div && !is_integral ? Bounds{} : IntervalWriter().apply(node.op, left, right);
     }
   }
 

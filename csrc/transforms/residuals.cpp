@@ -43,7 +43,7 @@ Values residuals_of_step(const Region& backward, uint64_t forward_end) {
     if (value.node->stamp > forward_end) return false;
     if (op == Op::Argument || op == Op::Call) return true;
     return (op == Op::Slice || op == Op::DynamicSlice || op == Op::Window || op == Op::Gather) &&
-           kSmallPart * value.type().bytes() <= value.operand(0).type().bytes() &&
+           kSmallPart * value.type().usual_bytes() <= value.operand(0).type().usual_bytes() &&
            is_carried(&value.operand(0), backward.depth);
   });
 }

@@ -16,8 +16,9 @@ bool equals(const Value& value, double number) {
 
 bool is_splat(const Value& value) { return value.op() == Op::Broadcast && value.operand(0).shape().empty(); }
 
-Ints pick(const Ints& values, const Ints& positions) {
-  Ints picked;
+template <class List>
+List pick(const List& values, const Ints& positions) {
+  List picked;
   for (const int64_t position : positions) picked.push_back(values[position]);
   return picked;
 }
@@ -98,7 +99,7 @@ class Simplifier : public Rewriter {
       const bool is_known =
           std::ranges::all_of(node->operands, [&](const Value& x) { return x.node->depth < branch.depth; }) &&
           !known_[key_of(node->op, replacements(node->operands), node->attributes)].empty();
-      if (is_known || node->op == Op::Constant || (node->op == Op::Reshape)) continue;
+      if (is_known || node->op == Op::Constant || node->op == Op::Size || node->op == Op::Reshape) continue;
       if (kind_of(node->op) != OpKind::Cheap || ++instructions > cost::kLatency) return false;
     }
     return std::ranges::all_of(branch.results, is_scalar);
@@ -189,6 +190,8 @@ class Simplifier : public Rewriter {
   }
 
   std::optional<Value> fold(const Node& node) {
+    if (node.op == Op::Size && !node.attributes.starts.is_symbolic())
+      return filled(node.attributes.starts[0], node.type());
     if (node.operands.empty()) return std::nullopt;
     const Value& source = node.operands[0];
     if (node.type().elements() == 0) {
@@ -362,9 +365,9 @@ class Simplifier : public Rewriter {
   std::optional<Value> slice_of_one_part(const Node& slice, const Node& concat) {
     const int64_t dim = concat.attributes.dims[0];
     Attributes within = slice.attributes;
-    const int64_t span = (within.shape[dim] - 1) * within.steps[dim] + 1;
+    const Size span = (within.shape[dim] - 1) * within.steps[dim] + 1;
     for (const Value& part : concat.operands) {
-      if (within.starts[dim] >= 0 && within.starts[dim] + span <= part.shape()[dim]) {
+      if (surely_at_most(0, within.starts[dim]) && surely_at_most(within.starts[dim] + span, part.shape()[dim])) {
         return make(Op::Slice, {part}, within);
       }
       within.starts[dim] -= part.shape()[dim];

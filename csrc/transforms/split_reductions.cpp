@@ -18,8 +18,8 @@ class ReductionSplitter : public Rewriter {
 
  private:
   Value rewrite(const Node& node, Values operands) override {
-    if (node.op != Op::Reduce || operands[0].type().elements() < cost::kManyTerms ||
-        node.type().elements() > cost::kFewResults) {
+    if (node.op != Op::Reduce || operands[0].shape().is_symbolic() ||
+        operands[0].type().usual_elements() < cost::kManyTerms || node.type().usual_elements() > cost::kFewResults) {
       return Rewriter::rewrite(node, std::move(operands));
     }
     const Shape& shape = operands[0].shape();

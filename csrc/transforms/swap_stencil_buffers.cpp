@@ -23,15 +23,16 @@ bool reads_neighbours(const Node& update) {
 class StencilRewriter : public Rewriter {
   Value rewrite(const Node& node, Values operands) override {
     const Type& type = node.type();
-    const auto is_constant = [](const Value& start) { return start.op() == Op::Constant; };
-    const bool applies = node.op == Op::UpdateSlice && node.depth > 0 && type.bytes() > cost::kSmallBytes &&
-                         product(node.attributes.steps) == 1 && 2 * operands[1].type().elements() > type.elements() &&
+    const auto is_constant = [](const Value& start) { return size_in(start).has_value(); };
+    const bool applies = node.op == Op::UpdateSlice && node.depth > 0 && !cost::is_small(type) &&
+                         product(node.attributes.steps) == 1 &&
+                         2 * operands[1].type().usual_elements() > type.usual_elements() &&
                          std::ranges::all_of(starts_of(node), is_constant) && reads_neighbours(node);
     if (!applies) return Rewriter::rewrite(node, std::move(operands));
     Attributes box{.shape = type.shape};
     for (int64_t dim = 0; dim < type.rank(); ++dim) {
-      box.starts.push_back(std::clamp<int64_t>(starts_of(node)[dim].node->attributes.number, 0,
-                                               type.shape[dim] - operands[1].shape()[dim]));
+      box.starts.push_back(
+          smaller(larger(*size_in(starts_of(node)[dim]), 0), type.shape[dim] - operands[1].shape()[dim]));
     }
     const Value part =
         builder_.emit(Op::Broadcast, {builder_.constant(1, DType::Bool)}, {.shape = operands[1].shape()});

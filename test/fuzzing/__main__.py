@@ -17,9 +17,10 @@ _QUICK_XLA = (
 
 def _work(kind, seeds):
     """Prints a line for each seed."""
-    from fuzzing import csv_files, differential, loop_nests, source_programs
+    from fuzzing import csv_files, differential, loop_nests, sized_programs, source_programs
 
-    check = {"csv": csv_files.check_file, "source": source_programs.check, "nests": loop_nests.check}.get(kind)
+    check = {"csv": csv_files.check_file, "source": source_programs.check, "nests": loop_nests.check}
+    check = (check | {"sizes": sized_programs.check}).get(kind)
     for seed in seeds:
         try:
             outcome = check(seed) if check else differential.compare(seed, kind != "native")
@@ -29,11 +30,11 @@ def _work(kind, seeds):
 
 
 def _show(kind, seed):
-    from fuzzing import differential, loop_nests, source_programs
+    from fuzzing import differential, loop_nests, sized_programs, source_programs
 
-    if kind == "source":
-        print(source_programs.source_of(seed))
-        return print(source_programs.check(seed))
+    if module := {"source": source_programs, "sizes": sized_programs}.get(kind):
+        print(module.source_of(seed))
+        return print(module.check(seed))
     if kind == "nests":
         print(loop_nests.nest_of(seed)[0])
         return print(loop_nests.check(seed))
@@ -66,7 +67,7 @@ def main():
     parser.add_argument(
         "kind",
         nargs="?",
-        choices=["programs", "native", "source", "nests", "csv"],
+        choices=["programs", "native", "source", "sizes", "nests", "csv"],
         default="programs",
         help="native leaves XLA out",
     )

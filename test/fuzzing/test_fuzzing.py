@@ -7,7 +7,7 @@ import torch
 from oracle import Python, assert_same
 
 import torch_ext as tx
-from fuzzing import csv_files, differential, loop_nests
+from fuzzing import csv_files, differential, loop_nests, sized_programs
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
@@ -19,6 +19,11 @@ def test_random_programs(first):
 @pytest.mark.parametrize("first", [0, 30])
 def test_random_loop_nests(first):
     assert [loop_nests.check(seed) for seed in range(first, first + 30)].count("agreed") >= 25
+
+
+@pytest.mark.parametrize("first", [0, 10, 20])
+def test_random_programs_at_many_sizes(first):
+    assert all(sized_programs.check(seed).startswith("agreed") for seed in range(first, first + 10))
 
 
 def test_random_csv_files():

@@ -76,8 +76,8 @@ def on_xla(function, args, kwargs):
         return on_device(function, args, kwargs)
 
 
-def compiled(function, args, kwargs):
-    args, kwargs = copied((args, kwargs), "cpu")
+def _of_tensors(function, args, kwargs):
+    """Returns a function of the call's tensors, and those."""
     leaves, structure = tree_flatten((args, kwargs), is_leaf=_is_size)
 
     def call(*tensors):
@@ -85,7 +85,29 @@ def compiled(function, args, kwargs):
         args, kwargs = structure.unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves])
         return function(*args, **kwargs)
 
-    return tx.compile(call)(*(x for x in leaves if isinstance(x, torch.Tensor))), args
+    return call, [x for x in leaves if isinstance(x, torch.Tensor)]
+
+
+def compiled(function, args, kwargs):
+    args, kwargs = copied((args, kwargs), "cpu")
+    call, tensors = _of_tensors(function, args, kwargs)
+    return tx.compile(call)(*tensors), args
+
+
+def _enlarged(x):
+    for dim, size in enumerate(x.shape if x.layout is torch.strided else ()):
+        x = x.index_select(dim, torch.arange(2 * size + 7) % size) if size > 1 else x
+    return x.clone()
+
+
+def after_larger_sizes(function, args, kwargs):
+    """The program is recorded with symbolic sizes, for other ones than it then runs at."""
+    args, kwargs = copied((args, kwargs), "cpu")
+    call, tensors = _of_tensors(function, args, kwargs)
+    program = tx.compile(call, dynamic=True)
+    with contextlib.suppress(Exception):  # the other arguments may not fit them
+        program(*map(_enlarged, tensors))
+    return program(*tensors), args
 
 
 class _NoticingDraws(TorchDispatchMode):

@@ -4,6 +4,9 @@ import jax
 import jax.extend.backend
 import numpy as np
 import torch
+from jax.interpreters import mlir
+from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.passmanager import PassManager
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 import torch_ext as tx
@@ -46,6 +49,18 @@ def run_stablehlo(text, parameters):
         executable = client.compile_and_load(text, client.local_devices()[:1], options)
         results = executable.execute([jax.device_put(np.array(x.numpy(), order="C")) for x in parameters])
     return [torch.from_numpy(np.array(result)) for result in results]
+
+
+def refined(text, parameters):
+    """Gives a module with dynamic dimensions the parameters' shapes, by StableHLO's own passes."""
+    names = {torch.float32: "f32", torch.float64: "f64", torch.int64: "i64", torch.bool: "i1"}
+    types = ",".join(f"tensor<{''.join(f'{n}x' for n in x.shape)}{names[x.dtype]}>" for x in parameters)
+    passes = f"stablehlo-refine-arguments{{types='{types}'}},stablehlo-refine-shapes"
+    with mlir.make_ir_context():
+        stablehlo.register_stablehlo_passes()
+        module = mlir.ir.Module.parse(text)
+        PassManager.parse(f"builtin.module({passes},func.func(stablehlo-canonicalize-dynamism))").run(module.operation)
+        return str(module)
 
 
 def exported(program, *arguments):

@@ -20,6 +20,7 @@ from naive_packing import (
 )
 
 import torch_ext as tx
+from benchmarks.cut_problems import cut_problem
 from benchmarks.packing_suite import mirrored, shuffled
 from torch_ext._planner.packing import search
 from torch_ext.planner import Buffer, plan, read_csv
@@ -277,3 +278,8 @@ def test_large_traces_come_within_a_percent(name, bound):
     result = search(buffers, None, FOREVER, steps=2 * 10**8)
     assert result.lower_bound == bound and result.height <= 1.01 * bound
     assert_valid_without_gaps(buffers, result.offsets, result.height)
+
+
+def test_cut_rectangles_fit_their_capacity():
+    statuses = [plan(*cut_problem(seed), time_limit=60).status for seed in (5, 6, 10, 11, 12, 17)]
+    assert set(statuses) <= {"fits", "optimal"}

@@ -578,3 +578,17 @@ def test_no_step_follows_one_that_breaks_or_returns_on_every_path():
     for count, sign in [(5, 1), (17, 1), (17, -1)]:
         x = sign * torch.ones(3)
         assert torch.equal(tx.compile(function)(x, count), function(x, count))
+
+
+def test_a_reversed_tensor_is_a_copy():
+    def function(x):
+        total = 0
+        for a, b in zip(x, reversed(x), strict=True):
+            b += 1
+            total = total * 0.5 + a * b
+        return total, x * 1
+
+    for n in (3, 30):
+        torch.testing.assert_close(
+            tx.compile(function)(torch.arange(2.0 * n).view(n, 2)), function(torch.arange(2.0 * n).view(n, 2))
+        )

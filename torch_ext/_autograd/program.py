@@ -5,6 +5,7 @@ that backward program reads. A call that has not saved it is run again first, fr
 """
 
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import threading
@@ -21,8 +22,8 @@ from torch_ext._backend.runner import Runner
 from torch_ext._base.errors import StateError, user_line
 from torch_ext._base.locks import fork_safe
 from torch_ext._dispatch.dynamic_mode import DynamicShapeMode
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array
-from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.sources import Source, TensorArgument, strided_copy
 from torch_ext._storage.cells import CPU
 from torch_ext._storage.history import ANCHOR, Edge, Gradients, gradient_error
@@ -44,6 +45,7 @@ class Forward(NamedTuple):
     written: Sequence[Source]
     policy: _C.SpecialScalars
     exits: Sequence[Edge | None]  # of the outputs, and then of `rewritten`
+    types: Sequence[tuple[int, Sequence[int]]]  # likewise
     rewritten: Sequence[Source]  # the tensors whose history the program changes
     inputs: dict[Edge, Source]
     end: int  # the stamp of its last node
@@ -54,6 +56,7 @@ class _Plan(NamedTuple):
     backward: Runner  # takes the residuals, then the gradients
     reached: Sequence[int]  # the inputs for which it gives one
     uncertain: Sequence[int]  # those of them for which it then gives a flag, as the gradient may be absent
+    guards: _C.sizes.Guards  # on symbolic sizes, beyond those of the forward pass
 
 
 def _on_own_thread(line: _C.SourceLine, function: Callable[[], _T]) -> _T:
@@ -70,7 +73,8 @@ def _on_own_thread(line: _C.SourceLine, function: Callable[[], _T]) -> _T:
 class _Call:
     """One run of the forward program, with what its inputs were."""
 
-    def __init__(self, forward: Forward, arguments: Sequence[Any]) -> None:
+    def __init__(self, forward: Forward, arguments: Sequence[Any], symbols: Sequence[int]) -> None:
+        self.symbols = symbols
         self.context = contextvars.copy_context()
         self.plan: _Plan | None = None
         self.residuals: list[torch.Tensor] = []
@@ -161,19 +165,21 @@ class Differentiable:
         self._forward, self._what = forward, what
         self._line = user_line()
         self._lock = fork_safe(threading.Lock())
-        self._plans: dict[Pattern, _Plan] = {}
+        self._plans: dict[Pattern, list[_Plan]] = {}
         self._latest: _Plan | None = None
         self._positions = [k for k, edge in enumerate(forward.exits) if edge is not None]
 
-    def run(self, arguments: Sequence[Any], run_forward: Callable[[Any], list[Any]]) -> list[Any]:
+    def run(
+        self, arguments: Sequence[Any], symbols: Sequence[int], run_forward: Callable[[Any], list[Any]]
+    ) -> list[Any]:
         forward, count = self._forward, len(self._forward.outputs)
         inputs = [source.fetch(arguments) for source in forward.inputs.values()]
         # As in eager torch, such a graph cannot run again. So a training step need not keep its old parameters.
-        call = None if forward.recording.autograd.has_accumulated else _Call(forward, arguments)
-        if call is None or (plan := self._latest) is None:
+        call = None if forward.recording.autograd.has_accumulated else _Call(forward, arguments, symbols)
+        if call is None or (plan := self._latest) is None or not plan.guards.hold(symbols):
             outputs = run_forward(call and call.take_fetched())
         else:
-            outputs = plan.forward(arguments, call.take_fetched())
+            outputs = plan.forward(arguments, call.take_fetched(), symbols)
             call.plan, call.residuals, outputs = plan, outputs[count:], outputs[:count]
         rewritten = [source.fetch(arguments) for source in forward.rewritten]
         results = [*outputs, *(tensor.detach() for tensor in rewritten)]
@@ -198,17 +204,19 @@ class Differentiable:
             return [found.get(k) for k in range(len(needed))]
         pattern = tuple(x is not None for x in gradients), tuple(needed)
         with self._lock:
-            if pattern not in self._plans:
-                self._plans[pattern] = self._make_plan(gradients, needed)
-            plan = self._latest = self._plans[pattern]
+            plans = self._plans.setdefault(pattern, [])
+            plan = next((plan for plan in plans if plan.guards.hold(call.symbols)), None)
+            if plan is None:
+                plans.append(plan := self._make_plan(pattern, call.symbols))
+            self._latest = plan
         # The backward program may overwrite them.
         residuals, call.residuals = call.residuals if call.plan is plan else None, []
         call.plan = None
         if residuals is None:
             inputs = call.inputs_for(plan.forward, self._forward.written)
-            residuals = plan.forward.without_prints()((), inputs)[len(self._forward.outputs) :]
+            residuals = plan.forward.without_prints()((), inputs, call.symbols)[len(self._forward.outputs) :]
         given = [x.resolve_conj().resolve_neg().contiguous() for x in gradients if x is not None]
-        made = plan.backward([*residuals, *given], call.inputs_for(plan.backward))
+        made = plan.backward([*residuals, *given], call.inputs_for(plan.backward), call.symbols)
         results = _present_only(plan.reached, plan.uncertain, made)
         return [results.get(k) for k in range(len(needed))]
 
@@ -240,22 +248,30 @@ class Differentiable:
         effects = recording.builder.take_effects()
         values = [output.value.value for output in outputs]
         close = functools.partial(_C.LoweringContext, self._forward.policy, values, effects, [], [], [])
-        results = recording.device.load(recording, Program(self._what, outputs, effects, [], close))((), None)
+        results = recording.device.load(recording, Program(self._what, outputs, effects, [], close))((), None, ())
         recording.release()
         return _present_only(reached, uncertain, results)
 
-    def _make_plan(self, gradients: Gradients, needed: Sequence[bool]) -> _Plan:
-        contexts, residuals, found, scratch, *positions = _on_own_thread(
-            self._line, lambda: self._record_plan(gradients, needed)
-        )
-        forward = self._forward
+    def try_backward(self) -> None:
+        pattern = (True,) * len(self._positions), (True,) * len(self._forward.inputs)
+        _on_own_thread(self._line, lambda: self._record_plan(*pattern))
+
+    def _make_plan(self, pattern: Pattern, symbols: Sequence[int]) -> _Plan:
+        forward, recording = self._forward, self._forward.recording
+        with recording.symbols.at_other_values(symbols) if symbols else contextlib.nullcontext(()) as guards:
+            contexts, residuals, found, scratch, reached, uncertain = _on_own_thread(
+                self._line, lambda: self._record_plan(*pattern)
+            )
+        saving = f"{self._what}, saving for backward"
         return _Plan(
-            Runner(contexts[0], [*forward.outputs, *residuals], forward.written, f"{self._what}, saving for backward"),
-            Runner(contexts[1], found, scratch, f"the backward pass of {self._what}"),
-            *positions,
+            Runner(contexts[0], [*forward.outputs, *residuals], forward.written, saving, recording.family),
+            Runner(contexts[1], found, scratch, f"the backward pass of {self._what}", recording.family),
+            reached,
+            uncertain,
+            symbolic.native_guards(guards),
         )
 
-    def _record_plan(self, gradients: Gradients, needed: Sequence[bool]) -> Any:
+    def _record_plan(self, has_gradients: Sequence[bool], needed: Sequence[bool]) -> Any:
         forward, recording = self._forward, self._forward.recording
         builder = recording.builder
 
@@ -264,12 +280,10 @@ class Differentiable:
 
         with recording.resumed(), DynamicShapeMode(recording), recording.running(user_code=True), torch.no_grad():
             # They are counted from the end, as the number of residuals is not known yet.
-            places = iter(range(-sum(x is not None for x in gradients), 0))
+            places = iter(range(-sum(has_gradients), 0))
             given = [
-                None
-                if x is None
-                else recording.new_tensor(leaf((code_of(x.dtype), x.shape), TensorArgument(next(places))))
-                for x in gradients
+                recording.new_tensor(leaf(forward.types[k], TensorArgument(next(places)))) if is_given else None
+                for k, is_given in zip(self._positions, has_gradients, strict=True)
             ]
             reached, uncertain, outputs = self._vjp(given, needed)
             found = [output.value for output in outputs]

@@ -11,6 +11,7 @@ import torch
 
 from torch_ext import _C
 from torch_ext._autograd.regions import Effects, Pairs, Template, values_of
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, constant, emit, where
 from torch_ext._tracing.recording import current
 
@@ -48,7 +49,8 @@ def _integer(number: int) -> Array:
 
 def _slots(budget: int, values: Arrays, allowed: range) -> int:
     size = sum(value.size * value.dtype.itemsize for value in values)
-    return min(max(budget // max(size, 1), allowed.start), allowed.stop)
+    symbolic.upper_bound(size)  # for its guard
+    return min(max(budget // max(symbolic.estimate(size), 1), allowed.start), allowed.stop)
 
 
 def _residual_buffers(count: int, values: Arrays) -> list[Array]:
@@ -82,7 +84,7 @@ class Tape:
         residuals = _C.gradient.residuals_of_step(step.region, loop.results[0].stamp[0])
         self._residuals = [Array.of(value) for value in self._changing(residuals)]
         self._slots = _slots(RING_BYTES, self._residuals, RING_SLOTS)
-        self._is_enough = not self._residuals or (loop.steps is not None and loop.steps <= self._slots)
+        self._is_enough = not self._residuals or (loop.steps is not None and symbolic.fits_now(loop.steps, self._slots))
         if self._is_enough:
             self._slots = max(loop.steps or 1, 1)
 

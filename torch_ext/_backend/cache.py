@@ -1,11 +1,14 @@
 """Compiled programs by the structure of their graph."""
 
 import collections
+import contextlib
 import threading
 import time
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from torch_ext import _C
-from torch_ext._backend import reasons
+from torch_ext._backend import families, reasons
 from torch_ext._backend.native import NativeProgram, native_program
 from torch_ext._backend.xla_backend import XlaProgram
 from torch_ext._base import counters
@@ -19,13 +22,18 @@ Constants = tuple[tuple[int, int], ...]
 Key = tuple[bytes, Constants, object, bytes]  # the structure, the constants, the options that matter and the facts
 Program = NativeProgram | XlaProgram
 _lock = fork_safe(threading.Lock())
-_programs: collections.OrderedDict[Key, Program] = collections.OrderedDict()
+_programs: collections.OrderedDict[Key, Program | None] = collections.OrderedDict()
 # For each structure, the literals that have had the same special value in every graph so far.
 _steady_literals: dict[bytes, Constants] = {}
 
 
-def program_for(context: _C.LoweringContext, what: str) -> Program:
-    """Finds or compiles the program. Under the default policy, it may make more of the literals parameters."""
+def program_for(
+    context: _C.LoweringContext, what: str, family: Hashable = None, symbols: Sequence[int] | None = None
+) -> Program | None:
+    """Finds or compiles the program. Under the default policy, it may make more of the literals parameters.
+
+    Returns None for a graph with symbolic sizes that must be compiled for the values of its `symbols`.
+    """
     structure = context.structure()
     options = current_options()
     adapts = options.special_scalars == "unless_parameter"
@@ -36,18 +44,33 @@ def program_for(context: _C.LoweringContext, what: str) -> Program:
         earlier = _steady_literals.get(structure)
         if adapts and earlier is not None:
             context.keep_constant_only(earlier)
-        key = structure, tuple(context.constants()), settings, facts.key
-        if key in _programs:
+        key = structure, tuple(context.constants()), (settings, symbols and tuple(symbols)), facts.key
+        found = _programs.get(key)
+        # A function that wants a program for each size takes none that was made for many.
+        if key in _programs and (family is not None or not getattr(found, "symbols", None)):
             _programs.move_to_end(key)
-            return _programs[key]
+            return found
 
-    start = time.perf_counter()
-    computation = context.computation("main", facts)
-    program = native_program(computation, repr(key[1:]).encode() + structure) if is_native else XlaProgram(computation)
-    site = f"{what} at {line_text(user_line())}"
-    reason = f"{site}: {reasons.explain(site, computation)}"
-    counters.count("compiles", reason)
-    counters.debug(f"compiled {reason}, in {1e3 * (time.perf_counter() - start):.0f} ms")
+    def compile_program(computation: _C.Computation, key: bytes) -> Any:
+        start = time.perf_counter()
+        program = native_program(computation, key) if is_native else XlaProgram(computation)
+        site = f"{what} at {line_text(user_line())}"
+        reason = f"{site}: {reasons.explain(site, computation)}"
+        counters.count("compiles", reason)
+        counters.debug(f"compiled {reason}, in {1e3 * (time.perf_counter() - start):.0f} ms")
+        return program
+
+    computation, full_key = context.computation("main", facts), repr(key[1:]).encode() + structure
+    program: Program | None = None
+    if symbols is not None:
+        program = compile_program(computation.specialised(symbols), full_key)
+    elif computation.symbol_count():
+        with contextlib.suppress(_C.sizes.NeedsFixedSizeError):
+            program = compile_program(computation, full_key) if is_native else None
+    else:
+        if is_native and family is not None and options.loop_allocations == "relax":
+            program = families.shared_program((family, settings), computation, full_key, compile_program)
+        program = program or compile_program(computation, full_key)
     with _lock:
         _programs[key] = program
         if adapts:
@@ -62,3 +85,4 @@ def clear() -> None:
         _programs.clear()
         _steady_literals.clear()
     reasons.forget()
+    families.forget()

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,14 +91,16 @@ class Jit:
             module.verify()  # a pass that broke the module would otherwise end the process
             return bytes(self._machine.emit_object(module))
 
-    def link(self, object_file: bytes) -> Any:
-        """Returns a library whose `["run"]` is the entry's address. Its code is freed with it."""
+    def link(self, object_file: bytes, names: Sequence[str] = ("run",)) -> Any:
+        """Returns a library that has the address of each name. Its code is freed with it."""
         with _lock:
             if self._links % _LINKS_PER_LINKER == 0:
                 self._linker = self._llvm.create_lljit_compiler(self._new_machine(), use_jit_link=True)
             self._links += 1
             builder = self._llvm.JITLibraryBuilder().add_object_img(object_file).add_current_process()
-            library = builder.export_symbol("run").link(self._linker, f"program{self._links}")
+            for name in names:
+                builder.export_symbol(name)
+            library = builder.link(self._linker, f"program{self._links}")
             library.linker = self._linker
             return library
 

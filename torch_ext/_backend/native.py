@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from torch_ext._base.errors import AllocationError, CapacityError, LoopAllocatio
 from torch_ext._base.options import current_options, local_capacity
 from torch_ext._ir.array import Array
 from torch_ext._ir.sources import strided_copy
+from torch_ext._ir.symbolic import is_symbolic
 
 _SIZE_BYTES = 8
 _MAX_MODEL_BYTES = 4096
@@ -28,6 +30,8 @@ class NativeProgram(NamedTuple):
     library: Any  # owns the machine code
     entry: int
     arena_bytes: int
+    measure: int = 0  # the function that gives the arena's size for the symbols' values, if it has symbols
+    symbols: Sequence[int] | None = None  # their values, for a graph of constant sizes that it also serves
 
 
 def _place(buffer: _C.VaryingBuffer) -> _C.nest.LoopAllocations:
@@ -68,7 +72,8 @@ def to_kernels(computation: _C.Computation) -> _C.Program:
 def _compile(computation: _C.Computation) -> bytes:
     """Returns the arena's size, then the object file."""
     program = to_kernels(computation)
-    return program.arena_bytes.to_bytes(_SIZE_BYTES) + jit.host_jit().compile(program.llvm_ir(jit.host_jit().target))
+    arena_bytes = 0 if computation.symbol_count() else program.arena_bytes
+    return arena_bytes.to_bytes(_SIZE_BYTES) + jit.host_jit().compile(program.llvm_ir(jit.host_jit().target))
 
 
 def native_program(computation: _C.Computation, key: bytes) -> NativeProgram:
@@ -82,16 +87,19 @@ def native_program(computation: _C.Computation, key: bytes) -> NativeProgram:
             counters.debug("found the next program on disk")
     else:
         compiled = _compile(computation)
+    if computation.symbol_count():
+        library = jit.host_jit().link(compiled[_SIZE_BYTES:], ("run", "arena_bytes"))
+        return NativeProgram(library, library["run"], 0, library["arena_bytes"])
     library = jit.host_jit().link(compiled[_SIZE_BYTES:])
     return NativeProgram(library, library["run"], int.from_bytes(compiled[:_SIZE_BYTES]))
 
 
-def _allocator_for(output: Array) -> Callable[[], torch.Tensor]:
-    if output.size * output.dtype.itemsize > _MAX_MODEL_BYTES:
-        return functools.partial(torch.empty, output.shape, dtype=output.dtype, device="cpu")
+def _allocator_for(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    if math.prod(shape) * dtype.itemsize > _MAX_MODEL_BYTES:
+        return functools.partial(torch.empty, shape, dtype=dtype, device="cpu")
     # torch takes longer to read those arguments than to allocate.
     with private.plain_torch():
-        return functools.partial(torch.empty_like, torch.empty(output.shape, dtype=output.dtype, device="cpu"))
+        return functools.partial(torch.empty_like, torch.empty(shape, dtype=dtype, device="cpu"))
 
 
 class NativeLaunch:
@@ -99,20 +107,39 @@ class NativeLaunch:
 
     def __init__(self, program: NativeProgram, parameters: Sequence[_C.Value], outputs: Sequence[Array]) -> None:
         self._program = program
-        self._checks_memory = current_options().checks_memory
-        self._invocation = _C.Invocation(program.entry, program.arena_bytes, parameters, self._checks_memory)
-        self._allocators = list(map(_allocator_for, outputs))
+        self.checks_memory = current_options().checks_memory
+        self.invocation = _C.Invocation(
+            program.entry, program.arena_bytes, program.measure, parameters, self.checks_memory
+        )
+        self._dtypes = [output.dtype for output in outputs]
+        self._shapes = _C.sizes.Shapes([output.shape for output in outputs])
+        is_fixed = not any(is_symbolic(*output.shape) for output in outputs)
+        self._allocators = self.allocators(()) if is_fixed else None
 
-    def run(self, inputs: list[torch.Tensor], addresses: list[int], handlers: list[Any]) -> list[torch.Tensor]:
+    def allocators(self, symbols: Sequence[int]) -> list[Callable[[], torch.Tensor]]:
+        return list(map(_allocator_for, self._shapes.at(symbols), self._dtypes))
+
+    def own_symbols(self, symbols: Sequence[int]) -> Sequence[int]:
+        """Returns the values of the program's symbols, given those of the recording's."""
+        return self._program.symbols or symbols
+
+    def run(
+        self, inputs: list[torch.Tensor], addresses: list[int], handlers: list[Any], symbols: Sequence[int]
+    ) -> list[torch.Tensor]:
         """Returns the outputs. Written inputs change in place."""
         for k, tensor in enumerate(inputs):
             if tensor.is_conj() or tensor.is_neg():
                 inputs[k] = strided_copy(tensor)
                 addresses[k] = inputs[k].data_ptr()
-        outputs = list(map(operator.call, self._allocators))
-        if self._checks_memory:
-            with private.plain_torch():
-                run_guarded(lambda guarded: self._invocation.run(addresses + guarded, handlers), outputs)
+        if self._allocators is None:
+            types = zip(self._shapes.at(symbols), self._dtypes, strict=True)
+            outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in types]
         else:
-            self._invocation.run([*addresses, *map(_address_of, outputs)], handlers)
+            outputs = list(map(operator.call, self._allocators))
+        symbols = self.own_symbols(symbols)
+        if self.checks_memory:
+            with private.plain_torch():
+                run_guarded(lambda guarded: self.invocation.run(addresses + guarded, handlers, symbols), outputs)
+        else:
+            self.invocation.run([*addresses, *map(_address_of, outputs)], handlers, symbols)
         return outputs

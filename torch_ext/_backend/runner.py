@@ -1,7 +1,7 @@
 """Runs a closed graph on real tensors, on the back end that the options name."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,35 +13,59 @@ from torch_ext._backend.native import NativeLaunch, NativeProgram
 from torch_ext._backend.xla_backend import XlaLaunch
 from torch_ext._base import counters
 from torch_ext._base.errors import ArgumentError
+from torch_ext._base.options import current_options
 from torch_ext._ir.array import Array
 from torch_ext._ir.overlaps import refuse_clashes
 from torch_ext._ir.sources import Lifted, Source
 
+_MAX_LAUNCHES = 256
+
 
 class Runner:
     def __init__(
-        self, context: _C.LoweringContext, outputs: Sequence[Array], written: Sequence[Source], what: str
+        self,
+        context: _C.LoweringContext,
+        outputs: Sequence[Array],
+        written: Sequence[Source],
+        what: str,
+        family: Hashable = None,
     ) -> None:
-        program, parameters = program_for(context, what), context.parameters()
-        self.sources: list[Source] = [source for leaf in parameters if (source := leaf.source) is not None]
+        self._program = program_for(context, what, family)
+        self._context, self._outputs, self._what = context, outputs, what
+        self.is_on_xla = current_options().backend == "xla"
+        self.sources: list[Source] = [source for leaf in context.parameters() if (source := leaf.source) is not None]
         self._written = [self.sources.index(source) for source in written]
         self._dtypes = [output.dtype for output in outputs]
         self.handlers = context.handlers()
         self.reason: str | None = None  # why it runs, for the report
-        self._launch: NativeLaunch | XlaLaunch
-        if isinstance(program, NativeProgram):
+        if not self.is_on_xla:
             self.sources = [source.for_native_code() for source in self.sources]
-            self._launch = NativeLaunch(program, parameters, outputs)
-        else:
-            self._launch = XlaLaunch(program, parameters)
+        # One launch serves all values of the symbols, or else each has its own.
+        self._only_launch = self._new_launch(()) if isinstance(self._program, NativeProgram) else None
+        self._launches: dict[tuple[int, ...], NativeLaunch | XlaLaunch] = {}
 
-    @property
-    def is_on_xla(self) -> bool:
-        return isinstance(self._launch, XlaLaunch)
+    def _new_launch(self, symbols: Sequence[int]) -> NativeLaunch | XlaLaunch:
+        program = self._program or program_for(self._context, self._what, None, symbols)
+        if isinstance(program, NativeProgram):
+            return NativeLaunch(program, self._context.parameters(), self._outputs)
+        assert program is not None
+        return XlaLaunch(program, self._context.parameters(), symbols)
+
+    def launch(self, symbols: Sequence[int]) -> NativeLaunch | XlaLaunch:
+        launch = self._only_launch or self._launches.get(tuple(symbols))
+        if launch is None:
+            if len(self._launches) >= _MAX_LAUNCHES:
+                self._launches.clear()
+            launch = self._launches[tuple(symbols)] = self._new_launch(symbols)
+        return launch
 
     def __call__(
-        self, arguments: Sequence[Any], fetched: Mapping[Source, torch.Tensor] | None = None
+        self,
+        arguments: Sequence[Any],
+        fetched: Mapping[Source, torch.Tensor] | None = None,
+        symbols: Sequence[int] = (),
     ) -> list[torch.Tensor]:
+        launch = self.launch(symbols)
         if fetched:
             inputs = [fetched[source] if source in fetched else source.fetch(arguments) for source in self.sources]
         else:
@@ -53,9 +77,9 @@ class Runner:
             raise ArgumentError.at("A tensor's storage has been freed")
         counters.count("executions", self.reason)
         try:
-            if isinstance(self._launch, NativeLaunch):
-                return self._launch.run(inputs, addresses, self.handlers)
-            return self._run_on_xla(self._launch, inputs)
+            if isinstance(launch, NativeLaunch):
+                return launch.run(inputs, addresses, self.handlers, symbols)
+            return self._run_on_xla(launch, inputs)
         finally:
             for k in self._written:
                 torch.autograd.graph.increment_version(inputs[k])
@@ -74,7 +98,8 @@ class Runner:
 
     def run_leaving_results_on_xla(self) -> list[xla.Array]:
         """Runs a graph of the device, which has no arguments and writes nothing, and returns XLA's arrays."""
-        assert isinstance(self._launch, XlaLaunch)
+        launch = self.launch(())
+        assert isinstance(launch, XlaLaunch)
         counters.count("executions", self.reason)
         inputs = [None if isinstance(source, Lifted) else source.fetch(()) for source in self.sources]
-        return self._launch.run(self.sources, inputs, self.handlers)
+        return launch.run(self.sources, inputs, self.handlers)

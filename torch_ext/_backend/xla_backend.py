@@ -122,16 +122,23 @@ class XlaProgram:
 class XlaLaunch:
     """A program with the scalars of one recording."""
 
-    def __init__(self, program: XlaProgram, parameters: Sequence[_C.Value]) -> None:
+    def __init__(self, program: XlaProgram, parameters: Sequence[_C.Value], symbols: Sequence[int]) -> None:
         self._program = program
         self._executable = program.usual.executable  # both forms want their parameters in the same places
-        self._types = [(xla.numpy_dtype(DTYPES[leaf.dtype]), tuple(leaf.shape)) for leaf in parameters]
+        shapes = _C.sizes.Shapes([leaf.shape for leaf in parameters]).at(symbols)
+        self._types = [
+            (xla.numpy_dtype(DTYPES[leaf.dtype]), tuple(shape)) for leaf, shape in zip(parameters, shapes, strict=True)
+        ]
+        numbers = [
+            leaf.number if (size := leaf.known_size) is None else _C.sizes.value_of(size, symbols)
+            for leaf in parameters
+        ]
         self._arguments = [
-            self._executable.place(k, np.asarray(leaf.number, self._types[k][0])) if leaf.source is None else None
+            self._executable.place(k, np.asarray(numbers[k], self._types[k][0])) if leaf.source is None else None
             for k, leaf in enumerate(parameters)
         ]
         self._open = [k for k, leaf in enumerate(parameters) if leaf.source is not None]
-        self._bounds = {k: parameters[k].number for k in program.bound_ids.difference(self._open)}
+        self._bounds = {k: numbers[k] for k in program.bound_ids.difference(self._open)}
         self._form = program.form_for(self._bounds) if program.bound_ids.isdisjoint(self._open) else None
         self._no_number = self._place_number(0) if program.usual.has_status else None
 

@@ -1,5 +1,6 @@
 """The leaves of a carry or of a branch's result: their types, and how two of those become one."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -176,7 +177,7 @@ def mismatch(cause: str, differences: Sequence[str], remedy: str) -> Exception:
 
 def truth_of(recording: Recording, predicate: Any, what: str) -> Array:
     kind = type_of(recording, predicate, what) if predicate is not None else None
-    if kind is None or not (kind.is_number or (kind.dtype is torch.bool and torch.Size(kind.shape).numel() == 1)):
+    if kind is None or not (kind.is_number or (kind.dtype is torch.bool and math.prod(kind.shape) == 1)):
         raise ArgumentError.at(
             f"{what} must be one bool, but is {kind or repr(predicate)}",
             "Compare it with something, and reduce many with any() or all().",

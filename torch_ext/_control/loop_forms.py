@@ -1,6 +1,7 @@
 """fori_loop, while_loop and scan, each as a use of the one recorded loop."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,13 +16,16 @@ from torch_ext._control import leaves
 from torch_ext._control.appender import Appender
 from torch_ext._control.loop import LoopSpec, record_loop
 from torch_ext._dispatch.indexing import is_scalar_index, pick
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, constant, emit, literal, zeros
 from torch_ext._storage.aliases import ancestors
 from torch_ext._storage.cells import Cell
+from torch_ext._tracing.dynamic_tensor import DynamicTensor
 from torch_ext._tracing.number import Number, as_python_number
 from torch_ext._tracing.number_rules import COUNT, Span
 from torch_ext._tracing.recording import Recording
 from torch_ext._tracing.retrace import Retrace, record_until_stable
+from torch_ext._tracing.size_number import formula_in
 
 Function = Callable[..., Any]
 
@@ -35,6 +39,8 @@ def _state_of(recording: Recording, functions: list[tuple[str, Any]], lowest: fl
 
 
 def _bound(recording: Recording, value: Any, name: str) -> Array:
+    if isinstance(value, torch.SymInt):
+        return literal(value, torch.int64, _C.Origin.DEVICE_DATA)
     if is_scalar_index(value) or (isinstance(value, torch.Tensor) and (value.dtype, value.ndim) == (torch.uint8, 0)):
         return recording.read(value).to(torch.int64)
     number = as_python_number(value)
@@ -47,7 +53,7 @@ def _bound(recording: Recording, value: Any, name: str) -> Array:
 def _index_span(lower: Any, upper: Any) -> Span:
     lowest = lower.span.lowest if isinstance(lower, Number) else as_python_number(lower) or 0
     highest = upper.span.highest if isinstance(upper, Number) else as_python_number(upper)
-    return Span(lowest, COUNT.highest if highest is None else max(lowest, highest - 1))
+    return Span(lowest, COUNT.highest if highest is None else symbolic.larger(lowest, highest - 1))
 
 
 def _is_below_bound(counters: list[Array], _carry: Any) -> Array:
@@ -63,7 +69,8 @@ def record_fori_loop(recording: Recording, lower: Any, upper: Any, body: Functio
         return _call(recording, body, Number.holding(counters[0], _index_span(lower, upper)), carry)
 
     counters = [_bound(recording, lower, "lower"), _bound(recording, upper, "upper")]
-    count = None if any(isinstance(bound, torch.Tensor) for bound in (lower, upper)) else max(upper - lower, 0)
+    first, end = formula_in(lower), formula_in(upper)
+    count = None if any(isinstance(bound, torch.Tensor) for bound in (first, end)) else max(end - first, 0)
     state = _state_of(recording, [("body", body)], count or 0, math.inf if count is None else count)
     spec = LoopSpec("fori_loop", state, counters, _is_below_bound, step, _count_up, runs=bool(count))
     if inspect.isfunction(body) and body.__code__.co_argcount:
@@ -107,9 +114,11 @@ def scan_length(xs: Any) -> int:
             kind = "0-dim tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
             raise ArgumentError.at(f"scan's xs{path} must be a tensor with rows, but is a {kind}")
     lengths = {
-        f"xs{path}": len(leaf) for leaf, path in zip(flat, private.leaf_paths(xs), strict=True) if leaf is not None
+        f"xs{path}": len(leaf) if isinstance(leaf, DynamicTensor) else symbolic.as_symbolic(leaf.size(0))
+        for leaf, path in zip(flat, private.leaf_paths(xs), strict=True)
+        if leaf is not None
     }
-    if len(set(lengths.values())) != 1:
+    if not lengths or any(a != b for a, b in itertools.pairwise(lengths.values())):
         found = ", ".join(f"{path} has {length}" for path, length in lengths.items()) or "there is no tensor"
         raise ArgumentError.at(f"scan's xs must be tensors with one number of rows, but {found}")
     return next(iter(lengths.values()))

@@ -84,7 +84,6 @@ def _register() -> list[torch.library.Library]:
         # pytorch/pytorch#161129
         message = "Registering the ext device may break backward passes on CUDA tensors in this process."
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-    _C.connect_tensors(torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__)
     private_device.register_device(storages.NAME, _DeviceModule(), _C.answer_despite_error)
     private_device.intercept_new_storage(storages.NAME, _new_storage)
     private_device.print_from_cpu(storages.is_on_device)

@@ -34,7 +34,7 @@ class LazyDevice(Device):
             return Lifted(source.fetch(()))
 
     def load(self, recording: Recording, program: Program) -> Executable:
-        return lambda arguments, fetched: defer(recording, program.outputs, program.effects)
+        return lambda arguments, fetched, symbols: defer(recording, program.outputs, program.effects)
 
     def call_composite(self, use: Any, run_body: Callable[[], Any]) -> Any:
         return composites.call_composite(use)

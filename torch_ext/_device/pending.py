@@ -122,7 +122,7 @@ def _run(
     context = _C.LoweringContext(policy, [output.value for output in outputs], effects, [], [], [])
     roots = [*(value for _, value in waiting), *(effect.as_dependency() for effect in effects)]
     try:
-        runner = Runner(context, outputs, [], "sync")
+        runner = Runner(context, outputs, [], "sync", family="the device")
     except CapacityError as error:
         in_l1 = [value for storage, value in waiting if storage.layout is not None and storage.layout.memory == "l1"]
         _lose([*in_l1, *_C.layout.in_local_memory(roots)], error)

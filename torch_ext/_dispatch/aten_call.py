@@ -9,6 +9,7 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import UnsupportedError
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, WeakScalar
 from torch_ext._ir.dtypes import MASK_DTYPES, NUMBER_DTYPES
 from torch_ext._ir.fallback import ResultTypes, record_call
@@ -83,6 +84,7 @@ def record_aten_call(
         return _run_now(recording, op, named, device)
 
     leaves, structure = private.tree_flatten(named)
+    leaves = [int(x) if symbolic.is_symbolic(x) else x for x in leaves]
     leaves = [x.node.number if isinstance(x, private.SYMBOLIC_TYPES) else x for x in leaves]
     positions = [k for k, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     # A tensor that is given twice is one operand, so the op sees that it is.

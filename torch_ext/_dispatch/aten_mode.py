@@ -15,6 +15,7 @@ from torch_ext._base.errors import OperandError, UnsupportedError
 from torch_ext._dispatch.aten_call import record_aten_call, with_known_masks
 from torch_ext._dispatch.function_mode import needs_gradient
 from torch_ext._dispatch.placement import is_dense_in, result_device, result_strides
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, NotLoweredError, zeros
 from torch_ext._ir.dtypes import COMPUTED, MASK_DTYPES, python_type
 from torch_ext._ir.strides import Geometry
@@ -29,6 +30,7 @@ from torch_ext._tracing.concrete import evaluate, is_knowable
 from torch_ext._tracing.device import find_device
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import Recording
+from torch_ext._tracing.size_number import SizeNumber
 
 Op = private.OpOverload
 Args = tuple[Any, ...]
@@ -96,7 +98,8 @@ class AtenMode(private.DispatchMode):
             return view.read(self.recording.scope)
         if type(value) in (list, tuple):
             return [self._operand(item, geometries) for item in value]
-        return value.node.number.array() if isinstance(value, private.SYMBOLIC_TYPES) else value
+        is_scalar = isinstance(value, private.SYMBOLIC_TYPES) and not symbolic.is_symbolic(value)
+        return value.node.number.array() if is_scalar else value
 
     def compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         info = op_info(op)
@@ -272,6 +275,8 @@ class AtenMode(private.DispatchMode):
 
     def _item(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """Gives torch's C++ a Scalar for a tensor, as for `alpha=t` or `torch.full(shape, i)`."""
+        if type(args[0]) is SizeNumber:
+            return args[0].formula
         value = self.recording.read(args[0])
         # torch's backward formulas compute with their Scalars, and by then it is too late to fix a float argument.
         is_saved = needs_gradient(self.recording.operands) and is_knowable(value)
@@ -291,7 +296,8 @@ class AtenMode(private.DispatchMode):
 
 def _known(value: Any) -> Any:
     if isinstance(value, private.SYMBOLIC_TYPES):
-        return value.node.number.python_value()
+        size = symbolic.as_symbolic(value)
+        return size if symbolic.is_size(size) else value.node.number.python_value()
     return [_known(item) for item in value] if type(value) is list else value
 
 

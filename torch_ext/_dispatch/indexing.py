@@ -7,6 +7,7 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import IndexRangeError, OperandError, UnsupportedError
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, check, where
 from torch_ext._ir.dtypes import COMPUTED, MASK_DTYPES
 from torch_ext._ops.indexing import checked_index
@@ -18,6 +19,7 @@ from torch_ext._tracing.dynamic_tensor import DynamicTensor, sizes_of
 from torch_ext._tracing.extent import Extent
 from torch_ext._tracing.number import Number, as_python_number
 from torch_ext._tracing.recording import Recording, current
+from torch_ext._tracing.size_number import SizeNumber
 from torch_ext._tracing.slices import extent_of, literal_extent
 
 
@@ -38,9 +40,16 @@ def select(recording: Recording, tensor: torch.Tensor, dim: int, index: torch.Te
     """Returns `tensor.select(dim, index)`: a view, so writing to it writes to the tensor."""
     if isinstance(tensor, DynamicTensor):
         return torch.ops.aten.select.int(tensor, dim, as_size(extent_of(recording.read(index))))  # type: ignore[no-any-return]
-    if is_proven(index) and 0 <= index.span.lowest <= index.span.highest < tensor.size(dim):
+    if type(index) is SizeNumber:
+        return torch.ops.aten.select.int(tensor, dim, index.formula)  # type: ignore[no-any-return]
+    size = symbolic.as_symbolic(tensor.size(dim))
+    if (
+        is_proven(index)
+        and symbolic.surely_at_most(0, index.span.lowest)
+        and symbolic.surely_less(index.span.highest, size)
+    ):
         return pick(tensor, dim, recording.read(index))
-    return pick(tensor, dim, checked_index(recording.read(index), tensor.size(dim), dim, wraps=True))
+    return pick(tensor, dim, checked_index(recording.read(index), size, dim, wraps=True))
 
 
 def pick(tensor: torch.Tensor, dim: int, position: Array) -> torch.Tensor:
@@ -54,6 +63,8 @@ def pick(tensor: torch.Tensor, dim: int, position: Array) -> torch.Tensor:
 
 def known_if_possible(recording: Recording, bound: Any) -> Any:
     """Returns a bound of a slice as a Python number, unless only the running program knows it."""
+    if type(bound) is SizeNumber:
+        return bound.formula
     if not isinstance(bound, torch.Tensor) or not is_knowable(value := recording.read(bound), keeps_state=True):
         return bound
     known = evaluate(recording, value, "A slice")
@@ -67,7 +78,7 @@ def _is_recorded(part: Any) -> bool:
 
 def _recorded_bound(recording: Recording, bound: Any) -> Extent:
     if not isinstance(bound, torch.Tensor):
-        return literal_extent(operator.index(bound))
+        return literal_extent(bound if isinstance(bound, torch.SymInt) else operator.index(bound))
     if bound.numel() != 1 or bound.dtype.is_floating_point or bound.dtype.is_complex:
         raise OperandError.at("A slice's bound must be one integer", "Use // to divide.")
     return extent_of(recording.read(bound).reshape(()))

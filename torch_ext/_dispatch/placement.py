@@ -17,7 +17,9 @@ _CHANNELS_LAST = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1,
 
 def is_dense_in(geometry: Geometry, order: Shape | None) -> bool:
     strides = dense_strides(geometry.sizes, order)
-    return all(size == 1 or a == b for size, a, b in zip(geometry.sizes, geometry.strides, strides, strict=True))
+    return all(
+        a is b or size == 1 or a == b for size, a, b in zip(geometry.sizes, geometry.strides, strides, strict=True)
+    )
 
 
 def result_strides(

@@ -3,24 +3,29 @@
 import collections
 import functools
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._base import counters
 from torch_ext._base.errors import ArgumentError, CaptureError, CaptureWarning, UnsupportedError, line_text, user_line
 from torch_ext._base.locks import fork_safe
 from torch_ext._base.options import current_options
+from torch_ext._frontend.repeated_calls import RepeatedCalls
+from torch_ext._frontend.symbolic_calls import SizeHistory
 from torch_ext._frontend.variants import Variant, signature_of
 from torch_ext._layout.ops import clone_in_layout
 from torch_ext._library.registry import registry
 from torch_ext._staging.api import runs_as_python
 from torch_ext._staging.attempts import PythonRaises, stage
 from torch_ext._staging.loops import describe
-from torch_ext._staging.program import Call, Growing
+from torch_ext._staging.program import Call, Growing, StagedCall
 from torch_ext._staging.running import RunAgain, in_python_after
 from torch_ext._staging.runtime import callee
 from torch_ext._staging.session import Plan
@@ -36,16 +41,24 @@ _Result = TypeVar("_Result")
 _MAX_SIGNATURES = 256
 _MAX_VARIANTS = 64
 
+Signature = tuple[Hashable, tuple[int, ...]]  # all but the ints, sizes and strides; and those
+# As `compile` takes it, or a function that names each number of the first call which is a symbol from the start.
+Dynamic = bool | None | Callable[[Sequence[Any]], Sequence[Hashable]]
+
 
 class _ListIsRead(BaseException):
     """A list argument that was taken to be only appended to is not."""
 
 
 class _Recordings:
-    def __init__(self, function: Callable[..., Any], *, strict: bool) -> None:
-        self._function, self._strict = function, strict
+    def __init__(self, function: Callable[..., Any], *, strict: bool, dynamic: Dynamic) -> None:
+        self._function, self._strict, self._dynamic = function, strict, dynamic
         self._name = getattr(function, "__name__", type(function).__name__)
+        self.repeated = RepeatedCalls()
+        self._family = None if dynamic is False else object()
+        self._histories: dict[Hashable, SizeHistory] = {}
         self._lock = fork_safe(threading.Lock())
+        # By signature and numbers. Those with symbolic sizes have None for the numbers.
         self._by_signature: collections.OrderedDict[Hashable, list[Variant]] = collections.OrderedDict()
         self._growing: dict[int, bool] = {}  # by the position of a list argument that has grown: whether it is unread
         self._capacity_scale = 1
@@ -69,16 +82,11 @@ class _Recordings:
             return self._function(*args, **kwargs)
         given = self._with_growing_lists(args) if self._growing else args
         arguments, structure = private.flatten_call(given, kwargs)
-        signature = (
-            structure,
-            current_options(),
-            private.mode_signature(),
-            registry.offer_count,
-            *signature_of(arguments),
-        )
-        for variant in self._by_signature.get(signature, ()):
-            if (found := variant.inputs_for(arguments)) is not None:
-                break
+        kinds, numbers = signature_of(arguments)
+        general = (structure, current_options(), private.mode_signature(), registry.offer_count, *kinds)
+        signature = general, tuple(numbers)
+        if served := self._find(signature, arguments):
+            variant, found, symbols = served
         else:
             if device_of(arguments).is_lazy:
                 return self._call_on_device(args, kwargs)
@@ -91,6 +99,7 @@ class _Recordings:
                 return result
             variant, values = recorded, recorded.staged.state.values()
             found = arguments + (variant.staged.state.leaves(values) or []), values
+            symbols = variant.staged.recording.symbols.values
         staged = variant.staged
         if staged.recording.device.is_lazy:
             return self._call_on_device(args, kwargs)
@@ -102,18 +111,51 @@ class _Recordings:
                 "Clone an argument that is a slice of another tensor.",
             )
         try:
-            return staged.finish(variant.runner.run(found[0], printed), args, kwargs, found[1])
+            result = staged.finish(variant.runner.run(found[0], printed, symbols), args, kwargs, found[1])
         except RunAgain as again:
             failure = again
+        else:
+            if served and structure is None:
+                self.repeated.add(args, variant, symbols)
+            return result
         if failure.needs_room:
             self._capacity_scale = staged.plan.capacity_scale * GROWTH
-            self._by_signature.pop(signature, None)
+            self._by_signature.pop((general, None) if symbols else signature, None)
             return self.call(args, kwargs, failure.printed)
         result = in_python_after(failure, self._function, args, kwargs)
-        self._note_python_run(
-            signature, f"its program raised {describe(failure.error)}", is_unexpected=failure.is_refusal
-        )
+        if symbols and failure.is_refusal:
+            self._by_signature.pop((general, None), None)
+            self._history_of(signature, arguments).give_up()
+        reason = f"its program raised {describe(failure.error)}"
+        self._note_python_run(signature, reason, is_unexpected=failure.is_refusal and not symbols)
         return result
+
+    def _find(self, signature: Signature, arguments: list[Any]) -> tuple[Variant, Any, Sequence[int]] | None:
+        """Returns a recording that serves the call, its inputs, and the values of its symbols."""
+        for variant in self._by_signature.get(signature, ()):
+            if (found := variant.inputs_for(arguments)) is not None:
+                return variant, found, ()
+        for variant in self._by_signature.get((signature[0], None), ()):
+            symbols = variant.sizes and variant.sizes.match(signature[1])
+            if symbols and (found := variant.inputs_for(arguments)) is not None:
+                return variant, found, symbols
+        return None
+
+    def _history_of(self, signature: Signature, arguments: Sequence[Any]) -> SizeHistory:
+        general, numbers = signature
+        with self._lock:
+            if general not in self._histories:
+                if len(self._histories) >= _MAX_SIGNATURES:
+                    del self._histories[next(iter(self._histories))]
+                names = (
+                    self._dynamic(arguments)
+                    if callable(self._dynamic)
+                    else range(len(numbers))
+                    if self._dynamic
+                    else None
+                )
+                self._histories[general] = SizeHistory(numbers, names)
+            return self._histories[general]
 
     def _note_python_run(self, signature: Hashable, reason: str, *, is_unexpected: bool) -> None:
         counters.count("fallbacks", f"all of {self._name}, because {reason}")
@@ -132,23 +174,29 @@ class _Recordings:
             lambda x: clone_in_layout(x) if isinstance(x, torch.Tensor) else x, self._function(*args, **kwargs)
         )
 
-    def _record(self, signature: Hashable, call: Call) -> Variant | RunEagerly | None:
+    def _record(self, signature: Signature, call: Call) -> Variant | RunEagerly | None:
         """Returns None if the call must be looked at again."""
-        earlier = self._by_signature.get(signature, [])
+        earlier = [*self._by_signature.get(signature, ()), *self._by_signature.get((signature[0], None), ())]
         why = (
             "its first call"
             if not self._by_signature
-            else "a changed mode, attribute, float or captured tensor"
+            else "a changed mode, attribute, float, captured tensor or test of a size"
             if earlier
             else "a new signature"
         )
         reason = f"{self._name} at {line_text(user_line())}: {why}"
         counters.count("traces", reason)
         counters.debug(f"recording {reason}")
-        plan = Plan(capacity_scale=self._capacity_scale, is_minimal=signature in self._minimal)
-        plan.stages_captured = any(x.has_wrong_assumption or x.staged.plan.stages_captured for x in earlier)
+        effect_results: dict[object, Any] = {}
+
+        def staged_call() -> StagedCall:
+            plan = Plan(family=self._family, capacity_scale=self._capacity_scale, effect_results=effect_results)
+            plan.is_minimal = signature in self._minimal
+            plan.stages_captured = any(x.has_wrong_assumption or x.staged.plan.stages_captured for x in earlier)
+            return stage(call, plan, is_reused=True, can_run_python=True)
+
         try:
-            staged = stage(call, plan, is_reused=True, can_run_python=True)
+            staged, sizes = self._stage(signature, call, staged_call)
         except RunEagerly as reason:
             return reason
         except _ListIsRead:
@@ -156,14 +204,36 @@ class _Recordings:
         staged.report_notices(strict=self._strict)
         for position in staged.changes.appended_arguments:
             self._growing.setdefault(position, True)
-        variant = Variant(staged, self._name, call.arguments)
+        variant = Variant(staged, self._name, call.arguments, sizes)
+        key = (signature[0], None) if sizes else signature
         staged.forget_state()
         with self._lock:
-            earlier = [other for other in self._by_signature.pop(signature, ()) if other.is_current()]
-            self._by_signature[signature] = [variant, *earlier][:_MAX_VARIANTS]
+            self.repeated.clear()
+            earlier = [other for other in self._by_signature.pop(key, ()) if other.is_current()]
+            self._by_signature[key] = [variant, *earlier][:_MAX_VARIANTS]
             if len(self._by_signature) > _MAX_SIGNATURES:
                 self._by_signature.popitem(last=False)
         return variant
+
+    def _stage(
+        self, signature: Signature, call: Call, staged_call: Callable[[], StagedCall]
+    ) -> tuple[StagedCall, _C.sizes.Guards | None]:
+        """Records with symbolic sizes if that is wanted and works, and otherwise with constant ones."""
+        if self._dynamic is False or signature in self._minimal:
+            return staged_call(), None
+        history = self._history_of(signature, call.arguments)
+        general = history.symbolic_call(call, signature[1])
+        tried, staged = list(general.formulas), None
+        try:
+            staged = general.record(staged_call)
+        except (Exception, RunEagerly) as error:  # constant sizes give the error, if it is the user's
+            history.forget_given_names()
+            counters.debug(f"recording with constant sizes, after {describe(error)}")
+            if counters.debug_level() >= 2:
+                counters.debug("".join(traceback.format_exception(error)))
+        made = (staged, general.guards()) if staged else (staged_call(), None)
+        history.note_outcome(tried, general.formulas if staged else signature[1])
+        return made
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -191,7 +261,8 @@ def compile(fn_or_module: Any = ..., *, dynamic: bool | None = None, strict: boo
     with an input.
 
     Args:
-        dynamic: accepted as torch.compile accepts it. Each shape has its own program, whatever it is.
+        dynamic: with None, a size or an int argument that is seen to change becomes a symbol, and one program
+            serves its later values. With True all start as symbols. With False each value has its own program.
         strict: makes each `CaptureWarning` an error.
     """
     if dynamic is not None and not isinstance(dynamic, bool):
@@ -200,13 +271,21 @@ def compile(fn_or_module: Any = ..., *, dynamic: bool | None = None, strict: boo
         return functools.partial(compile, dynamic=dynamic, strict=strict)
     if not callable(fn_or_module):
         raise ArgumentError.at(f"compile takes a function or a module, but received a {type(fn_or_module).__name__}")
-    recordings = _Recordings(fn_or_module, strict=bool(strict))
+    return compiled_function(fn_or_module, strict=bool(strict), dynamic=dynamic)
+
+
+def compiled_function(fn_or_module: Callable[..., Any], *, strict: bool, dynamic: Dynamic) -> Callable[..., Any]:
+    recordings = _Recordings(fn_or_module, strict=strict, dynamic=dynamic)
+    call_again = recordings.repeated.call
 
     @functools.wraps(fn_or_module, updated=())
     @private.hidden_from_dynamo
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if dynamo.is_making_one_graph():
-            return fn_or_module(*args, **kwargs)
+        if is_dynamo_compiling():
+            if dynamo.is_making_one_graph():
+                return fn_or_module(*args, **kwargs)
+        elif not kwargs and active.recording is None and (result := call_again(args)) is not NotImplemented:
+            return result
         if active.recording is not None:
             return callee(fn_or_module)(*args, **kwargs)
         return recordings.call(args, kwargs)

@@ -14,8 +14,10 @@ from torch_ext import _torch_private as private
 from torch_ext._base import counters
 from torch_ext._base.errors import AliasError, ArgumentError, UnsupportedError
 from torch_ext._base.options import current_options
-from torch_ext._frontend.compile import compile
+from torch_ext._frontend.compile import compiled_function
 from torch_ext._frontend.one_graph import restore_control_flow
+from torch_ext._frontend.symbolic_calls import slots_of
+from torch_ext._ir.sources import geometry_of
 from torch_ext._ir.strides import Geometry
 from torch_ext._torch_private import dynamo
 from torch_ext._tracing.number import Number
@@ -87,7 +89,7 @@ def _as_views(recording: Recording, arguments: Sequence[Any], results: Any) -> t
 def _owner_of(members: Sequence[Tensor], geometries: Sequence[Geometry]) -> Tensor:
     """Returns a tensor that starts where their storage does, and holds them all."""
     base = dynamo.base_of(max(members, key=lambda member: member.requires_grad))
-    geometry = Geometry(tuple(base.shape), base.stride(), int(base.storage_offset()))
+    geometry = geometry_of(base)
     end = max(other.offset + other.span for other in geometries)
     if geometry.offset or geometry.span != base.numel() or geometry.span < end or geometry.repeats:
         return base.as_strided((end,), (1,), 0)
@@ -120,7 +122,7 @@ class _OnDeviceError(Exception):
 
 
 def compile_graph(module: torch.fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    """Compiles one of Dynamo's graphs. Where a size is dynamic, it is recorded once for each value.
+    """Compiles one of Dynamo's graphs. A size that is symbolic there is so in the program too.
 
     torch.compile's users expect any graph to run. One that cannot be recorded runs eagerly, as a counted fallback.
     """
@@ -151,7 +153,13 @@ def compile_graph(module: torch.fx.GraphModule, example_inputs: Sequence[Any], *
 
     if not dynamo.is_safe_to_record(module):
         obstacle = UnsupportedError("it enters a transform of torch.func")
-    compiled = compile(graph_of_dynamo)
+    sizes = list(map(dynamo.names_of_sizes, module.graph.find_nodes(op="placeholder")))
+
+    def names_of_numbers(arguments: Sequence[Any]) -> list[str | None]:
+        padded = ([*sizes[k], *[None] * len(slots)][: len(slots)] for k, slots in slots_of(arguments).items())
+        return [name for names in padded for name in names]
+
+    compiled = compiled_function(graph_of_dynamo, strict=False, dynamic=names_of_numbers)
 
     def run(*given: Any) -> Any:
         nonlocal obstacle, uses_device

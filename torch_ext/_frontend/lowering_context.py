@@ -1,5 +1,6 @@
 """A closed program to look at and to export: its parameters, its loops' signatures, its IR and its StableHLO."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch_ext._base.options import check_option, current_options
 from torch_ext._device import storage as storages
 from torch_ext._device.api import device
 from torch_ext._device.closing import Pending, close_graph
+from torch_ext._frontend.dynamic_shapes import record_with_dims
 from torch_ext._ir.dtypes import DTYPES
 from torch_ext._ir.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
 from torch_ext._planner.memory_plan import MemoryPlan, memory_plan_of
@@ -57,6 +59,7 @@ class LoweringContext:
         check_option("special_scalars", self._policy)
         self._built: _C.LoweringContext | None = None
         self._arguments: Sequence[Any] = ()  # of the function that was lowered
+        self._symbols: Sequence[int] = ()  # their values in those arguments
         self._inputs: list[torch.Tensor] = []  # declared on the device
         self.set_name_string(name)
 
@@ -69,8 +72,12 @@ class LoweringContext:
     def _computation(self) -> _C.Computation:
         return self._context.computation(self._name.encode(errors="backslashreplace").decode())
 
-    def _kernels(self) -> _C.Program:
-        return to_kernels(self._context.computation("", self._context.prove_bounds()))
+    def _kernels(self, *, keeps_symbols: bool) -> _C.Program:
+        computation = self._context.computation("", self._context.prove_bounds())
+        with contextlib.suppress(_C.sizes.NeedsFixedSizeError):
+            if keeps_symbols or not self._symbols:
+                return to_kernels(computation)
+        return to_kernels(computation.specialised(self._symbols))
 
     def build(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor] = ()) -> None:
         """Takes the pending graph that computes `outputs`, in place of any that it held. Nothing runs.
@@ -79,7 +86,7 @@ class LoweringContext:
         """
         _refuse_inside_recording("build")
         self._built, self._inputs = close_graph(outputs, inputs, _C.SpecialScalars[self._policy])
-        self._arguments = ()
+        self._arguments = self._symbols = ()
 
     def tensor_parameter_id(self, t: torch.Tensor) -> int:
         """Returns the id of the parameter that holds this tensor, or -1."""
@@ -148,11 +155,11 @@ class LoweringContext:
 
     def kernel_text(self) -> str:
         """Returns the kernels and buffers that this machine would run."""
-        return self._kernels().text()
+        return self._kernels(keeps_symbols=True).text()
 
     def memory_plan(self) -> MemoryPlan:
         """Returns where the temporaries of `kernel_text` lie in the arena, and when each is live."""
-        return memory_plan_of(self._kernels())
+        return memory_plan_of(self._kernels(keeps_symbols=False))
 
     def dot(self) -> str:
         """Returns the graph in Graphviz's language."""
@@ -166,7 +173,7 @@ class LoweringContext:
         """
         try:
             return self._computation().stablehlo(bool(inline_composites))
-        except _C.RuleError as error:
+        except (_C.RuleError, _C.sizes.NeedsFixedSizeError) as error:
             raise UnsupportedError.at(f"The program cannot be exported: {error}") from None
 
     def stablehlo_bytecode(self, target: str | None = None) -> bytes:
@@ -190,17 +197,24 @@ def _is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first is second or (first.device == second.device and place(first) == place(second))
 
 
-def lower(fn: Callable[..., Any], *example_args: Any) -> LoweringContext:
+def lower(fn: Callable[..., Any], *example_args: Any, dynamic_shapes: Any = None) -> LoweringContext:
     """Records `fn(*example_args)` without running it or changing the arguments.
 
-    The tensors and floats among the arguments become parameters 0..n-1, used or not.
+    The tensors and floats among the arguments become parameters 0..n-1, used or not. `dynamic_shapes` says which of
+    their sizes vary, with `torch.export.Dim`s, as it does for `torch.export.export`.
     """
     call = Call(fn, example_args, {}, has_inputs=True)
-    staged = record_without_running("lower", call, Plan(is_exported=True))
+    effect_results: dict[object, Any] = {}
+
+    def record() -> StagedCall:
+        return record_without_running("lower", call, Plan(is_exported=True, effect_results=effect_results))
+
+    staged = record() if dynamic_shapes is None or not callable(fn) else record_with_dims(call, dynamic_shapes, record)
     staged.report_notices(strict=False)
     staged.changes.keep_logs()
     context = LoweringContext()
     context._built, context._arguments = staged.trace.context, call.arguments
+    context._symbols = staged.recording.symbols.values
     return context
 
 

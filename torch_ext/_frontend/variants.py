@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_ext import _C
 from torch_ext._base.errors import ArgumentError
+from torch_ext._frontend.symbolic_calls import has_numbers
 from torch_ext._ir.sources import Captured, shardings
 from torch_ext._staging.inputs import is_input
 from torch_ext._staging.program import Growing, StagedCall
@@ -14,7 +16,7 @@ from torch_ext._staging.running import Runner
 from torch_ext._state.guards import StateGuards
 from torch_ext._storage.tensor import RecordedTensor
 
-_VALUE_TYPES = frozenset((type(None), bool, int, str, bytes, torch.dtype, torch.device))
+_VALUE_TYPES = frozenset((type(None), bool, str, bytes, torch.dtype, torch.device))
 
 
 def _layout_of(tensor: torch.Tensor) -> Hashable:
@@ -41,16 +43,22 @@ class _Identity:
         return isinstance(other, _Identity) and other.held is self.held
 
 
-def signature_of(arguments: Sequence[Any]) -> list[Hashable]:
+def signature_of(arguments: Sequence[Any]) -> tuple[list[Hashable], list[int]]:
+    """Returns an item for each argument, and apart from those the ints and the tensors' sizes and strides."""
     signature: list[Any] = []
+    numbers: list[int] = []
     first_positions: dict[int, int] = {}
     for position, argument in enumerate(arguments):
         kind = type(argument)
         if isinstance(argument, torch.Tensor):
-            is_dense = argument.layout is torch.strided and not argument.is_nested
-            signature.append(
-                (kind, is_dense and _layout_of(argument), first_positions.setdefault(id(argument), position))
-            )
+            layout: Any = has_numbers(argument) and _layout_of(argument)
+            if layout:
+                numbers += *layout[0], *layout[1]
+            first = first_positions.setdefault(id(argument), position)
+            signature.append((kind, layout and (len(layout[0]), layout[2:]), first))
+        elif kind is int:
+            signature.append(kind)
+            numbers.append(argument)
         elif kind in _VALUE_TYPES:
             signature.append((kind, argument))
         elif isinstance(argument, float):
@@ -63,23 +71,22 @@ def signature_of(arguments: Sequence[Any]) -> list[Hashable]:
             signature.append(repr(argument))
         else:
             signature.append(_Identity(argument))
-    return signature
+    return signature, numbers
 
 
 def _signature_of_state(arguments: Sequence[Any], leaves: Sequence[Any]) -> list[object]:
     # Which tensors are the same counts between the two as well.
     own = [_Identity(x) if isinstance(x, np.ndarray | torch.nn.Parameter) else x for x in leaves]
-    found = signature_of([*(x for x in arguments if isinstance(x, torch.Tensor)), *own])[-len(leaves) :]
-    return [
-        type(x) if type(x) is int and is_input(x) else x if type(x) is _Identity else key
-        for x, key in zip(own, found, strict=True)
-    ]
+    found = signature_of([*(x for x in arguments if isinstance(x, torch.Tensor)), *own])[0][-len(leaves) :]
+    numbers = signature_of([x for x in own if has_numbers(x) and not (type(x) is int and is_input(x))])[1]
+    return [*(x if type(x) is _Identity else key for x, key in zip(own, found, strict=True)), numbers]
 
 
 class Variant:
     """One recording of a signature. Others may differ from it in the Python state that they have read."""
 
-    def __init__(self, staged: StagedCall, name: str, arguments: Sequence[Any]) -> None:
+    def __init__(self, staged: StagedCall, name: str, arguments: Sequence[Any], sizes: _C.sizes.Guards | None) -> None:
+        self.sizes = sizes  # None: it serves the sizes that it was recorded with
         self.staged, self.runner = staged, Runner(staged, name)
         recording, session = staged.recording, staged.session
         guards = StateGuards(staged.snapshot, session.names, staged.state.slots, staged.unread)
@@ -100,6 +107,14 @@ class Variant:
         self._parts = [(a, b, b.data_ptr() - a.data_ptr()) for a, b in pairs if a is not None and a is not b]
         self._assumptions = recording.assumptions
         self.has_wrong_assumption = False
+
+    def guards_of_plain_call(self) -> tuple[tuple[_C.Guards, ...], tuple[torch.Tensor, ...]] | None:
+        """Returns the guards and the captured tensors, if a call checks nothing else and only gives results."""
+        staged = self.staged
+        checks_more = staged.state.slots or self._numbers or self._arrays or self._assumptions or self._parts
+        if checks_more or staged.recording.uses_storage_offsets or not staged.only_gives_results:
+            return None
+        return (self._values, self._objects), tuple(tensor for tensor, _, _ in self._layouts)
 
     def is_current(self) -> bool:
         """Returns whether the objects and tensors that it captured are still those that the function would find."""

@@ -17,7 +17,9 @@ import torch
 
 from torch_ext import _C
 from torch_ext._base.errors import OperandError, UserError, user_line
+from torch_ext._ir import symbolic
 from torch_ext._ir.dtypes import COMPUTED, DTYPES, HALF, NATIVE, code_of
+from torch_ext._ir.symbolic import are_same
 
 Shape = tuple[int, ...]
 _OPS = {name: code for code, name in enumerate(_C.OP_NAMES)}
@@ -62,6 +64,10 @@ def ignores_padding() -> bool:
 
 class NotLoweredError(Exception):
     """The primitives cannot express this use of an op, so it must run in ATen."""
+
+
+def _is_shape(shape: Sequence[int], own: Shape) -> bool:
+    return are_same(tuple(map(symbolic.as_symbolic, shape)), own) if symbolic.state.symbols else tuple(shape) == own
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[["Array", "Array | float"], "Array"]:
@@ -140,7 +146,7 @@ class Array:
         return emit("bitcast", [self], dtype=dtype)
 
     def reshape(self, shape: Sequence[int]) -> "Array":
-        return self if tuple(shape) == self.shape else emit("reshape", [self], shape=shape)
+        return self if _is_shape(shape, self.shape) else emit("reshape", [self], shape=shape)
 
     def transpose(self, dims: Sequence[int]) -> "Array":
         return self if list(dims) == sorted(dims) else emit("transpose", [self], dims=dims)
@@ -151,16 +157,17 @@ class Array:
 
     def expand(self, shape: Shape) -> "Array":
         """Broadcasts as torch does."""
-        if shape == self.shape:
+        if _is_shape(shape, self.shape):
             return self
+        shape = tuple(map(symbolic.as_symbolic, shape))
         added = len(shape) - self.ndim
         if added < 0 or any(n not in (1, shape[added + k]) for k, n in enumerate(self.shape)):
             raise OperandError.at(f"Shape {list(self.shape)} cannot be broadcast to {list(shape)}")
-        kept = [added + k for k, n in enumerate(self.shape) if n == shape[added + k]]
+        kept = [added + k for k, n in enumerate(self.shape) if are_same(n, shape[added + k])]
         return self.reshape([shape[k] for k in kept]).broadcast(shape, kept)
 
     def slice(self, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int] | None = None) -> "Array":
-        if tuple(shape) == self.shape:
+        if _is_shape(shape, self.shape):
             return self
         return emit("slice", [self], shape=shape, starts=starts, steps=steps or [1] * self.ndim)
 
@@ -253,21 +260,35 @@ def emit(
         name in _COMBINING or combiner != "copy" or (name in _VIEWS and isinstance(operands[0], _Unrounded))
     ):
         half, operands = operands[0].dtype, [operand.widened() for operand in operands]
-    values = [operand.value for operand in operands]
-    result = Array.of(
-        graph.builder.emit(_OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner], may_drop_nan)
-    )
+    values, steps = [operand.value for operand in operands], list(map(int, steps))
+    try:
+        result = Array.of(
+            graph.builder.emit(
+                _OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner], may_drop_nan
+            )
+        )
+    except _C.RuleError:
+        equate_sizes([*(operand.shape for operand in operands), shape])
+        raise
     return result.to(half) if half and result.dtype is torch.float32 else result
+
+
+def equate_sizes(shapes: Sequence[Sequence[int]]) -> None:
+    """Records again if two of the sizes are other formulas for one value, which a type rule may need to be one."""
+    symbols = symbolic.state.symbols
+    by_value: dict[int, Any] = {}
+    for size in (symbolic.as_symbolic(size) for shape in shapes for size in shape) if symbols else ():
+        symbols.is_zero(size - by_value.setdefault(symbols.value_of(size), size))
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     result = shapes[0]
     for shape in shapes:
-        if shape == result or not shape:
+        if not shape or are_same(shape, result):
             continue
         rank = max(len(shape), len(result))
         pairs = list(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True))
-        if any(a != b and 1 not in (a, b) for a, b in pairs):
+        if any(1 not in (a, b) and a != b for a, b in pairs):
             raise OperandError.at(f"Shapes {list(result)} and {list(shape)} cannot be broadcast together")
         result = tuple(b if a == 1 else a for a, b in pairs)
     return result
@@ -302,6 +323,8 @@ def _fitted(number: Any, dtype: torch.dtype) -> float:
 
 
 def constant(number: float, dtype: torch.dtype) -> Array:
+    if isinstance(number, torch.SymInt):
+        return Array(graph.builder.size_value(number), torch.int64, ()).to(dtype)
     if dtype in HALF:
         # Zero is the one constant that the IR has in these dtypes. Kernels skip padding that they know to be zero.
         is_zero = number == 0 and math.copysign(1, number) > 0
@@ -311,6 +334,9 @@ def constant(number: float, dtype: torch.dtype) -> Array:
 
 def literal(number: float, dtype: torch.dtype, origin: _C.Origin = _C.Origin.LITERAL) -> Array:
     """Returns a number from the user's code. The special-scalar policy decides whether it is a parameter."""
+    if isinstance(number, torch.SymInt):
+        is_inlined = symbolic.state.symbols.shapes_tensors or origin is _C.Origin.INLINED
+        return Array(graph.builder.size_leaf(number, is_inlined), torch.int64, ()).to(dtype)
     if dtype in HALF:
         return literal(number, torch.float32, origin).to(dtype)
     return Array(graph.builder.data((code_of(dtype), ()), origin, _fitted(number, dtype), (), None), dtype, ())

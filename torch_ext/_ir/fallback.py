@@ -105,7 +105,8 @@ def _result_slots(
 
 
 def _slot_like(dtype: torch.dtype, geometry: Geometry, *, is_number: bool = False) -> _Slot:
-    return _Slot(dtype, geometry.sizes, strides_after(geometry.sizes, [geometry]), is_number)
+    sizes = tuple(map(int, geometry.sizes))  # the call is made for sizes that are constants
+    return _Slot(dtype, sizes, strides_after(sizes, [geometry]), is_number)
 
 
 def record_call(

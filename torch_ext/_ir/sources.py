@@ -6,19 +6,30 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torch_ext import _C
+from torch_ext._ir import symbolic
 from torch_ext._ir.strides import Geometry
+
+_C.connect_tensors(torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__)
 
 # The CPU tensors that mark_sharding has marked.
 shardings = WeakIdKeyDictionary()
 
 
 def geometry_of(tensor: torch.Tensor) -> Geometry:
-    return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    sizes, strides, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    if symbolic.state.symbols:
+        sizes, strides = (tuple(map(symbolic.as_symbolic, numbers)) for numbers in (sizes, strides))
+    return Geometry(sizes, strides, symbolic.as_symbolic(offset))
 
 
 def as_parameter(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Returns the tensor as a program takes it: one whose elements overlap as the memory that it spans."""
-    return tensor if tuple(tensor.shape) == tuple(shape) else tensor.as_strided(shape, (1,))
+    return (
+        tensor
+        if symbolic.is_symbolic(*shape) or tuple(tensor.shape) == tuple(shape)
+        else tensor.as_strided(shape, (1,))
+    )
 
 
 def strided_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,18 @@
 """Where a tensor's elements lie in its storage, and how one such arrangement is found inside another."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from torch_ext._ir import symbolic
+from torch_ext._ir.symbolic import are_same
+
 Shape = tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=4096)
+@symbolic.cached(4096)
 def dense_strides(sizes: Shape, order: Shape | None = None) -> Shape:
     """Strides without gaps. `order` lists the dimensions from the innermost out; the default is row-major."""
     strides, stride = [0] * len(sizes), 1
@@ -57,8 +59,25 @@ class Geometry(NamedTuple):
         return True
 
 
+def are_interleaved(first: Geometry, second: Geometry) -> bool:
+    """Returns whether, modulo some stride, their addresses lie in two ranges that do not meet."""
+
+    def residues(geometry: Geometry, modulus: int) -> tuple[int, int]:
+        inner = [dim for dim in geometry.moving_dims() if not are_same(geometry.strides[dim] % modulus, 0)]
+        start = geometry.offset % modulus
+        return start, start + 1 + sum((geometry.sizes[dim] - 1) * geometry.strides[dim] for dim in inner)
+
+    for modulus in dict.fromkeys(x.strides[dim] for x in (first, second) for dim in x.moving_dims()):
+        (a, a_end), (b, b_end) = residues(first, modulus), residues(second, modulus)
+        if a_end <= modulus and b_end <= modulus and (a_end <= b or b_end <= a):
+            return True
+    return False
+
+
 def share_elements(first: Geometry, second: Geometry) -> bool:
     """Returns whether two arrangements in one storage have an address in common."""
+    if symbolic.state.symbols and are_interleaved(first, second):
+        return False
     start = min(first.offset, second.offset)
     ends = first.offset + first.span, second.offset + second.span
     if max(first.offset, second.offset) >= min(ends):
@@ -77,10 +96,11 @@ def walk_of(geometry: Geometry) -> list[tuple[int, int]]:
     return [(dim - len(geometry.sizes), geometry.strides[dim]) for dim in geometry.moving_dims()]
 
 
-@functools.lru_cache(maxsize=4096)
+@symbolic.cached(4096)
 def have_crossing_elements(read: Geometry, written: Geometry) -> bool:
     """Returns whether an elementwise op reads, for one index, an address that it writes for another."""
-    return (read.offset, walk_of(read)) != (written.offset, walk_of(written)) and share_elements(read, written)
+    is_aligned = are_same((read.offset, *walk_of(read)), (written.offset, *walk_of(written)))
+    return not is_aligned and share_elements(read, written)
 
 
 def as_run(geometry: Geometry) -> tuple[int, int] | None:
@@ -92,7 +112,7 @@ def as_run(geometry: Geometry) -> tuple[int, int] | None:
 def strides_after(sizes: Shape, operands: Sequence[Geometry]) -> Shape:
     """Returns the strides that torch gives the result of an elementwise op: it follows the operands' order."""
     rank = len(sizes)
-    if rank < 2 or all(operand.strides == dense_strides(operand.sizes) for operand in operands):
+    if rank < 2 or all(are_same(operand.strides, dense_strides(operand.sizes)) for operand in operands):
         return dense_strides(sizes)
     aligned = []
     for operand in operands:
@@ -150,7 +170,7 @@ def _merged(stretches: Sequence[_Stretch], apart: Shape = ()) -> list[_Stretch]:
         outer = merged[-1] if merged else None
         if (
             outer
-            and outer.stride == inner.length * inner.stride
+            and are_same(outer.stride, inner.length * inner.stride)
             and not any(d in apart for d in outer.dims + inner.dims)
         ):
             merged[-1] = _Stretch(outer.length * inner.length, inner.stride, outer.dims + inner.dims)
@@ -175,6 +195,8 @@ def _split_run(run: _Stretch, start: int, parts: Sequence[_Stretch]) -> list[_Ax
     for part in parts:
         step, misfit = divmod(part.stride, run.stride)
         unit = 1 if part is parts[-1] else step
+        if symbolic.is_symbolic(step // unit):  # a slice's step is a constant
+            return None
         first, start = divmod(start, unit)
         if misfit or length % unit or first + (part.length - 1) * (step // unit) >= length // unit:
             return None
@@ -199,7 +221,7 @@ def _axes_by_run(
     return None if remaining or offset else divided
 
 
-@functools.lru_cache(maxsize=16384)
+@symbolic.cached(16384)
 def find_box(base: Geometry, view: Geometry, pick_count: int, apart: Shape = ()) -> Box | None:
     """Returns the view as a slice of the base, if it is one.
 

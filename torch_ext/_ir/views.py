@@ -1,5 +1,6 @@
 """Reads and writes a strided view of a value, as slices where it can and element by element where not."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch_ext._base.errors import UnsupportedError
 from torch_ext._ir.array import Array, Stretch, check, constant, emit, iota, zeros
 from torch_ext._ir.strides import Box, Geometry, find_box
+from torch_ext._ir.symbolic import are_same
 
 
 class Pick(NamedTuple):
@@ -31,14 +33,14 @@ def _starts(box: Box, picks: Sequence[Pick]) -> list[Array]:
     starts = [constant(start, torch.int64) for start in box.starts]
     for pick, axis in zip(picks, box.picked_axes, strict=True):
         moved = pick.position if box.steps[axis] == 1 else pick.position * box.steps[axis]
-        starts[axis] = moved + starts[axis] if box.starts[axis] else moved
+        starts[axis] = moved if are_same(box.starts[axis], 0) else moved + starts[axis]
     return starts
 
 
 def _element_indices(base: Geometry, view: Geometry, picks: Sequence[Pick]) -> list[Array]:
     """Returns for each element of the view, its index along each dimension of the base."""
     reach = _with_picks(view, picks).span
-    is_gapless = base.span == torch.Size(base.sizes[dim] for dim in base.moving_dims()).numel()
+    is_gapless = base.span == math.prod(base.sizes[dim] for dim in base.moving_dims())
     if view.offset < base.offset or view.offset + reach > base.offset + base.span:
         raise UnsupportedError.at("A strided view reaches outside the tensor that it was made from")
     address = constant(view.offset - base.offset, torch.int64).expand(view.sizes)
@@ -60,7 +62,7 @@ def _element_indices(base: Geometry, view: Geometry, picks: Sequence[Pick]) -> l
 
 def read_view(value: Array, base: Geometry, view: Geometry, picks: Sequence[Pick]) -> Array:
     """Returns the elements at `view`, of a storage whose elements at `base` are `value`."""
-    if view == base and not picks:
+    if are_same(view, base) and not picks:
         return value
     if 0 in view.sizes or 0 in base.sizes:
         return zeros(view.sizes, value.dtype)
@@ -80,7 +82,7 @@ def read_view(value: Array, base: Geometry, view: Geometry, picks: Sequence[Pick
 
 def write_view(value: Array, base: Geometry, view: Geometry, picks: Sequence[Pick], update: Array) -> Array:
     """Returns `value`, after the elements at `view` have become `update`."""
-    if view == base and not picks:
+    if are_same(view, base) and not picks:
         return update
     if 0 in view.sizes or 0 in base.sizes:
         return value
@@ -88,7 +90,7 @@ def write_view(value: Array, base: Geometry, view: Geometry, picks: Sequence[Pic
     if box is None:
         return emit("scatter", [value, update, *_element_indices(base, view, picks)], dims=range(value.ndim))
     part = _in_order_of(box, update).reshape(box.counts)
-    if box.counts != box.shape:
+    if not are_same(box.counts, box.shape):
         whole = value.transpose(box.order).reshape(box.shape)
         part = emit("update_slice", [whole, part, *_starts(box, picks)], steps=box.steps)
     return _as_base(base, box, part)

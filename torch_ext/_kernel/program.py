@@ -93,7 +93,7 @@ class Program:
         layout = self.lay_out(sizes, machine)
         frame = self.placed.frame(bindings_of(sizes), layout, machine.threads)
         return _Call(
-            _C.Invocation(self._code.library["run"], layout.arena_bytes, [], checks_memory),
+            _C.Invocation(self._code.library["run"], layout.arena_bytes, 0, [], checks_memory),
             torch.tensor(frame, dtype=torch.int64, device="cpu"),
             [shape_at(output, sizes) for output in self._signature.outputs],
         )

@@ -19,6 +19,8 @@ def plain_value(value: Any, name: str) -> Any:
         return value.python_value()
     if value is None or type(value) is str or isinstance(value, torch.dtype):
         return value
+    if isinstance(value, torch.SymInt):
+        return int(value)
     if (number := as_python_number(value)) is not None:
         return number
     if isinstance(value, list | tuple):
@@ -36,8 +38,8 @@ def mlir_text(value: Any) -> str:
     """MLIR's unit attribute does not survive serialisation, so None is left out of a dict, and is {} in a list."""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int):
-        return f"{value} : i64"
+    if isinstance(value, int | torch.SymInt):
+        return f"{int(value)} : i64"
     if isinstance(value, float):
         return f"{_C.number_literal(value)} : f64"
     if isinstance(value, str | torch.dtype):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_ext import _torch_private as private
 from torch_ext._dispatch.function_mode import FunctionMode
+from torch_ext._ir import symbolic
 from torch_ext._ops.table import Function, Rules
 from torch_ext._staging.api import scan
 from torch_ext._staging.iterables import SHORT
@@ -92,7 +93,7 @@ def _record(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> 
     is_padded = len(args) == 9 and isinstance(args[3], bool) and not isinstance(args[0], DynamicTensor)
     if (
         is_padded
-        and args[0].shape[int(args[8])] > SHORT
+        and not symbolic.surely_at_most(symbolic.as_symbolic(args[0].shape[int(args[8])]), SHORT)
         and session
         and not session.plan.is_minimal
         and not torch.is_autocast_enabled("cpu")

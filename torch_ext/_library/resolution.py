@@ -1,6 +1,5 @@
 """Gives a composite's signature its decomposition and its lowering, and records one use of it."""
 
-import functools
 import hashlib
 import itertools
 import re
@@ -13,6 +12,7 @@ from torch_ext._base import counters
 from torch_ext._base.errors import CompositeError
 from torch_ext._base.options import current_options
 from torch_ext._control.leaves import LeafType
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, graph
 from torch_ext._library.attributes import mlir_text
 from torch_ext._library.bodies import Body, Call, record_body
@@ -28,6 +28,8 @@ class _Signature:
     def __init__(self, definition: Definition, call: Call) -> None:
         self.definition = definition
         self.call = call
+        # A body's guards belong to the recording that it was made in.
+        self.symbols = symbolic.state.symbols or None
         operands = private.tree_unflatten([str(kind) for kind in call.kinds], call.structure)
         self.text = repr(
             (definition.name, definition.version, operands, sorted(call.attributes.items()), private.dtype_settings())
@@ -37,7 +39,11 @@ class _Signature:
         return hash(self.text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Signature) and other.text == self.text and other.definition is self.definition
+        return (
+            isinstance(other, _Signature)
+            and (other.text, other.symbols) == (self.text, self.symbols)
+            and other.definition is self.definition
+        )
 
     @property
     def symbol(self) -> str:
@@ -66,7 +72,7 @@ class _InProgress(threading.local):
 _in_progress = _InProgress()
 
 
-@functools.lru_cache(maxsize=_MAX_SIGNATURES)
+@symbolic.cached(_MAX_SIGNATURES)
 def _decomposition(signature: _Signature, takes_seed: bool) -> Body:
     name = signature.definition.name
     if signature in _in_progress.decomposing:
@@ -114,7 +120,7 @@ def _best_lowering(signature: _Signature, offers: Sequence[Offer], decomposition
     return None
 
 
-@functools.lru_cache(maxsize=_MAX_SIGNATURES)
+@symbolic.cached(_MAX_SIGNATURES)
 def _resolve(signature: _Signature, backend: str, offers: tuple[Offer, ...]) -> _Resolved:
     definition, decomposition = signature.definition, _decomposition(signature, False)
     outer, _in_progress.lowering = _in_progress.lowering, _in_progress.lowering | {definition.name}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_ext._base.errors import OperandError
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, NotLoweredError, constant, iota, where, zeros
 from torch_ext._ops.promotion import Operand, cast, cast_exactly, number_dtype, result_type
 from torch_ext._ops.table import Rules
@@ -85,11 +86,13 @@ def copy(x: Array, source: Operand, non_blocking: bool = False) -> Array:
 
 @rules.lowers("arange")
 def arange(*bounds: Operand, dtype: torch.dtype | None = None) -> Array:
+    sizes = [bound.value.known_size if isinstance(bound, Array) else None for bound in bounds]
+    bounds = tuple(bound if size is None else size for bound, size in zip(bounds, sizes, strict=True))
     numbers = [bound for bound in bounds if not isinstance(bound, Array)]
     start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1, 1, 1)[:3]
     dtype = dtype or result_type(0, *bounds)
-    are_integers = all(isinstance(number, int) for number in numbers)
-    is_valid = step != 0 and math.isfinite(end - start) and (end - start) * step >= 0
+    are_integers = all(isinstance(number, int | torch.SymInt) for number in numbers)
+    is_valid = step != 0 and symbolic.is_finite(end - start) and (end - start) * step >= 0
     if (
         len(numbers) < len(bounds)
         or not is_valid
@@ -98,7 +101,7 @@ def arange(*bounds: Operand, dtype: torch.dtype | None = None) -> Array:
     ):
         raise NotLoweredError
     wide = torch.float64 if dtype.is_floating_point else torch.int64
-    count = len(range(int(start), int(end), int(step))) if are_integers else math.ceil((end - start) / step)
+    count = -((start - end) // step) if are_integers else math.ceil((end - start) / step)
     values = iota([count], 0).to(wide)
     if len(bounds) == 3:
         values = values * cast(step, wide)

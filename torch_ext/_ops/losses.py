@@ -30,7 +30,9 @@ def mse_loss(x: Array, target: Array, reduction: int = _MEAN) -> Array:
 def _error_and_share(grad: Array, x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
     """Returns each element's error, and the gradient of its loss."""
     grad, x, target = promote(grad, x, target)
-    return x - target, grad * (1 / max(x.size, 1)) if reduction == _MEAN else grad
+    return x - target, grad * (1 / constant(max(x.size, 1), torch.float64)).to(
+        grad.dtype
+    ) if reduction == _MEAN else grad
 
 
 @rules.lowers("mse_loss_backward")

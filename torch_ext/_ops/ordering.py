@@ -2,6 +2,7 @@
 
 import torch
 
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, NotLoweredError, constant, emit, iota, where, zeros
 from torch_ext._ir.views import inverse
 from torch_ext._ops.indexing import checked_index, gather
@@ -55,7 +56,7 @@ def searchsorted(
         positions = checked_index(sorter, count, len(rows), wraps=False)
         ordered = gather(ordered, dims, [*(iota(ordered.shape, k) for k in dims[:-1]), positions])
     start, end = zeros(values.shape, torch.int64), constant(count, torch.int64)
-    for _ in range(count.bit_length()):
+    for _ in range(symbolic.upper_bound(count).bit_length()):
         middle = (start + end) >> 1
         probe = gather(ordered, dims, [*(iota(values.shape, k) for k in dims[:-1]), middle])
         is_before = (probe > values if right or side == "right" else probe >= values) | start.eq(end)

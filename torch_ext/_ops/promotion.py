@@ -8,6 +8,7 @@ import torch
 from torch_ext._base.errors import IndexRangeError, NumberRangeError, OperandError
 from torch_ext._ir.array import Array, NotLoweredError, WeakScalar, check, literal
 from torch_ext._ir.dtypes import kind_rank, python_type
+from torch_ext._ir.symbolic import SymbolicSize
 
 Operand: TypeAlias = Array | float
 
@@ -17,7 +18,7 @@ def number_dtype(number: Operand) -> torch.dtype:
     if isinstance(number, complex):
         raise NotLoweredError
     kind = python_type(number.dtype) if isinstance(number, Array) else type(number)
-    return torch.bool if kind is bool else torch.int64 if kind is int else torch.get_default_dtype()
+    return torch.bool if kind is bool else torch.int64 if kind in (int, SymbolicSize) else torch.get_default_dtype()
 
 
 def result_type(*operands: Operand) -> torch.dtype:

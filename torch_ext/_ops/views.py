@@ -1,18 +1,20 @@
 """View ops. torch computes the new sizes and strides on a meta tensor, so none needs a lowering of its own."""
 
 import contextlib
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import UnsupportedError
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, zeros
 from torch_ext._ir.sources import geometry_of
 from torch_ext._ir.strides import Geometry
 from torch_ext._ir.views import Pick
 from torch_ext._ops.table import op_info
+from torch_ext._ops.view_geometry import RULES
 from torch_ext._storage.cells import View
 from torch_ext._storage.recasts import recast
 from torch_ext._storage.tensor import RecordedTensor
@@ -25,17 +27,44 @@ def _frozen(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-@functools.lru_cache(maxsize=16384)
+@symbolic.cached(16384)
 def geometry_after(
     op: private.OpOverload, dtype: torch.dtype, geometry: Geometry, args: tuple[Any, ...], kwargs: tuple[Any, ...]
 ) -> Any:
     """Returns the geometry and dtype of the result, or a list of them."""
+    if symbolic.state.symbols and symbolic.is_symbolic(*private.tree_leaves((geometry, args, kwargs))):
+        return _symbolic_geometry_after(op, dtype, geometry, args, kwargs)
     with private.plain_torch():
         meta = torch.empty(_UNBOUNDED, dtype=dtype, device="meta").as_strided(*geometry)
         result = op(meta, *args, **dict(kwargs))
         if isinstance(result, torch.Tensor):
             return geometry_of(result), result.dtype
         return [(geometry_of(part), part.dtype) for part in result]
+
+
+def _symbolic_geometry_after(op: private.OpOverload, dtype: torch.dtype, *given: Any) -> Any:
+    symbols = symbolic.state.symbols
+
+    def each_size(function: Callable[[Any], Any], tree: Any) -> Any:
+        return private.tree_map(lambda x: function(x) if symbolic.is_symbolic(x) else x, tree)
+
+    now = geometry_after(op, dtype, *each_size(symbols.value_of, given))  # which raises torch's errors
+    geometry, args, kwargs = given
+    rule = RULES.get(private.schema_of(op).name.removesuffix("_"))
+    if rule is None or (op_info(op).reinterprets and private.schema_of(op).overload == "dtype") or 0 in geometry.sizes:
+        each_size(int, given)
+    assert rule is not None
+    made = rule(geometry, *args, **dict(kwargs))
+    result = [(part, dtype) for part in made] if isinstance(made, list) else (made, dtype)
+    if _addresses(each_size(symbols.value_of, result)) != _addresses(now):
+        each_size(int, given)
+    return result
+
+
+def _addresses(result: Any) -> list[Any]:
+    """Returns the results without the strides that lead nowhere."""
+    parts = result if isinstance(result, list) else [result]
+    return [(x.sizes, [x.strides[dim] for dim, n in enumerate(x.sizes) if n > 1], x.offset) for x, _ in parts]
 
 
 def _view_after(recording: Recording, op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ext._ir.strides import Geometry, share_elements
+from torch_ext import _C
+from torch_ext._ir import symbolic
+from torch_ext._ir.strides import Geometry, are_interleaved, share_elements
 from torch_ext._storage.aliases import links_of
 from torch_ext._storage.cells import Cell, View
 from torch_ext._storage.tensor import RecordedTensor
@@ -25,12 +27,13 @@ class _Place(NamedTuple):
     geometry: Geometry | None = None  # within that output. None: the output itself.
     is_detached: bool = False
 
-    def among(self, outputs: Sequence[Tensor]) -> Tensor:
+    def among(self, outputs: Sequence[Tensor], symbols: Sequence[int]) -> Tensor:
         owner = outputs[self.output]
         if self.geometry is None:
             return owner
+        sizes, strides, (offset,) = _C.sizes.Shapes([*self.geometry[:2], self.geometry[2:]]).at(symbols)
         with torch.enable_grad():
-            return (owner.detach() if self.is_detached else owner).as_strided(*self.geometry)
+            return (owner.detach() if self.is_detached else owner).as_strided(sizes, strides, offset)
 
 
 class SharedResults:
@@ -112,19 +115,23 @@ class SharedResults:
                     flag = self._add(self._recording.new_tensor(link.holds))
                     self._conditional.append((places[id(tensor)], flag, target))
 
-    def results(self, outputs: Sequence[Any]) -> list[Any]:
-        made = {place: place.among(outputs) for place in dict.fromkeys(self._places)}
+    def results(self, outputs: Sequence[Any], symbols: Sequence[int]) -> list[Any]:
+        made = {place: place.among(outputs, symbols) for place in dict.fromkeys(self._places)}
         moved = set()
         for place, flag, target in self._conditional:
             if place not in moved and outputs[flag].is_cpu and outputs[flag]:
                 moved.add(place)
-                made[place] = made[target] if target in made else target.among(outputs)
+                made[place] = made[target] if target in made else target.among(outputs, symbols)
         return [made[place] for place in self._places]
 
 
 def _fills(view: View, start: int, span: int) -> bool:
     """Returns whether the view is that stretch of its storage, in row-major order."""
     return view.geometry == Geometry.dense(view.geometry.sizes)._replace(offset=start) and view.geometry.span == span
+
+
+def _may_share(first: Geometry, second: Geometry) -> bool:
+    return not are_interleaved(first, second) if symbolic.state.symbols else share_elements(first, second)
 
 
 def _overlap(views: Sequence[View]) -> bool:
@@ -136,7 +143,7 @@ def _overlap(views: Sequence[View]) -> bool:
     for view in sorted(views, key=lambda view: view.geometry.offset):
         if view.geometry.offset >= end:
             earlier = []
-        elif any(share_elements(view.geometry, other) for other in earlier):
+        elif any(_may_share(view.geometry, other) for other in earlier):
             return True
         earlier.append(view.geometry)
         end = max(end, view.geometry.offset + view.geometry.span)

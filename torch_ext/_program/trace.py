@@ -11,12 +11,14 @@ from torch.autograd.forward_ad import unpack_dual
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._autograd.program import Differentiable, Forward
-from torch_ext._base.errors import LimitError, user_line
+from torch_ext._backend.runner import Runner
+from torch_ext._base.errors import Error, LimitError, user_line
 from torch_ext._base.options import current_options
 from torch_ext._dispatch.dynamic_mode import DynamicShapeMode
 from torch_ext._dispatch.function_mode import FunctionMode
 from torch_ext._ir import overlaps
 from torch_ext._ir.array import Array, constant
+from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.sources import Captured, RandomState, Source
 from torch_ext._program.shared_results import SharedResults
 from torch_ext._storage.history import Edge, edge_of, gradient_error
@@ -68,7 +70,7 @@ class Trace:
     def _as_forward(self, exits: list[Edge | None]) -> Forward | None:
         """Returns what a backward pass needs, or None if nothing that the program gives or writes has a gradient."""
         recording = self._recording
-        rewritten = []
+        rewritten, types = [], [x.type for x in self._results]
         for base, before, _ in recording.scope.histories.values():
             if (after := edge_of(base)) == before:
                 continue
@@ -76,6 +78,7 @@ class Trace:
                 raise gradient_error("A Function that writes in place to a captured tensor")
             rewritten.append(recording.handles[id(base)].source)
             exits.append(after)
+            types.append((code_of(base.dtype), base.recorded_view.geometry.sizes))
         if not any(exits):
             return None
         inputs = {handle.edge: handle.source for handle in recording.handles.values() if handle.edge}
@@ -88,6 +91,7 @@ class Trace:
             self.written,
             self._policy,
             exits,
+            types,
             rewritten,
             inputs,
             end,
@@ -111,27 +115,48 @@ class Trace:
             _C.SpecialScalars.frozen, outputs, self._effects, self._declared, [], self._seeds
         ).computation("")
 
-    def run(self, what: str, arguments: Sequence[Any] = ()) -> list[torch.Tensor]:
+    def try_backward(self) -> None:
+        """Records a backward pass and drops it, so that what it needs of symbolic sizes is known in time."""
+        if self._forward is not None and not self._recording.autograd.has_accumulated:
+            Differentiable(self._forward, "").try_backward()
+
+    @property
+    def plain_runner(self) -> Runner | None:
+        """Returns what has run the program, if a run is nothing more than a call of that."""
+        is_plain = self._forward is None and not (self._epilogues or self._sharing or self.written)
+        return self._executable if is_plain and isinstance(self._executable, Runner) else None
+
+    def run(self, what: str, arguments: Sequence[Any] = (), symbols: Sequence[int] = ()) -> list[torch.Tensor]:
+        try:
+            return self._run(what, arguments, symbols)
+        except Error as error:
+            if symbols and error.args:
+                error.args = (self._recording.symbols.with_values(str(error), symbols),)
+            raise
+
+    def _run(self, what: str, arguments: Sequence[Any], symbols: Sequence[int]) -> list[torch.Tensor]:
         if private.is_forward_ad_active() and any(
             unpack_dual(source.fetch(arguments)).tangent is not None for source in self._handled
         ):
             raise gradient_error("Forward-mode differentiation of compiled code")
         if self._forward is None:
-            results = self._run_forward(what, arguments, None)
+            results = self._run_forward(what, arguments, symbols, None)
         else:
             self._differentiable = self._differentiable or Differentiable(self._forward, what)
-            results = self._differentiable.run(arguments, functools.partial(self._run_forward, what, arguments))
+            results = self._differentiable.run(
+                arguments, symbols, functools.partial(self._run_forward, what, arguments, symbols)
+            )
         if not self._epilogues:
-            return self._sharing.results(results) if self._sharing else results
+            return self._sharing.results(results, symbols) if self._sharing else results
         start = len(self.outputs)
         for epilogue, finals in self._epilogues:
             epilogue.commit(arguments, results[start : start + len(finals)])
             start += len(finals)
         results = results[: len(self.outputs)]
-        return self._sharing.results(results) if self._sharing else results
+        return self._sharing.results(results, symbols) if self._sharing else results
 
     def _run_forward(
-        self, what: str, arguments: Sequence[Any], fetched: dict[Source, torch.Tensor] | None
+        self, what: str, arguments: Sequence[Any], symbols: Sequence[int], fetched: dict[Source, torch.Tensor] | None
     ) -> list[torch.Tensor]:
         if self._executable is None:
             places = [(view.cell.device, view.cell.layout if view.is_whole else None) for view in self._views]
@@ -139,7 +164,7 @@ class Trace:
             outputs = [Output(value, *place) for value, place in zip(self._results, places, strict=True)]
             program = Program(what, outputs, self._effects, self.written, lambda: self._context_for(self._results))
             self._executable = self._recording.device.load(self._recording, program)
-        return self._executable(arguments, fetched)
+        return self._executable(arguments, fetched, symbols)
 
     def release(self) -> None:
         """Frees the inputs of a trace that runs only once."""

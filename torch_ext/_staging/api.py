@@ -42,7 +42,8 @@ def _run(name: str, record: Callable[..., Any], as_python: Callable[..., Any] | 
     if as_python and runs_as_python():
         return as_python(*args)
     call = Call(functools.partial(_record_inside, record), args, {}, has_inputs=False)
-    plan, printed = Plan(), 0
+    codes = (getattr(function, "__code__", type(function)) for function in args if callable(function))
+    plan, printed = Plan(family=(name, *codes)), 0
     while True:
         counters.count("traces")
         try:

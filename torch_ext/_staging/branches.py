@@ -23,9 +23,10 @@ from torch_ext._staging.values import DEAD, Choice, has_rows, narrowed, number_o
 from torch_ext._state.places import MISSING
 from torch_ext._state.snapshot import PLAIN_TYPES, Changes, Snapshot
 from torch_ext._storage.cells import Scope
-from torch_ext._tracing.concrete import is_knowable
+from torch_ext._tracing.concrete import is_knowable, symbolic_size_behind
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.number_rules import Span
+from torch_ext._tracing.size_number import SizeNumber
 
 Thunk = Callable[[], Any]
 _SMALL_TENSOR = 64  # elements
@@ -46,6 +47,7 @@ def is_cheaply_known(session: Session, value: Array) -> bool:
     leaves = value.value.leaves()
     with session.recording.running(user_code=False):
         is_known = leaves is not None and all(is_settled(leaf.source) for leaf in leaves)
+        is_known = is_known and symbolic_size_behind(value) is None
     session.has_options |= not is_known and leaves is not None and is_knowable(value)
     return is_known
 
@@ -55,6 +57,8 @@ def as_python_number(tensor: torch.Tensor, *, dtype: torch.dtype | None = None) 
     session = current_session()
     if session is None or tensor.dtype.is_complex:
         return bool(tensor) if dtype is torch.bool else tensor.item()
+    if type(tensor) is SizeNumber:
+        return bool(tensor) if dtype is torch.bool else tensor
     if not isinstance(tensor, Number) and tensor.numel() != 1:
         raise OperandError.at(f"A tensor with {tensor.numel()} elements has no single truth value or number")
     number: Number = tensor.item()  # type: ignore[assignment]

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch_ext._staging.numbers import number_in
 from torch_ext._staging.session import session_now
 from torch_ext._staging.values import Choice, Text, has_rows, require_keys, require_read
 from torch_ext._state.places import MISSING
+from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
 from torch_ext._tracing.number import Number, ResultNumber
 
@@ -97,6 +99,8 @@ def _len(_: Function, value: Any) -> Any:
         return fork(value, functools.partial(_len, len))
     if isinstance(value, DynamicTensor):
         return iterables.rows_of(value)
+    if isinstance(value, RecordedTensor) and value.ndim:
+        return value.size(0)
     if type(value) is iterables.StagedRange:
         return value.steps().count
     if has_rows(value):
@@ -232,3 +236,8 @@ def _list_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if has_rows(items):
         items[:] = lists.expanded(items)
     return calls.call_as_is(method, *args, **kwargs)
+
+
+@calls.replaces_methods(torch.Size, "numel")
+def _element_count(method: Any) -> Any:
+    return math.prod(method.__self__)

@@ -13,6 +13,7 @@ from torch_ext._control.leaves import LeafType, as_recorded_number
 from torch_ext._control.loop_forms import record_scan
 from torch_ext._ir.array import Array, constant, where, zeros
 from torch_ext._ir.dtypes import python_type
+from torch_ext._ir.symbolic import are_same
 from torch_ext._staging import rows
 from torch_ext._staging.forms import (
     NOTHING,
@@ -274,7 +275,7 @@ class Carrier:
                 if length.highest <= 0:
                     continue
                 blocks = (self._blocks_of_rows if is_run else self._blocks_of_items)(form.item, run, (*path, _ITEM))
-                if count == 0 and all(a.shape == b.shape for a, b in zip(blocks, buffers, strict=True)):
+                if count == 0 and all(are_same(sizes_of(a), sizes_of(b)) for a, b in zip(blocks, buffers, strict=True)):
                     buffers = blocks
                 else:
                     buffers = [rows.appended(*pair, count, length) for pair in zip(buffers, blocks, strict=True)]
@@ -377,7 +378,7 @@ class Carrier:
             return tensor
         cell.why_read_only = _RESIZED
         sizes = [
-            n if n is not None else number_of(self._extent(self._size((*path, dim)), next(leaves), is_given))
+            None if n is not None else number_of(self._extent(self._size((*path, dim)), next(leaves), is_given))
             for dim, n in enumerate(form.shape)
         ]
         with torch.enable_grad():
@@ -423,7 +424,7 @@ def real_value(form: Form, leaves: Iterator[Any]) -> Any:
         return leaf if form.is_result else leaf.item()
     if isinstance(form, Dense):
         tensor = next(leaves)
-        sizes = [int(next(leaves)) if n is None else n for n in form.shape]
+        sizes = [int(next(leaves)) if n is None else None for n in form.shape]
         return tensor[tuple(map(slice, sizes))].clone() if None in form.shape else tensor
     if isinstance(form, OneOf):
         if not form.options:

@@ -87,6 +87,8 @@ NOTHING = OneOf(())
 def are_alike(first: Any, second: Any) -> bool:
     if is_same(first, second):
         return True
+    if type(first) is type(second) is torch.Size:
+        return first == second  # type: ignore[no-any-return]
     return type(first) is type(second) and issubclass(type(first), _COMPARED_BY_VALUE) and repr(first) == repr(second)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch_ext._base.errors import DataDependenceError, OperandError
 from torch_ext._dispatch.indexing import is_proven, pick
 from torch_ext._ir.array import check, require
+from torch_ext._ir.symbolic import larger, smaller, surely_at_most, surely_less
 from torch_ext._staging import lists, rows
 from torch_ext._staging.carrying import as_number
 from torch_ext._staging.forms import number_dtype
@@ -19,6 +20,7 @@ from torch_ext._state.snapshot import Holder
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.number_rules import Span
+from torch_ext._tracing.size_number import SizeNumber, number_for
 
 SHORT = 8  # steps. A loop of no more is unrolled.
 LONG = 100  # steps. A loop of more that is unrolled gets a warning.
@@ -31,12 +33,17 @@ class Steps(NamedTuple):
     held: Sequence[Any] = ()  # the lists that it reads, which must not change meanwhile
 
 
+def is_fixed(count: Any) -> bool:
+    """Returns whether it is an int or a symbolic size, which no data decides."""
+    return type(count) in (int, SizeNumber)
+
+
 def span_of(number: Any) -> Span:
     """Returns a proven range of a count."""
     if type(number) is int:
         return Span(number, number, True)
     return (
-        Span(max(number.span.lowest, 0), min(number.span.highest, ENDLESS), True)
+        Span(larger(number.span.lowest, 0), smaller(number.span.highest, ENDLESS), True)
         if is_proven(number)
         else Span(0, ENDLESS, True)
     )
@@ -47,7 +54,7 @@ def _least(first: Any, second: Any) -> Any:
     if type(is_less) is bool:
         return first if is_less else second
     a, b = span_of(first), span_of(second)
-    span = Span(min(a.lowest, b.lowest), min(a.highest, b.highest), True)
+    span = Span(smaller(a.lowest, b.lowest), smaller(a.highest, b.highest), True)
     return Number.holding(as_number(first).array().min(as_number(second).array()), span)
 
 
@@ -72,9 +79,9 @@ class StagedRange(Holder):
             count = stop - start if step > 0 else start - stop
         else:
             count = -((start - stop) // step)
-        if type(count) is int:
+        if is_fixed(count):
             count = max(count, 0)
-        elif not (is_proven(count) and count.span.lowest >= 0):
+        elif not (is_proven(count) and surely_at_most(0, count.span.lowest)):
             count = Number.holding(count.array().max(0), span_of(count))
 
         def item(position: Any) -> Any:
@@ -86,15 +93,20 @@ class StagedRange(Holder):
                     Span(start.span.lowest if type(step) is int and step > 0 else -math.inf, math.inf),
                 )
             value = offset if type(start) is int and start == 0 else start + offset
-            if type(step) is int and is_proven(value) and (type(stop) is int or is_proven(stop)):
+            if (
+                type(step) is int
+                and is_proven(value)
+                and not is_fixed(value)
+                and (type(stop) is int or is_proven(stop))
+            ):
                 ends = stop.span[:2] if isinstance(stop, Number) else (stop, stop)
                 lowest, highest = value.span[:2]
                 span = (
-                    Span(lowest, min(highest, ends[1] - 1), True)
+                    Span(lowest, smaller(highest, ends[1] - 1), True)
                     if step > 0
-                    else Span(max(lowest, ends[0] + 1), highest, True)
+                    else Span(larger(lowest, ends[0] + 1), highest, True)
                 )
-                value = Number.holding(value.array(), span) if span.lowest <= span.highest else value
+                value = value if surely_less(span.highest, span.lowest) else Number.holding(value.array(), span)
             return value
 
         return Steps(count, item)
@@ -132,7 +144,9 @@ def rows_of(tensor: DynamicTensor) -> Any:
 def _of_tensor(tensor: torch.Tensor) -> Steps:
     if isinstance(tensor, DynamicTensor):
         return Steps(rows_of(tensor), tensor.__getitem__)
-    return Steps(len(tensor), lambda k: pick(tensor, 0, k.array()) if isinstance(k, Number) else tensor[k])
+    return Steps(
+        number_for(tensor.size(0)), lambda k: pick(tensor, 0, k.array()) if isinstance(k, Number) else tensor[k]
+    )
 
 
 def _of_sequence(items: Sequence[Any]) -> Steps | None:
@@ -258,7 +272,8 @@ def zipped(*iterables: Any, strict: bool = False) -> Iterator[Any]:
 
 
 def in_reverse(iterable: Any) -> Any:
-    inner = None if type(iterable) is LazyIterator else steps_of(iterable)
+    is_flipped = isinstance(iterable, torch.Tensor) and not isinstance(iterable, DynamicTensor)  # into a new tensor
+    inner = None if is_flipped or type(iterable) is LazyIterator else steps_of(iterable)
     if inner is None:
         return reversed(iterable)
 
@@ -266,14 +281,14 @@ def in_reverse(iterable: Any) -> Any:
         value = inner.count - 1 - position
         return inner.item(
             Number.holding(value.array(), Span(0, span_of(inner.count).highest - 1, True))
-            if isinstance(value, Number)
+            if not is_fixed(value)
             else value
         )
 
     return _lazily(
         inner._replace(item=item),
         [iterable],
-        lambda items: reversed(list(items) if type(items) is StagedRange else items),
+        lambda items: iter(reversed(list(items) if type(items) is StagedRange else items)),
     )
 
 
@@ -284,7 +299,7 @@ def counted(start: Any = 0, step: Any = 1) -> Iterator[Any]:
 
 def product(iterables: Sequence[Any]) -> Iterator[Any]:
     parts, steps = list(filter(None, map(steps_of, iterables))), None
-    if len(parts) == len(iterables) and all(type(part.count) is int for part in parts):
+    if len(parts) == len(iterables) and all(is_fixed(part.count) for part in parts):
         counts = [part.count for part in parts]
 
         def item(position: Any) -> tuple[Any, ...]:
@@ -296,7 +311,7 @@ def product(iterables: Sequence[Any]) -> Iterator[Any]:
 
 def pairs(iterable: Any) -> Iterator[Any]:
     inner = steps_of(iterable)
-    if inner is None or type(inner.count) is not int:
+    if inner is None or not is_fixed(inner.count):
         return _lazily(None, [iterable], itertools.pairwise)
     steps = inner._replace(count=max(inner.count - 1, 0), item=lambda k: (inner.item(k), inner.item(k + 1)))
     return _lazily(steps, [iterable], itertools.pairwise)

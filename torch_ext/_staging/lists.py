@@ -11,6 +11,7 @@ from torch_ext._control.loop_forms import record_scan
 from torch_ext._dispatch.indexing import is_proven
 from torch_ext._ir.array import check, require, where
 from torch_ext._ir.dtypes import NUMBER_DTYPES, python_type
+from torch_ext._ir.symbolic import surely_at_most, surely_less
 from torch_ext._staging import rows
 from torch_ext._staging.branches import branch
 from torch_ext._staging.carrying import Carrier, as_number, count_of, padded
@@ -84,9 +85,9 @@ def _position(index: Any, count: Extent) -> Any:
     length = number_of(count)
     if type(index) is int or is_proven(index):
         lowest, highest = index.span[:2] if isinstance(index, Number) else (index, index)
-        if lowest >= 0 and highest < count.lowest:
+        if surely_at_most(0, lowest) and surely_less(highest, count.lowest):
             return index
-        if -count.lowest <= lowest and highest < 0:
+        if surely_at_most(-count.lowest, lowest) and surely_less(highest, 0):
             return index + length
     if type(index) is int and not -count.highest <= index < count.highest:
         raise IndexError("list index out of range")
@@ -277,7 +278,7 @@ def stack(items: list[Any], dim: int = 0) -> torch.Tensor:
 def _joined_ragged(run: Rows, dim: int) -> torch.Tensor:
     """Returns `cat` of items whose size along `dim`, and no other, is data."""
     padded, sizes = run.buffers[0].movedim(dim + 1, 1), run.buffers[1]
-    is_item = torch.arange(len(sizes), device=CPU) < number_of(run.count)
+    is_item = torch.arange(sizes.size(0), device=CPU) < number_of(run.count)
     is_used = (torch.arange(padded.shape[1], device=CPU) < sizes.where(is_item, 0)[:, None]).flatten()
     return select_by_mask(padded.flatten(0, 1), is_used).movedim(0, dim)
 
@@ -335,8 +336,9 @@ def select_by_varying_mask(source: torch.Tensor, mask: torch.Tensor) -> torch.Te
 def positions_in(mask: torch.Tensor) -> torch.Tensor:
     recording = session_now().recording
     count = recording.read(mask.sum())
-    size = Extent.of(Atom(("true in", key_of(recording.read(mask).value)), lambda: count, 0, len(mask)))
-    return torch.nonzero_static(mask, size=len(mask), fill_value=0)[:, 0][: number_of(size)]
+    value = recording.read(mask)
+    size = Extent.of(Atom(("true in", key_of(value.value)), lambda: count, 0, value.size))
+    return torch.nonzero_static(mask, size=value.size, fill_value=0)[:, 0][: number_of(size)]
 
 
 def from_tensor(source: torch.Tensor) -> Any:
@@ -344,7 +346,7 @@ def from_tensor(source: torch.Tensor) -> Any:
     if source.ndim == 0:
         return source.item()
     count = sizes_of(source)[0]
-    if count.known is not None and (count.known <= _MAX_SEPARATE_ITEMS or source.ndim > 1):
+    if count.known is not None and (surely_at_most(count.known, _MAX_SEPARATE_ITEMS) or source.ndim > 1):
         return [from_tensor(source[k]) for k in range(count.known)]
     if source.ndim > 1:
         raise DataDependenceError.at(

@@ -17,6 +17,7 @@ from torch_ext._conversion.analysis import BREAK, CONTINUE, FALLS_THROUGH
 from torch_ext._conversion.expressions import Site
 from torch_ext._conversion.statements import RESULT
 from torch_ext._ir.array import Array, constant, where
+from torch_ext._ir.symbolic import larger, surely_at_most
 from torch_ext._staging import effects, iterables
 from torch_ext._staging.branches import branch, fork
 from torch_ext._staging.carrying import as_number
@@ -31,6 +32,7 @@ from torch_ext._tracing.concrete import is_knowable
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.number_rules import Span
 from torch_ext._tracing.retrace import Retrace, record_until_stable
+from torch_ext._tracing.size_number import formula_in
 
 # Python itself runs this many steps of a loop that touches no tensor, so that its results stay plain values.
 _MAX_PYTHON_STEPS = 10_000
@@ -143,6 +145,8 @@ class _Loop:
                 continue
             elif self._python_steps:
                 start = self._recording.builder.size
+            if self._why_unrolled and self._steps and type(position) is int and iterables.is_fixed(self._steps.count):
+                int(self._steps.count)  # it is unrolled, so a symbolic count must be a constant
             is_decided_now = self._why_unrolled and type(goes_on) is not bool and is_knowable(goes_on.array())
             if is_decided_now and not (goes_on := goes_on.python_value()):
                 break
@@ -167,11 +171,7 @@ class _Loop:
         branch(goes_on, function, _nothing, self._site, self._roots)
 
     def _is_unrollable(self, goes_on: Any) -> bool:
-        if (
-            self._steps is not None
-            and span_of(self._steps.count).highest <= _MAX_GUARDED_STEPS
-            and type(self._steps.count) is int
-        ):
+        if self._steps is not None and type(self._steps.count) is int and self._steps.count <= _MAX_GUARDED_STEPS:
             return True
         return type(goes_on) is bool or is_knowable(goes_on.array())
 
@@ -213,7 +213,7 @@ class _Loop:
         )
         counts = span_of(count)
         most = math.inf if counts.highest >= ENDLESS else counts.highest - position
-        if most <= 0:
+        if surely_at_most(most, 0):
             raise FirstStepDiffers(self, "", 1)
         is_counted = self._steps is not None and not site.may_jump and type(frame.jump) is int
         runs = goes_on is True
@@ -222,7 +222,7 @@ class _Loop:
         frame.kill(
             site.assigned - (site.live_in_body if runs else frozenset().union(site.live_in_body, *site.live.values()))
         )
-        steps = Span(max(counts.lowest - position, int(runs)) if is_counted else int(runs), most)
+        steps = Span(larger(counts.lowest - position, int(runs)) if is_counted else int(runs), most)
         state = LoopState(session, Snapshot(("the loop", root) for root in self._roots), site, steps, is_plain=True)
         state.may_peel = lambda worth: self._peeled < worth
         needs_flag = self._steps is None or site.may_jump
@@ -241,7 +241,7 @@ class _Loop:
                 recording.op_count == ops
                 and runs
                 and not self._has_tried_python
-                and (most <= _MAX_PYTHON_STEPS or most == math.inf)
+                and (surely_at_most(most, _MAX_PYTHON_STEPS) or most == math.inf)
             ):
                 raise _OnlyPython
             return flag
@@ -262,9 +262,9 @@ class _Loop:
             [] if self._steps is None else [constant(position, torch.int64), as_number(count).array()]
         )
         spec = LoopSpec("the loop", state, counters, holds, step, advance, runs=runs, shares_with_inputs=True)
-        if is_counted and type(count) is int:
-            spec = spec._replace(steps=count - position)
-        with recording.running(user_code=False), self._noticing_ragged_slices(is_counted and type(count) is int):
+        if is_counted := is_counted and iterables.is_fixed(count):
+            spec = spec._replace(steps=formula_in(count) - position)
+        with recording.running(user_code=False), self._noticing_ragged_slices(is_counted):
             record_loop(recording, spec, goes_on if needs_flag else None, self._hints)
         return count if self._tail else -1
 

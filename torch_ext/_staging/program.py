@@ -13,6 +13,7 @@ from torch_ext._base.errors import CaptureError, CaptureWarning, user_line
 from torch_ext._ir.array import Array, graph
 from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.sources import NumberArgument, TensorArgument, geometry_of
+from torch_ext._ir.strides import Geometry
 from torch_ext._program.trace import record_once
 from torch_ext._staging.calls import with_plain_result
 from torch_ext._staging.changes import StateChanges
@@ -29,6 +30,7 @@ from torch_ext._tracing.number import NumberOfCall
 from torch_ext._tracing.number_rules import Span
 from torch_ext._tracing.recording import Recording, require_recordable
 from torch_ext._tracing.retrace import Retrace
+from torch_ext._tracing.size_number import number_for
 
 
 class Call:
@@ -39,6 +41,8 @@ class Call:
     ) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.arguments: list[Any] = []
+        # By position: a tensor's Geometry or an int's formula, where that is symbolic.
+        self.symbolic_sizes: dict[int, Any] = {}
         self.structure: private.TreeSpec | None = None
         if has_inputs:
             self.arguments, self.structure = private.tree_flatten((args, kwargs))
@@ -67,10 +71,10 @@ class _Session(Session):
         return LoopState(self, snapshot, (line.file, line.line), steps, is_plain=False)
 
 
-def _stand_in(recording: Recording, position: int, tensor: torch.Tensor) -> torch.Tensor:
+def _stand_in(recording: Recording, position: int, tensor: torch.Tensor, geometry: Geometry | None) -> torch.Tensor:
     with private.plain_torch():
         require_recordable(tensor)
-        geometry = geometry_of(tensor)._replace(offset=0)
+        geometry = geometry or geometry_of(tensor)._replace(offset=0)
     source = TensorArgument(position)
     return recording.stand_in(tensor, recording.add_input(source, tensor, geometry), source)
 
@@ -105,7 +109,9 @@ class StagedCall:
             torch.set_grad_enabled(grad_mode)
             self.snapshot.take_changes()
 
-    def _stand_ins(self, arguments: Sequence[Any], own_count: int) -> tuple[list[Any], list[Array]]:
+    def _stand_ins(
+        self, arguments: Sequence[Any], own_count: int, sizes: dict[int, Any]
+    ) -> tuple[list[Any], list[Array]]:
         recording, given, declared = self.recording, list(arguments), []
         stand_ins: dict[int, torch.Tensor] = {}
         for position, argument in enumerate(arguments):
@@ -114,9 +120,11 @@ class StagedCall:
             if isinstance(argument, torch.Tensor) and (not is_state or is_input(argument)):
                 # An exported program has a parameter for each argument, even if two examples are one tensor.
                 if id(argument) not in stand_ins or not recording.is_reused:
-                    stand_ins[id(argument)] = _stand_in(recording, position, argument)
+                    stand_ins[id(argument)] = _stand_in(recording, position, argument, sizes.get(position))
                     declared.append(recording.inputs[-1].leaf)
                 given[position] = stand_ins[id(argument)]
+            elif position in sizes:
+                given[position] = number_for(sizes[position])
             elif is_number and position not in self.plan.fixed_numbers:
                 given[position] = _number(recording, position, argument, is_state=is_state)
                 declared.append(given[position].recorded_view.cell.value)
@@ -124,7 +132,9 @@ class StagedCall:
 
     def _record(self, call: Call) -> tuple[list[torch.Tensor], list[Array]]:
         session, values, count = self.session, self.state.values(), len(call.arguments)
-        given, declared = self._stand_ins([*call.arguments, *(self.state.leaves(values) or ())], count)
+        given, declared = self._stand_ins(
+            [*call.arguments, *(self.state.leaves(values) or ())], count, call.symbolic_sizes
+        )
         args, kwargs = (
             private.tree_unflatten(given[:count], call.structure) if call.structure else (call.args, call.kwargs)
         )
@@ -149,7 +159,7 @@ class StagedCall:
         if self.plan.is_exported:  # its outputs are in pytree order
             result = tuple(private.tree_leaves(result, is_leaf=has_rows))
         splitter = Splitter(session, {id(x): ("given", path) for path, x in copies if len(path) > 1})
-        self._make_result = splitter.split(result, copies_inputs=True, changed=self.changes.changed_objects())
+        self.make_result = splitter.split(result, copies_inputs=True, changed=self.changes.changed_objects())
         if self.plan.is_exported:
             self.changes.note_for_export(splitter.tensors)
         else:
@@ -166,11 +176,16 @@ class StagedCall:
         self.session.unread.append(Unread(on_read))
         return self.session.unread[-1]  # type: ignore[no-any-return]
 
+    @property
+    def only_gives_results(self) -> bool:
+        """Returns whether `finish` is no more than `make_result`."""
+        return not (self.changes_state or self.session.has_staged_values) and self._grad_mode is None
+
     def finish(self, results: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any], values: list[Any]) -> Any:
         """Leaves Python's state as the call does, and returns its result. `values` are those of `state`."""
         table = Originals()
         table.given = args, kwargs, values
-        result = self._make_result(results, table)
+        result = self.make_result(results, table)
         if self.changes_state:
             self.changes.commit(results, table)
         if self._grad_mode is not None:

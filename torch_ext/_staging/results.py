@@ -13,6 +13,7 @@ from torch_ext._state.objects import empty_like, fill, is_composite, parts_of, r
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
 from torch_ext._tracing.number import Number, ResultNumber
+from torch_ext._tracing.size_number import number_for
 
 # From the program's results, and a table of the objects made so far in this call, to one value.
 Maker = Callable[[Sequence[Any], dict[Any, Any]], Any]
@@ -38,6 +39,11 @@ class Splitter:
 
     def split(self, value: Any, *, copies_inputs: bool, changed: frozenset[int] = frozenset()) -> Maker:
         """Returns what makes the value. With `copies_inputs`, older tensors and unchanged containers are copied."""
+        if isinstance(value, torch.SymInt):
+            value = number_for(value)
+        elif type(value) is torch.Size and any(isinstance(x, torch.SymInt) for x in value):
+            make_sizes = self.split(tuple(value), copies_inputs=True)
+            return lambda results, table: torch.Size(make_sizes(results, table))
         is_older = id(value) in self._known or self._session.outlives_call(value)
         is_copied = (
             copies_inputs
@@ -45,7 +51,7 @@ class Splitter:
             and (type(value) in _CONTAINERS or isinstance(value, torch.Tensor | tuple))
         )
         is_copied |= self._copies_older and hasattr(type(value), "__dataclass_fields__")
-        if id(value) in self._known and not is_copied:
+        if id(value) in self._known and not (is_copied or isinstance(value, torch.SymInt)):
             key = self._known[id(value)]
             return lambda _, table: table[key]
         if isinstance(value, torch.Tensor) and (is_copied or isinstance(value, RecordedTensor)):

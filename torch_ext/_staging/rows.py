@@ -84,7 +84,7 @@ def appended(buffer: torch.Tensor, block: torch.Tensor, position: Extent, length
     recording = current()
     whole = recording.read(buffer)
     count = min(length.bound, whole.shape[0])
-    block = recording.call(lambda: block[:count]) if count < len(block) else block
+    block = recording.call(lambda: block[:count]) if count < recording.read(block).shape[0] else block
     part, start = recording.read(block), position.array()
     starts, steps = _starts(start, whole.ndim), [1] * whole.ndim
     if length.known is not None or count == 1:

@@ -34,7 +34,7 @@ class Runner:
         self._staged, self._name, session = staged, name, staged.session
         self._written = [x for x in staged.trace.written if not isinstance(x, RandomState)]
         self._prints, self._holds_prints = session.prints, session.may_be_handled
-        self._is_optional = session.has_options or staged.plan.is_minimal
+        self._is_optional = session.has_options or staged.plan.is_minimal or bool(staged.recording.size_numbers)
         self._always_saves = (
             session.may_overflow or session.may_be_handled or (staged.changes_state and session.raised is not None)
         )
@@ -43,16 +43,16 @@ class Runner:
         self._may_run_again |= self._is_doubtful
         self._saves = self._may_run_again  # until a run has succeeded
 
-    def run(self, arguments: Sequence[Any], printed: int = 0) -> list[torch.Tensor]:
+    def run(self, arguments: Sequence[Any], printed: int = 0, symbols: Sequence[int] = ()) -> list[torch.Tensor]:
         if not self._may_run_again:
-            return self._staged.trace.run(self._name, arguments)
+            return self._staged.trace.run(self._name, arguments, symbols)
         saved: list[tuple[torch.Tensor, torch.Tensor]] | None = None if self._written else []
         if self._saves:
             saved = [(x := source.fetch(arguments).detach(), x.clone()) for source in self._written]
         random_state = torch.default_generator.get_state() if self._saves else None
         self._prints.start(printed, holds=self._holds_prints)
         try:
-            results = self._staged.trace.run(self._name, arguments)
+            results = self._staged.trace.run(self._name, arguments, symbols)
         except Exception as error:
             again = RunAgain(error, 0 if self._holds_prints else self._prints.count)
             # Only Python leaves its state as it is at the moment of an error.

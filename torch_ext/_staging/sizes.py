@@ -3,7 +3,9 @@
 import math
 
 from torch_ext._base.errors import LimitError
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, check
+from torch_ext._ir.symbolic import are_same, larger, smaller, surely_at_most
 from torch_ext._staging.session import Session
 from torch_ext._staging.values import bounded
 from torch_ext._tracing.extent import Extent
@@ -35,7 +37,7 @@ class Size:
 
     def observe_start(self, size: Extent) -> None:
         ends = [size.lowest, size.highest, *(self.start[:2] if self.start else ())]
-        self.start = Span(max(min(ends), 0), max(ends))
+        self.start = Span(larger(smaller(*ends), 0), larger(*ends))
 
     def observe_step(self, size: Extent) -> bool:
         """Takes the size at the end of a step. Returns whether the step was recorded with a wrong range."""
@@ -43,24 +45,31 @@ class Size:
         if self._steps is None or self.start is None:
             before = self.start
             self.observe_start(size)
-            return self.start != before
+            return not are_same(self.start, before)
         if given is None:
             if not self._is_seeded:
-                grown = max(size.highest - self.start.highest, 0)
-                self.change, self._is_seeded = Span(min(max(size.lowest - self.start.lowest, 0), grown), grown), True
+                grown = larger(size.highest - self.start.highest, 0)
+                self.change, self._is_seeded = (
+                    Span(smaller(larger(size.lowest - self.start.lowest, 0), grown), grown),
+                    True,
+                )
             return True
         self._is_seeded, change = True, size - given
         if given.atoms.isdisjoint(change.atoms):
-            if self.change.lowest <= change.lowest and change.highest <= self.change.highest:
+            if surely_at_most(self.change.lowest, change.lowest) and surely_at_most(
+                change.highest, self.change.highest
+            ):
                 return False
-            self.change = Span(min(self.change.lowest, change.lowest), max(self.change.highest, change.highest))
+            self.change = Span(smaller(self.change.lowest, change.lowest), larger(self.change.highest, change.highest))
             return True
         # The step does not add to the size that it was given.
-        is_within = self.start.lowest <= max(size.lowest, 0) and size.highest <= self.start.highest
-        if is_within and self.change == Span(0, 0):
+        is_within = surely_at_most(self.start.lowest, larger(size.lowest, 0)) and surely_at_most(
+            size.highest, self.start.highest
+        )
+        if is_within and are_same(self.change, Span(0, 0)):
             return False
         self._corrections += 1
-        self.change, self.start = Span(0, 0), Span(0, max(self.start.highest, size.highest))
+        self.change, self.start = Span(0, 0), Span(0, larger(self.start.highest, size.highest))
         if self._corrections > 2:
             self.start = Span(0, math.inf)
         return True
@@ -69,7 +78,7 @@ class Size:
         start, change = self.start or Span(0, 0), self.change
         lowest = change.lowest * (steps.lowest if change.lowest > 0 else steps.highest) if change.lowest else 0
         highest = change.highest * (steps.highest if change.highest > 0 else steps.lowest) if change.highest else 0
-        return Span(max(start.lowest + lowest, 0), start.highest + highest)
+        return Span(larger(start.lowest + lowest, 0), start.highest + highest)
 
     @property
     def most(self) -> int:
@@ -78,21 +87,22 @@ class Size:
         final, ever = self._range_after(steps), self._range_after(Span(0, steps.highest))
         allowed = _FIRST_ROWS if self._is_of_list else _FIRST_LENGTHS
         budget = (
-            min(max(_FIRST_BYTES // self.row_bytes, allowed.start), allowed.stop) * self._session.plan.capacity_scale
+            smaller(larger(_FIRST_BYTES // symbolic.estimate(self.row_bytes), allowed.start), allowed.stop)
+            * self._session.plan.capacity_scale
         )
-        is_certain = final.lowest == final.highest or self._steps is None or self._session.plan.is_exported
-        if ever.highest <= 4 * budget or (is_certain and ever.highest < math.inf):
-            return int(ever.highest)
-        return int(max(budget, self.start.highest if self.start and self.start.highest < math.inf else 0))
+        is_certain = are_same(final.lowest, final.highest) or self._steps is None or self._session.plan.is_exported
+        if (is_certain and ever.highest < math.inf) or ever.highest <= 4 * budget:
+            return math.trunc(ever.highest)
+        return math.trunc(larger(budget, self.start.highest if self.start and self.start.highest < math.inf else 0))
 
     @property
     def capacity(self) -> int:
         final = self._range_after(self._steps or Span(0, 0))
-        is_fixed = final.lowest == final.highest and self.change.lowest == self.change.highest
-        return max(self.most + (self._is_of_list and not is_fixed), 1)
+        is_fixed = are_same((final.lowest, self.change.lowest), (final.highest, self.change.highest))
+        return larger(self.most + (self._is_of_list and not is_fixed), 1)
 
     def require_room(self, size: Extent) -> None:
-        if size.highest > self.most:
+        if not surely_at_most(size.highest, self.most):
             self._session.may_overflow = True
             if self._session.plan.is_exported:
                 self._session.warn(
@@ -104,12 +114,12 @@ class Size:
     def as_given(self, value: Array) -> Extent:
         """Returns the size at the start of a step."""
         steps = self._steps
-        span = self._range_after(Span(0, max(steps.highest - 1, 0)) if steps else Span(0, 0))
-        highest = min(span.highest, self.most)
+        span = self._range_after(Span(0, larger(steps.highest - 1, 0)) if steps else Span(0, 0))
+        highest = smaller(span.highest, self.most)
         # Even one that is known must be a symbol, to show what the step adds to it.
-        self.given = bounded(value, min(span.lowest, highest - 1), highest) if steps else None
+        self.given = bounded(value, smaller(span.lowest, highest - 1), highest) if steps else None
         return self.given or bounded(value, span.lowest, highest)
 
     def as_final(self, value: Array) -> Extent:
         span = self._range_after(self._steps or Span(0, 0))
-        return bounded(value, min(span.lowest, self.most), min(span.highest, self.most))
+        return bounded(value, smaller(span.lowest, self.most), smaller(span.highest, self.most))

@@ -17,6 +17,7 @@ from torch_ext._tracing.extent import Atom, Extent
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.number_rules import Span
 from torch_ext._tracing.recording import active
+from torch_ext._tracing.size_number import number_for
 
 
 class _Dead(enum.Enum):
@@ -35,7 +36,11 @@ def bounded(value: Array, lowest: float, highest: float) -> Extent:
 def number_of(extent: Extent) -> Any:
     """Returns a symbolic size as an int, or as a recorded number with a proven range."""
     known = extent.known
-    return Number.holding(extent.array(), Span(extent.lowest, extent.highest, True)) if known is None else known
+    return (
+        Number.holding(extent.array(), Span(extent.lowest, extent.highest, True))
+        if known is None
+        else number_for(known)
+    )
 
 
 class Staged(Holder):

@@ -33,7 +33,7 @@ class Keys(NamedTuple):
 
 
 def _is_composite(cls: type) -> bool:
-    if cls is object or issubclass(cls, enum.Enum | torch.Size):
+    if cls is object or issubclass(cls, enum.Enum | torch.Size | torch.SymInt):
         return False
     if cls.__module__ == "torch.return_types":
         return True

@@ -12,6 +12,7 @@ from torch_ext._base.errors import AliasError, OperandError, StateError
 from torch_ext._ir.array import Array, WeakScalar, graph
 from torch_ext._ir.layout import Layout
 from torch_ext._ir.strides import Geometry
+from torch_ext._ir.symbolic import are_same
 from torch_ext._ir.views import Pick, read_view, write_view
 from torch_ext._storage.history import History
 from torch_ext._torch_private import autograd
@@ -145,10 +146,10 @@ class View(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.geometry == self.cell.geometry and not self.picks and self.recast is None
+        return are_same(self.geometry, self.cell.geometry) and not self.picks and self.recast is None
 
     def is_same(self, other: "View") -> bool:
-        return self[:3] == other[:3] and self.picks == other.picks and self.recast is other.recast
+        return are_same(self[:3], other[:3]) and self.picks == other.picks and self.recast is other.recast
 
     def read(self, scope: Scope) -> Array:
         if self.recast is None:

@@ -8,6 +8,7 @@ import torch
 from torch_ext import _torch_private as private
 from torch_ext._base import limits
 from torch_ext._base.errors import DataDependenceError
+from torch_ext._ir import symbolic
 from torch_ext._ir.dtypes import type_text
 from torch_ext._storage.cells import Cell, Scope, View, escaped_error
 
@@ -27,6 +28,8 @@ class RecordedTensor(torch.Tensor):
     def over(cls, view: View, made_in: Scope | None = None) -> Self:
         if len(view.geometry.sizes) > limits.MAX_RANK:
             raise limits.rank_error(len(view.geometry.sizes))
+        for size in view.geometry.sizes if symbolic.state.symbols else ():
+            symbolic.require_several(size)
         tensor = private.wrapper_subclass(cls, view.dtype, *view.geometry, view.cell.device)
         tensor.recorded_view = view
         tensor.made_in = made_in

@@ -321,6 +321,20 @@ _is_jit_tracing = torch._C._is_tracing
 _are_transforms_active = torch._C._are_functorch_transforms_active
 
 
+# The functions whose results `mode_signature` is made of, while autocast is off.
+SETTINGS = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)
+
+
+def guard_against_modes(guards: Any) -> None:
+    """Adds guards that fail under autocast, forward-mode AD, and any mode or tracer."""
+    for count in (_count_dispatch_modes, _count_function_modes):
+        guards.add_result(count, 0)
+    pre_dispatch = functools.partial(_pre_dispatch_is_on, _PRE_DISPATCH)
+    for test in (pre_dispatch, _is_jit_tracing, _are_transforms_active, torch._C._is_any_autocast_enabled):
+        guards.add_result(test, False)
+    guards.add_item(vars(torch.autograd.forward_ad), "_current_level", -1)
+
+
 def has_own_torch_function(cls: Any) -> bool:
     return cls is not torch.Tensor and cls.__torch_function__ is not no_torch_function
 

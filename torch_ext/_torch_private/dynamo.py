@@ -88,3 +88,10 @@ def generated_forward(module: torch.fx.GraphModule) -> Callable[..., Any]:
 def is_safe_to_record(module: torch.fx.GraphModule) -> bool:
     """Returns false for a graph that enters forward mode. It does so by calls that an error would leave open."""
     return not any("_jvp_" in str(node.target) or "dual_level" in str(node.target) for node in module.graph.nodes)
+
+
+def names_of_sizes(node: torch.fx.Node) -> list[str | None]:
+    """Returns the formula that Dynamo has for an input's value or for each of its sizes, where that is symbolic."""
+    example = node.meta.get("example_value")
+    sizes = example.shape if isinstance(example, torch.Tensor) and not example.is_nested else [example]
+    return [str(x) if isinstance(x, torch.SymInt) and x.node.expr.free_symbols else None for x in sizes]

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from torch_ext._torch_private.symbol_nodes import SymbolNode
+
 
 class _Node:
     """The node of a SymInt, a SymFloat or a SymBool. `held` is an Extent, a Real or a Condition."""
@@ -96,7 +98,7 @@ class SizeNode(_Node):
         return self.held.as_number()
 
     def maybe_as_int(self) -> Any:
-        return self.held.known if self.held.source is None else None
+        return self.held.known if self.held.source is None and type(self.held.known) is int else None
 
     def guard_int(self, *_where: object) -> Any:
         return self.held.assume_usual()
@@ -142,10 +144,20 @@ for _node, _name in itertools.product((SizeNode, FloatNode), ("eq", "ne", "lt", 
     setattr(_node, _name, _forwarded(ConditionNode, lambda a, b, name=_name: a.compare(name, b)))
 
 
+def _of_varying(name: str) -> Callable[..., Any]:
+    """torch asks the first symbolic size of a tensor about the whole. Without hints, another size varies."""
+    return lambda node, *geometry: getattr(SizeNode(node.held), name)(*geometry)
+
+
+SymbolNode.extent_node = SizeNode
+for _name in vars(SizeNode):
+    if _name.startswith(("is_contiguous", "is_non_overlapping", "is_channels_last")):
+        setattr(SymbolNode, _name, _of_varying(_name))
+
+
 def as_size(extent: Any) -> Any:
     """Returns what torch takes for an Extent."""
-    node = SizeNode(extent)
-    return torch.SymInt(node) if node.maybe_as_int() is None else extent.known
+    return torch.SymInt(SizeNode(extent)) if extent.known is None or extent.source is not None else extent.known
 
 
 def extent_in(value: object) -> Any:

@@ -1,11 +1,14 @@
 """Gives Python the value of a recorded tensor, where that is the same at every step and every run."""
 
+from typing import Any
+
 import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._backend.runner import Runner
 from torch_ext._base.errors import DataDependenceError
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array
 from torch_ext._ir.sources import Captured, Lifted, NumberArgument, have_same_bytes
 from torch_ext._tracing.recording import Recording
@@ -25,6 +28,16 @@ def is_knowable(value: Array, *, keeps_state: bool = False) -> bool:
     return leaves is not None and all(isinstance(leaf.source, kinds) for leaf in leaves)
 
 
+def symbolic_size_behind(value: Array) -> Any:
+    """Returns a symbolic size on which a knowable value depends, or None."""
+    if not symbolic.state.symbols:
+        return None
+    context = _C.LoweringContext(_C.SpecialScalars.frozen, [value.value], [], [], [], [])
+    count = context.computation("").symbol_count()
+    sizes = (leaf.known_size for leaf in context.leaves())
+    return next(filter(symbolic.is_symbolic, sizes), _C.sizes.symbol(count - 1) if count else None)
+
+
 def evaluate(recording: Recording, value: Array, purpose: str, advice: str = BRANCH_ADVICE) -> torch.Tensor:
     """Returns the value as a real tensor. `purpose` completes "... needs a value" in the error."""
     if not is_knowable(value):
@@ -41,6 +54,8 @@ def evaluate(recording: Recording, value: Array, purpose: str, advice: str = BRA
             )
         recording.specialisation.fixed_numbers |= floats
         raise Retrace(recording.specialisation)
+    if (size := symbolic_size_behind(value)) is not None:
+        recording.symbols.fix(size)
     with private.plain_torch():
         for source in sources:
             if recording.is_reused and isinstance(source, Captured):

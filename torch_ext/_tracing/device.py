@@ -14,7 +14,7 @@ from torch_ext._ir.layout import Layout
 from torch_ext._ir.sources import Source
 from torch_ext._storage.cells import CPU, View
 
-Executable = Callable[[Sequence[Any], Mapping[Source, torch.Tensor] | None], list[torch.Tensor]]
+Executable = Callable[[Sequence[Any], Mapping[Source, torch.Tensor] | None, Sequence[int]], list[torch.Tensor]]
 
 
 class Output(NamedTuple):
@@ -54,7 +54,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def load(self, recording: Any, program: Program) -> Executable:
-        """Returns the function that runs the program, given a call's arguments and any inputs fetched already."""
+        """Returns the function that runs the program, given a call's arguments, any fetched inputs, and the symbols."""
 
     @abc.abstractmethod
     def call_composite(self, use: Any, run_body: Callable[[], Any]) -> Any:
@@ -79,7 +79,8 @@ class _Cpu(Device):
         return source
 
     def load(self, recording: Any, program: Program) -> Executable:
-        return Runner(program.close(), [x.value for x in program.outputs], program.written, program.name)
+        outputs = [x.value for x in program.outputs]
+        return Runner(program.close(), outputs, program.written, program.name, recording.family)
 
     def call_composite(self, use: Any, run_body: Callable[[], Any]) -> Any:
         for device in _devices.values() if use.definition.side_effect else ():

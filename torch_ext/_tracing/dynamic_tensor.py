@@ -11,6 +11,7 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import OperandError
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, Shape, Stretch, check, constant, emit, window
 from torch_ext._ir.strides import Geometry, dense_strides
 from torch_ext._ir.views import write_window
@@ -19,6 +20,7 @@ from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._torch_private.sizes import as_size, extent_in
 from torch_ext._tracing.extent import Extent
 from torch_ext._tracing.recording import Recording, current
+from torch_ext._tracing.size_number import number_for
 
 Sizes = tuple[Extent, ...]
 ZERO = Extent.constant(0)
@@ -155,7 +157,7 @@ def bounds_of(sizes: Sequence[Extent]) -> Shape:
 def as_extent(size: Any) -> Extent:
     """Converts an int or a SymInt, as an op receives it."""
     extent: Extent | None = extent_in(size)
-    return Extent.constant(int(size)) if extent is None else extent
+    return Extent.constant(size if isinstance(size, torch.SymInt) else int(size)) if extent is None else extent
 
 
 def sizes_of(tensor: torch.Tensor) -> Sizes:
@@ -195,7 +197,7 @@ def same_size(first: Extent, second: Extent, what: str) -> Extent:
         shown = second if second.known is None else first
         cause = f"{what} needs equal sizes, but a slice has the size {{}} and the other operand has another"
         check(is_equal.build(), OperandError, cause, "A slice is not broadcast from size 1.", detail=shown.array())
-    return min(first, second, key=lambda size: (size.known is None, size.highest))
+    return min(first, second, key=lambda size: (size.known is None, symbolic.estimate(size.highest)))
 
 
 def masked(value: Array, sizes: Sequence[Extent], fill: float) -> Array:
@@ -222,4 +224,6 @@ def sizes_as_numbers(result: Any) -> Any:
         return extent.as_number()
     if type(result) in (torch.Size, tuple) and any(extent_in(item) is not None for item in result):
         return tuple(map(sizes_as_numbers, result))
-    return result
+    if type(result) in (torch.Size, tuple) and any(type(item) is torch.SymInt for item in result):
+        return type(result)(map(number_for, result))
+    return number_for(result) if type(result) is torch.SymInt else result

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 
 from torch_ext._base.errors import DataDependenceError, OperandError, user_line
-from torch_ext._ir import arithmetic
+from torch_ext._ir import arithmetic, symbolic
 from torch_ext._ir.array import Array, check, constant
+from torch_ext._ir.symbolic import are_same, larger, smaller, surely_at_most, surely_less
+from torch_ext._torch_private.symbol_nodes import SymbolNode
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import current
+from torch_ext._tracing.size_number import number_for
 
+_BEYOND_SIZES = 1 << 61
 SIZE_ADVICE = (
     "Such a tensor works in views, elementwise ops, reductions, softmax and matrix products.",
     "Otherwise reduce it, write it into a tensor of a fixed size, or mask the whole tensor with torch.where.",
@@ -111,26 +115,27 @@ class Real:
 
 
 def _times(a: float, b: float) -> float:
-    return a * b if a and b else 0
+    return 0 if are_same(a, 0) or are_same(b, 0) else a * b
 
 
 class Extent:
     def __init__(self, terms: Mapping[Monomial, int], source: Array | None = None) -> None:
-        self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        self.terms = {monomial: factor for monomial, factor in terms.items() if not are_same(factor, 0)}
         self.key = frozenset(self.terms.items())
         # The user's own arithmetic for it, in which the literals are still data.
         self.source = source
 
     @staticmethod
     def constant(number: int) -> "Extent":
-        return Extent({(): number})
+        return Extent({(): symbolic.as_symbolic(number)})
 
     @staticmethod
     def of(value: "Extent | Atom | int") -> "Extent":
         if isinstance(value, Extent):
             return value
         if isinstance(value, Atom):
-            return Extent({(value,): 1}) if value.lowest < value.highest else Extent.constant(int(value.lowest))
+            is_known = surely_at_most(value.highest, value.lowest)
+            return Extent.constant(math.trunc(value.lowest)) if is_known else Extent({(value,): 1})
         return Extent.constant(value)
 
     @staticmethod
@@ -149,7 +154,7 @@ class Extent:
         return Extent.of(Atom(key, lambda: build(*(x.array() for x in operands)), lowest, highest, is_usual, variables))
 
     def __eq__(self, other: object) -> bool:
-        return self.key == other.key if isinstance(other, Extent) else self.known == other
+        return self.key == other.key if isinstance(other, Extent) else are_same(self.known, other)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -178,8 +183,8 @@ class Extent:
             corners: list[float] = [factor]
             for atom in monomial:
                 corners = [_times(corner, end) for corner in corners for end in (atom.lowest, atom.highest)]
-                corners = [min(corners), max(corners)]
-            lowest, highest = lowest + min(corners), highest + max(corners)
+                corners = [smaller(*corners), larger(*corners)]
+            lowest, highest = lowest + corners[0], highest + corners[-1]
         return lowest, highest
 
     @property
@@ -193,9 +198,9 @@ class Extent:
     @property
     def bound(self) -> int:
         """Returns the size that is reserved for it."""
-        if math.isinf(self.highest):
+        if not symbolic.is_finite(self.highest):
             raise DataDependenceError.at("A size depends on the loop, and has no bound", "Slice a larger tensor.")
-        return max(int(self.highest), 0)
+        return max(math.trunc(self.highest), 0)
 
     @property
     def is_usual(self) -> bool:
@@ -208,7 +213,7 @@ class Extent:
         if self.known is None:
             cause = f"{what} needs a slice of its full length {self.bound}, but the tensor ends after {{}}"
             check(self.array().eq(self.bound), DataDependenceError, cause, *SIZE_ADVICE, detail=self.array())
-        return int(self.highest)
+        return math.trunc(self.highest)
 
     def unknown_error(self) -> Exception:
         return unknown_size_error("This op")
@@ -218,19 +223,23 @@ class Extent:
         if self.source is not None:
             return self.source
         if self.known is not None:
-            return constant(self.known, torch.int64)
+            return (
+                number_for(self.known).array()
+                if symbolic.is_symbolic(self.known)
+                else constant(self.known, torch.int64)
+            )
         recording = current()
         for scope in recording.scopes:
             if self.key in scope.extents:
                 return scope.extents[self.key]
         parts = []
         for monomial, factor in self.terms.items():
-            is_alone = len(self.terms) == len(monomial) == factor == 1
+            is_alone = len(self.terms) == len(monomial) == 1 and are_same(factor, 1)
             factors = [Extent.of(atom).array() for atom in monomial] if not is_alone else []
             recording.builder.set_line(user_line().about(", ".join(sorted(self.variables))))
             if is_alone:
                 factors = [monomial[0].build()]
-            elif factor != 1 or not monomial:
+            elif not are_same(factor, 1) or not monomial:
                 factors.append(constant(factor, torch.int64))
             parts.append(functools.reduce(operator.mul, factors))
         result = recording.scope.extents[self.key] = functools.reduce(operator.add, parts)
@@ -240,6 +249,8 @@ class Extent:
 
     def as_number(self) -> Number:
         """Returns one object for equal extents, so that two shapes compare equal without their values."""
+        if self.source is None and symbolic.is_symbolic(self.known):
+            return number_for(self.known)  # type: ignore[no-any-return]
         numbers = current().scope.size_numbers
         if self.key not in numbers:
             numbers[self.key] = Number.holding(self.array())
@@ -247,7 +258,7 @@ class Extent:
         return number
 
     def as_real(self) -> Real:
-        return Real(self.highest, lambda: self.array().to(torch.float64))
+        return Real(symbolic.estimate(self.highest), lambda: self.array().to(torch.float64))
 
     def __add__(self, other: "Extent | int") -> "Extent":
         terms = dict(self.terms)
@@ -277,19 +288,22 @@ class Extent:
         ((atoms, scale),) = divisor.terms.items()
         terms = {}
         for monomial, factor in self.terms.items():
-            if factor % scale or any(atoms.count(atom) > monomial.count(atom) for atom in atoms):
+            whole = symbolic.exact_quotient(factor, scale)
+            if whole is None or any(atoms.count(atom) > monomial.count(atom) for atom in atoms):
                 return None
             left = list(monomial)
             for atom in atoms:
                 left.remove(atom)
-            terms[tuple(left)] = factor // scale
+            terms[tuple(left)] = whole
         return Extent(terms)
 
     def __floordiv__(self, other: "Extent | int") -> "Extent":
         divisor = Extent.of(other)
         if (exact := self.divided_exactly(divisor)) is not None:
             return exact
-        if not (divisor.known and divisor.known > 0 and math.isfinite(self.highest - self.lowest)):
+        if self.known is not None and divisor.known:
+            return Extent.constant(self.known // divisor.known)
+        if not (type(divisor.known) is int and divisor.known > 0 and symbolic.is_finite(self.highest - self.lowest)):
             return Extent.derived("//", arithmetic.floor_divide, (self, divisor))
         ends = self.lowest // divisor.known, self.highest // divisor.known
         return Extent.derived("//", arithmetic.floor_divide, (self, divisor), *ends, is_usual=self.is_usual)
@@ -303,7 +317,7 @@ class Extent:
             return self if is_less else other
         if other.compare("le", self).known:
             return other
-        ends = min(self.lowest, other.lowest), min(self.highest, other.highest)
+        ends = smaller(self.lowest, other.lowest), smaller(self.highest, other.highest)
         return Extent.derived("min", Array.min, (self, other), *ends, is_usual=self.is_usual and other.is_usual)
 
     def max(self, other: "Extent | int") -> "Extent":
@@ -312,7 +326,7 @@ class Extent:
             return other if is_less else self
         if other.compare("le", self).known:
             return self
-        ends = max(self.lowest, other.lowest), max(self.highest, other.highest)
+        ends = larger(self.lowest, other.lowest), larger(self.highest, other.highest)
         return Extent.derived("max", Array.max, (self, other), *ends, is_usual=self.is_usual and other.is_usual)
 
     def compare(self, name: str, other: "Extent | int") -> Condition:
@@ -320,13 +334,30 @@ class Extent:
         if name in ("ne", "gt", "ge"):
             return ~self.compare({"ne": "eq", "gt": "le", "ge": "lt"}[name], right)
         function: Any = getattr(operator, name)
+        if (
+            symbolic.state.symbols
+            and type(right.known) is int
+            and right.known > _BEYOND_SIZES
+            and symbolic.is_finite(self.highest)
+        ):
+            right = Extent.constant(_BEYOND_SIZES)  # as the end of `x[i:]`, with which a formula would overflow
         gap = self - right
-        is_open = (
-            gap.lowest <= 0 <= gap.highest and gap.lowest < gap.highest
-            if name == "eq"
-            else function(gap.lowest, 0) != function(gap.highest, 0)
-        )
-        if not is_open:
-            return Condition.constant(function(gap.lowest, 0))
+        if gap.known is not None:
+            return Condition.constant(function(gap.known, 0))
+        lowest, highest = gap.lowest, gap.highest
+        holds, fails = {
+            "lt": (surely_less(highest, 0), surely_at_most(0, lowest)),
+            "le": (surely_at_most(highest, 0), surely_less(0, lowest)),
+            "eq": (are_same((lowest, highest), (0, 0)), surely_less(highest, 0) or surely_less(0, lowest)),
+        }[name]
+        if holds or fails:
+            return Condition.constant(holds)
         build = Array.eq if name == "eq" else function
-        return Condition(None, function(self.highest, right.highest), lambda: build(self.array(), right.array()))
+        return Condition(
+            None,
+            function(*map(symbolic.estimate, (self.highest, right.highest))),
+            lambda: build(self.array(), right.array()),
+        )
+
+
+SymbolNode.as_extent = Extent.constant

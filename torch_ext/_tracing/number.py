@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torch_ext._base.errors import NumberRangeError
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, WeakScalar, literal
 from torch_ext._ir.dtypes import NUMBER_DTYPES, python_type
 from torch_ext._storage.tensor import RecordedTensor
@@ -18,7 +19,7 @@ from torch_ext._tracing.concrete import evaluate
 from torch_ext._tracing.number_rules import Quantity, Span
 from torch_ext._tracing.recording import current
 
-_READ_ONLY = ("A number is written in place", "Numbers are values, as in Python: write n = n + 1, or n += 1.")
+READ_ONLY = ("A number is written in place", "Numbers are values, as in Python: write n = n + 1, or n += 1.")
 
 
 def as_python_number(value: object) -> bool | int | float | None:
@@ -37,6 +38,8 @@ def as_python_number(value: object) -> bool | int | float | None:
 def _quantity_of(value: object) -> Quantity | None:
     if isinstance(value, Number):
         return Quantity(value.array(), value.span)
+    if symbolic.is_symbolic(size := symbolic.as_symbolic(value)):
+        return Quantity(literal(size, torch.int64), Span(size, size, True))
     known = as_python_number(value)
     if known is None:
         return None
@@ -96,7 +99,7 @@ class Number(RecordedTensor):
     def holding(cls, value: Array, span: Span = number_rules.COUNT) -> "Number":
         recording = current()
         view = recording.new_view(value)
-        view.cell.why_read_only = _READ_ONLY
+        view.cell.why_read_only = READ_ONLY
         number = cls.over(view)
         number.span = span
         return number

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 
 from torch_ext._base.errors import DivisionByZeroError, NumberRangeError, OperandError
-from torch_ext._ir import arithmetic
+from torch_ext._ir import arithmetic, symbolic
 from torch_ext._ir.array import Array, apply, check, where
+from torch_ext._ir.symbolic import larger, smaller, surely_at_most, surely_less
 
 _INT64_LIMIT = 2.0**63
+_LARGEST_BESIDE_SIZES = 1 << 48
 _OVERFLOW = ("An integer outgrew int64, in which compiled code counts", "Use a float, or reduce it modulo something.")
 
 
@@ -62,6 +64,20 @@ def _require_exact(result: Array, estimate: Array) -> None:
     check(abs(estimate - result.to(torch.float64)) < _INT64_LIMIT, NumberRangeError, *_OVERFLOW)
 
 
+def _ends(function: Callable[[float, float], float], a: Span, b: Span) -> tuple[float, float]:
+    ends = *a[:2], *b[:2]
+    if symbolic.is_symbolic(*ends) and any(type(x) is int and abs(x) > _LARGEST_BESIDE_SIZES for x in ends):
+        return _ANY[:2]
+    corners = [function(x, y) for x in a[:2] for y in b[:2]]
+    corners = [corner for corner in corners if symbolic.is_symbolic(corner) or corner == corner] or [0]
+    if function is operator.mul and symbolic.is_symbolic(*corners):
+        if any(symbolic.estimate(corner) > _LARGEST_BESIDE_SIZES for corner in corners):
+            return 0 if all(surely_at_most(0, corner) for corner in corners) else -math.inf, math.inf
+        for corner in filter(symbolic.is_symbolic, corners):
+            symbolic.require_no_overflow(corner)
+    return smaller(*corners), larger(*corners)
+
+
 def _ring(name: str) -> Rule:
     function = getattr(operator, name)
 
@@ -70,9 +86,7 @@ def _ring(name: str) -> Rule:
         if result.dtype is torch.float64:
             return Quantity(result)
         a, b = widen(a), widen(b)
-        corners = [function(x, y) for x in a.span[:2] for y in b.span[:2]]
-        corners = [corner for corner in corners if corner == corner] or [0]
-        span = Span(min(corners), max(corners), a.span.is_proven and b.span.is_proven)
+        span = Span(*_ends(function, a.span, b.span), a.span.is_proven and b.span.is_proven)
         if not span.fits_int64:
             _require_exact(result, apply(name, a.as_float, b.as_float))
         return Quantity(result, span)
@@ -81,7 +95,7 @@ def _ring(name: str) -> Rule:
 
 
 def _is_positive(x: Quantity) -> bool:
-    return not x.is_float and x.span.is_proven and x.span.lowest > 0
+    return not x.is_float and x.span.is_proven and surely_less(0, x.span.lowest)
 
 
 def _require_divisor(b: Quantity) -> None:
@@ -96,12 +110,20 @@ def _true_divide(a: Quantity, b: Quantity) -> Quantity:
 
 def _floor_divide(a: Quantity, b: Quantity) -> Quantity:
     _require_divisor(b)
-    if not a.is_float and a.span.fits_int64 and a.span.lowest >= 0 and _is_positive(b) and b.span.fits_int64:
+    if (
+        not a.is_float
+        and a.span.fits_int64
+        and surely_at_most(0, a.span.lowest)
+        and _is_positive(b)
+        and b.span.fits_int64
+    ):
         dividend, divisor = _common(a, b)
+        if symbolic.is_symbolic(*b.span[:2]):
+            return Quantity(dividend / divisor, Span(0, a.span.highest, True))
         return Quantity(
             dividend / divisor, Span(a.span.lowest // b.span.highest, a.span.highest // b.span.lowest, True)
         )
-    is_negative = a.span.lowest < 0 or b.span.lowest < 0
+    is_negative = not (surely_at_most(0, a.span.lowest) and surely_at_most(0, b.span.lowest))
     return Quantity(arithmetic.floor_divide(*_common(a, b)), _ANY if is_negative else Span(0, a.span.highest))
 
 
@@ -115,7 +137,7 @@ def _python_remainder(a: Array, b: Array) -> Array:
 def _modulo(a: Quantity, b: Quantity) -> Quantity:
     _require_divisor(b)
     if not a.is_float and _is_positive(b):
-        remainder = Array.rem if a.span.is_proven and a.span.lowest >= 0 else arithmetic.floor_remainder
+        remainder = Array.rem if a.span.is_proven and surely_at_most(0, a.span.lowest) else arithmetic.floor_remainder
         return Quantity(remainder(*_common(a, b)), Span(0, b.span.highest - 1, True))
     return Quantity(_python_remainder(*_common(a, b)), _ANY if b.span.lowest < 0 else Span(0, b.span.highest))
 
@@ -172,7 +194,7 @@ def _comparison(name: str, *, swapped: bool = False) -> Rule:
         a, b = (b, a) if swapped else (a, b)
         (first, second), whole = _common(a, b), b if a.is_float else a
         is_exact = whole.array.dtype is not torch.int64 or (
-            whole.span.is_proven and max(map(abs, whole.span[:2])) < 2**53
+            whole.span.is_proven and surely_less(larger(*map(abs, whole.span[:2])), 2**53)
         )
         if is_exact or first.dtype is torch.int64:
             return Quantity(apply(name, first, second))
@@ -187,24 +209,33 @@ def decided(name: str, a: Quantity, b: Quantity) -> bool | None:
     """Returns the result of a comparison, if the proven ranges of two integers give it."""
     if a.is_float or b.is_float or not (a.span.is_proven and b.span.is_proven):
         return None
-    lowest, highest = a.span.lowest - b.span.highest, a.span.highest - b.span.lowest
-    if name in ("eq", "ne") and lowest <= 0 <= highest and lowest < highest:
-        return None
-    at_ends = {bool(getattr(operator, name)(gap, 0)) for gap in (lowest, highest)}
-    return at_ends.pop() if len(at_ends) == 1 else None
+    if name in ("gt", "ge"):
+        name, a, b = name.replace("g", "l"), b, a
+    (lowest, highest), (other_lowest, other_highest) = a.span[:2], b.span[:2]
+    is_less, is_more = surely_less(highest, other_lowest), surely_less(other_highest, lowest)
+    is_at_most, is_at_least = surely_at_most(highest, other_lowest), surely_at_most(other_highest, lowest)
+    holds, fails = {
+        "lt": (is_less, is_at_least),
+        "le": (is_at_most, is_more),
+        "eq": (is_at_most and is_at_least, is_less or is_more),
+        "ne": (is_less or is_more, is_at_most and is_at_least),
+    }[name]
+    return holds if holds != fails else None
 
 
 def negate(x: Quantity) -> Quantity:
     x = widen(x)
-    if x.span.is_proven and x.span.lowest < x.span.highest:
+    if x.span.is_proven and not surely_at_most(x.span.highest, x.span.lowest):
         return Quantity(-x.array, Span(-x.span.highest, -x.span.lowest, True))
     # Also where `i` is only ever 0, so that the type of 2 ** -i does not depend on the bounds.
-    return Quantity(-x.array, Span(-max(x.span.highest, 1) if x.span.lowest >= 0 else -x.span.highest, -x.span.lowest))
+    return Quantity(
+        -x.array, Span(-larger(x.span.highest, 1) if x.span.lowest >= 0 else -x.span.highest, -x.span.lowest)
+    )
 
 
 def absolute(x: Quantity) -> Quantity:
     x = widen(x)
-    return Quantity(abs(x.array), Span(0, max(map(abs, x.span[:2])), x.span.is_proven))
+    return Quantity(abs(x.array), Span(0, larger(*map(abs, x.span[:2])), x.span.is_proven))
 
 
 def invert(x: Quantity) -> Quantity:

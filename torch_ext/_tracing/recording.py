@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,7 +11,7 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._base import limits
 from torch_ext._base.errors import AliasError, ArgumentError, StateError, UnsupportedError, user_line
-from torch_ext._ir import overlaps
+from torch_ext._ir import overlaps, symbolic
 from torch_ext._ir.array import Array, Shape, check, concat, constant, graph, literal
 from torch_ext._ir.dtypes import NATIVE, code_of
 from torch_ext._ir.sources import Captured, Lifted, RandomState, Source, geometry_of, shardings
@@ -142,7 +142,9 @@ class Recording:
         self.autograd = AutogradState()
         self.number_sources: list[Source] = []
         self.uses_storage_offsets = False
-        self.has_dynamic_sizes = False
+        self.symbols = symbolic.state.symbols
+        self.has_dynamic_sizes = bool(self.symbols)
+        self.size_numbers: dict[Any, Any] = {}  # the recorded number for each symbolic size
         self.extent_by_stamp: dict[tuple[int, int], Any] = {}  # the Extent that each such node computes
         self.handles: dict[int, Handle] = {}  # by the tensor's id
         self.specialisation = specialisation or Specialisation()
@@ -153,12 +155,17 @@ class Recording:
     def scope(self) -> Scope:
         return self.scopes[-1]
 
+    @property
+    def family(self) -> Hashable:
+        return None if self.symbols else self.specialisation.family
+
     @contextlib.contextmanager
     def activated(self) -> Iterator[None]:
         outer = active.recording, graph.builder
         active.recording, graph.builder = self, self.builder
         try:
-            yield
+            with self.symbols.in_use():
+                yield
         finally:
             active.recording, graph.builder = outer
             self.scopes[0].close()
@@ -290,6 +297,7 @@ class Recording:
 
     def release(self) -> None:
         """Breaks the cycles between scopes and cells, so that the inputs are freed without a collection."""
+        self.size_numbers.clear()
         for scope in self._all_scopes:
             for cell in (*scope.last_reads, *scope.first_writes):
                 cell.aliases = None
@@ -306,7 +314,7 @@ class Recording:
         for source in [x.source for x in self.inputs] + [x.source for x in self.handles.values()]:
             if isinstance(source, Captured):
                 source.tensor = source.tensor.detach()
-        self.handles, self._by_memory, self.specialisation = {}, {}, Specialisation()
+        self.handles, self._by_memory, self.specialisation = {}, {}, Specialisation(family=self.specialisation.family)
 
     def add_input(self, source: Source, like: torch.Tensor, geometry: Geometry) -> View:
         """Returns a view of memory outside the program, which is arranged as `geometry` says."""

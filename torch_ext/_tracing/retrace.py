@@ -5,7 +5,7 @@ Each recorder (of a program, of a loop) starts from assumptions. Code that finds
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import torch
@@ -42,6 +42,8 @@ def record_until_stable(
 class Specialisation:
     """The assumptions of a whole program, as earlier attempts have corrected them."""
 
+    # Programs of one family that differ only in their sizes are compiled as one. None: each has its own.
+    family: Hashable = None
     # The positions of the number arguments whose values Python needs.
     fixed_numbers: set[int] = dataclasses.field(default_factory=set)
     # A captured tensor that lies inside one of these is a view of it, rather than an input of its own.

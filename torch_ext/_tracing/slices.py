@@ -8,8 +8,10 @@ import torch
 
 from torch_ext import _C
 from torch_ext._base.errors import IndexRangeError
+from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, check, literal, where
 from torch_ext._ir.dtypes import DTYPES
+from torch_ext._ir.symbolic import smaller, surely_at_most, surely_less
 from torch_ext._tracing.extent import Atom, Extent
 from torch_ext._tracing.recording import current
 
@@ -25,6 +27,8 @@ _RING: dict[str, Callable[..., Extent]] = {
 
 
 def _literal_in(value: _C.Value) -> float | None:
+    if (size := value.known_size) is not None:
+        return size
     is_literal = value.is_constant or (value.is_leaf and value.origin is _C.Origin.LITERAL)
     return value.number if is_literal else None
 
@@ -57,7 +61,7 @@ def extent_of(index: Array) -> Extent:
         if (known := current().extent_by_stamp.get(value.stamp)) is not None:
             return known  # type: ignore[no-any-return]
         if (number := _literal_in(value)) is not None:
-            return Extent.constant(int(number))
+            return Extent.constant(math.trunc(number))
         if budget > 0 and is_wide(value):
             if value.op in _RING:
                 return _RING[value.op](*map(visit, value.operands))
@@ -72,15 +76,19 @@ def extent_of(index: Array) -> Extent:
 
 def literal_extent(number: int) -> Extent:
     """Returns a Python int beside a recorded bound. It is data, as it is often the loop's own bound."""
+    if isinstance(number, torch.SymInt):
+        return Extent.constant(number)
     number = min(max(number, -(2**62)), 2**62)
     return Extent({(): number}, literal(number, torch.int64) if abs(number) > 1 else None)
 
 
 def _clamped(bound: Extent, size: Extent) -> Extent:
     """Clamps a bound as a slice does: from the end if it is negative, and never outside."""
-    if bound.source is None and bound.lowest >= 0:
+    if bound.source is None and bound.known is not None:
+        return bound.min(size) if bound.known >= 0 else (bound + size).max(0)
+    if bound.source is None and surely_at_most(0, bound.lowest):
         return bound.min(size)
-    if bound.source is None and bound.highest < 0:
+    if bound.source is None and surely_less(bound.highest, 0):
         return (bound + size).max(0)
     return Extent.derived(
         "clamp", lambda at, n: where(at < 0, (at + n).max(0), at.min(n)), (bound, size), 0, size.highest
@@ -96,11 +104,15 @@ def slice_of(size: Extent, start: Extent | None, stop: Extent | None, step: int)
     if asked == 0 and stop is not None:
         return first, Extent.constant(0)
     length = end - first
+    if length.known is not None:
+        return first, (length.max(0) + (step - 1)) // step
     if asked is not None and asked > 0 and length.known is None:
-        most = int(min(asked, size.highest))
+        most = math.trunc(min(asked, size.highest))
         length = Extent.derived("length", lambda n: n.max(0).min(most), (length,), 0, most, is_usual=True)
-    elif length.lowest < 0 or length.highest > size.highest:
-        length = Extent.derived("length", lambda n: n.max(0), (length,), 0, max(min(length.highest, size.highest), 0))
+    elif not (surely_at_most(0, length.lowest) and surely_at_most(length.highest, size.highest)):
+        length = Extent.derived(
+            "length", lambda n: n.max(0), (length,), 0, max(smaller(length.highest, size.highest), 0)
+        )
     return first, (length + (step - 1)) // step
 
 
@@ -116,4 +128,4 @@ def checked_position(index: Array, size: Extent, dim: int, *, wraps: bool = True
 
 def is_size(extent: Extent) -> bool:
     """Returns whether it is computed from the sizes of slices alone, and so can be the size of another tensor."""
-    return extent.known is None and math.isfinite(extent.highest - extent.lowest)
+    return extent.known is None and symbolic.is_finite(extent.highest - extent.lowest)

@@ -1,9 +1,9 @@
 // Reasons about symbolic integers, given facts.
 #pragma once
 
-#include "nest/expr.h"
+#include "support/expr.h"
 
-namespace tx::nest {
+namespace tx::symbolic {
 
 // Expressions that are known to be at least 0.
 using Facts = Exprs;
@@ -27,4 +27,4 @@ bool proves_not_negative(const Expr& claim, const Facts& facts);
 // Equal to `expr` wherever the facts hold.
 Expr simplify(const Expr& expr, const Facts& facts);
 
-}  // namespace tx::nest
+}  // namespace tx::symbolic

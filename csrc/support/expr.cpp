@@ -1,13 +1,11 @@
-#include "nest/expr.h"
+#include "support/expr.h"
 
 #include <algorithm>
 #include <atomic>
 #include <numeric>
 #include <utility>
 
-#include "nest/formula.h"
-
-namespace tx::nest {
+namespace tx::symbolic {
 namespace {
 
 // These keep the recursion over an expression, and its cost, in bounds.
@@ -133,15 +131,15 @@ int compare(const Expr& left, const Expr& right) {
   return result ? result : order(left.constant, right.constant);
 }
 
-Expr size_named(std::string name) { return make({AtomKind::Size, 0, std::move(name)}); }
+Expr size_named(std::string name, int64_t number) { return make({AtomKind::Size, number, std::move(name)}); }
 
 Expr new_variable(std::string name) {
   static std::atomic<int64_t> count = 0;
   return make({AtomKind::Variable, ++count, std::move(name)});
 }
 
-Expr element_of(TensorPtr tensor, Exprs indices) {
-  return make({AtomKind::Element, tensor->id, tensor->name, std::move(indices), tensor});
+Expr element_of(int64_t id, std::string name, Exprs indices, std::shared_ptr<const void> tensor) {
+  return make({AtomKind::Element, id, std::move(name), std::move(indices), std::move(tensor)});
 }
 
 Expr operator+(const Expr& left, const Expr& right) {
@@ -228,7 +226,7 @@ Expr select(const Expr& test, const Expr& if_not_negative, const Expr& otherwise
 Expr with_operands(const AtomPtr& atom, Exprs operands) {
   if (operands == atom->operands) return Expr(atom);
   switch (atom->kind) {
-    case AtomKind::Element: return element_of(atom->tensor, std::move(operands));
+    case AtomKind::Element: return element_of(atom->number, atom->name, std::move(operands), atom->tensor);
     case AtomKind::Quotient: return quotient(operands[0], atom->number);
     case AtomKind::Remainder: return remainder(operands[0], atom->number);
     case AtomKind::Select: return select(operands[0], operands[1], operands[2]);
@@ -346,4 +344,4 @@ std::string text_of(const Expr& expr, bool is_in_brackets) {
   return text;
 }
 
-}  // namespace tx::nest
+}  // namespace tx::symbolic

@@ -1,11 +1,9 @@
-#include "nest/prover.h"
+#include "support/prover.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "ir/type.h"
-
-namespace tx::nest {
+namespace tx::symbolic {
 namespace {
 
 constexpr int kMaxCases = 200;
@@ -261,4 +259,4 @@ Expr simplify(const Expr& expr, const Facts& facts) {
   });
 }
 
-}  // namespace tx::nest
+}  // namespace tx::symbolic

@@ -10,7 +10,11 @@
 
 #include "support/error.h"
 
-namespace tx::nest {
+namespace tx {
+using Ints = std::vector<int64_t>;
+}
+
+namespace tx::symbolic {
 
 // An integer does not fit in 64 bits, or an expression has grown out of all proportion.
 struct Overflow : RuleError {
@@ -22,9 +26,7 @@ int64_t checked_product(int64_t left, int64_t right);
 int64_t floor_div(int64_t value, int64_t positive_divisor);
 
 struct Atom;
-struct Tensor;
 using AtomPtr = std::shared_ptr<const Atom>;
-using TensorPtr = std::shared_ptr<const Tensor>;
 
 struct Term {
   std::vector<AtomPtr> factors;  // sorted, and at least one
@@ -44,9 +46,9 @@ struct Expr {
 using Exprs = std::vector<Expr>;
 
 enum class AtomKind : uint8_t {
-  Size,       // fixed for a run, and never negative. Its name is its identity.
+  Size,       // fixed for a run, and never negative. Its name and number are its identity.
   Variable,   // of a loop. number: its identity
-  Element,    // of an input, which is known only when the nest runs. operands: its indices
+  Element,    // of a tensor, which is known only when the program runs. operands: its indices
   Quotient,   // rounded down. number: the divisor
   Remainder,  // of that division
   Max,
@@ -59,7 +61,7 @@ struct Atom {
   int64_t number = 0;
   std::string name;
   Exprs operands;
-  TensorPtr tensor;
+  std::shared_ptr<const void> tensor;
   int64_t weight = 1;  // the atoms that it would have if written out
 };
 
@@ -68,9 +70,9 @@ inline bool operator==(const Expr& left, const Expr& right) { return compare(lef
 inline bool operator<(const Expr& left, const Expr& right) { return compare(left, right) < 0; }
 
 // These apply the rules that hold everywhere. Those that need facts are in prover.h.
-Expr size_named(std::string name);
+Expr size_named(std::string name, int64_t number = 0);
 Expr new_variable(std::string name);
-Expr element_of(TensorPtr tensor, Exprs indices);
+Expr element_of(int64_t id, std::string name, Exprs indices, std::shared_ptr<const void> tensor);
 Expr operator+(const Expr& left, const Expr& right);
 Expr operator*(const Expr& left, const Expr& right);
 inline Expr operator-(const Expr& value) { return value * -1; }
@@ -117,4 +119,4 @@ struct Loop {
 };
 using Loops = std::vector<Loop>;  // outermost first
 
-}  // namespace tx::nest
+}  // namespace tx::symbolic
