@@ -143,7 +143,8 @@ class _Export:
                 )
 
     def _text(self, size: Any) -> str:
-        return re.sub(r"s(\d+)", lambda found: self._symbols.get(int(found[1]), found)[0], repr(size))
+        names = {symbol: name for symbol, (name, _) in self._symbols.items()}
+        return re.sub(r"s(\d+)", lambda found: names.get(int(found[1]), found[0]), repr(size))
 
     def _shifted(self, size: Any, lowest: list[int]) -> Any:
         """Returns the formula for symbols that start at these values."""

@@ -332,7 +332,7 @@ def constant(number: float, dtype: torch.dtype) -> Array:
     return Array(graph.builder.constant(_fitted(number, dtype), code_of(dtype)), dtype, ())
 
 
-def literal(number: float, dtype: torch.dtype, origin: _C.Origin = _C.Origin.LITERAL) -> Array:
+def literal(number: float | torch.SymInt, dtype: torch.dtype, origin: _C.Origin = _C.Origin.LITERAL) -> Array:
     """Returns a number from the user's code. The special-scalar policy decides whether it is a parameter."""
     if isinstance(number, torch.SymInt):
         is_inlined = symbolic.state.symbols.shapes_tensors or origin is _C.Origin.INLINED

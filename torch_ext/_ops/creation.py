@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -101,7 +102,7 @@ def arange(*bounds: Operand, dtype: torch.dtype | None = None) -> Array:
     ):
         raise NotLoweredError
     wide = torch.float64 if dtype.is_floating_point else torch.int64
-    count = -((start - end) // step) if are_integers else math.ceil((end - start) / step)
+    count: Any = -((start - end) // step) if are_integers else math.ceil((end - start) / step)
     values = iota([count], 0).to(wide)
     if len(bounds) == 3:
         values = values * cast(step, wide)

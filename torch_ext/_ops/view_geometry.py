@@ -5,16 +5,17 @@ Each rule has the op's own arguments, which torch has already accepted for the s
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch_ext._ir.array import Shape, replaced
 from torch_ext._ir.strides import Geometry
 from torch_ext._ir.symbolic import larger, smaller
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
 
 
-def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _rule(*names: str) -> Callable[[_Function], _Function]:
     return lambda function: RULES.update(dict.fromkeys(names, function)) or function
 
 

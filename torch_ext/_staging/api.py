@@ -42,7 +42,7 @@ def _run(name: str, record: Callable[..., Any], as_python: Callable[..., Any] | 
     if as_python and runs_as_python():
         return as_python(*args)
     call = Call(functools.partial(_record_inside, record), args, {}, has_inputs=False)
-    codes = (getattr(function, "__code__", type(function)) for function in args if callable(function))
+    codes: Any = (getattr(function, "__code__", type(function)) for function in args if callable(function))
     plan, printed = Plan(family=(name, *codes)), 0
     while True:
         counters.count("traces")

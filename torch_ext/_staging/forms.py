@@ -88,7 +88,7 @@ def are_alike(first: Any, second: Any) -> bool:
     if is_same(first, second):
         return True
     if type(first) is type(second) is torch.Size:
-        return first == second  # type: ignore[no-any-return]
+        return first == second
     return type(first) is type(second) and issubclass(type(first), _COMPARED_BY_VALUE) and repr(first) == repr(second)
 
 

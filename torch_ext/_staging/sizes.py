@@ -1,6 +1,7 @@
 """The range of a size that differs between paths: the length of a list, or one dimension of a tensor."""
 
 import math
+from typing import Any
 
 from torch_ext._base.errors import LimitError
 from torch_ext._ir import symbolic
@@ -81,7 +82,7 @@ class Size:
         return Span(larger(start.lowest + lowest, 0), start.highest + highest)
 
     @property
-    def most(self) -> int:
+    def most(self) -> Any:
         """Returns the largest size that there is room for."""
         steps = self._steps or Span(0, 0)
         final, ever = self._range_after(steps), self._range_after(Span(0, steps.highest))
@@ -96,7 +97,7 @@ class Size:
         return math.trunc(larger(budget, self.start.highest if self.start and self.start.highest < math.inf else 0))
 
     @property
-    def capacity(self) -> int:
+    def capacity(self) -> Any:
         final = self._range_after(self._steps or Span(0, 0))
         is_fixed = are_same((final.lowest, self.change.lowest), (final.highest, self.change.highest))
         return larger(self.most + (self._is_of_list and not is_fixed), 1)

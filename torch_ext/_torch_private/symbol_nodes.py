@@ -88,7 +88,7 @@ class SymbolNode(_Node):
 
     @staticmethod
     def of(size: Any) -> "SymbolNode":
-        return SymbolNode(size) if type(size) is int else size.node  # type: ignore[no-any-return]
+        return SymbolNode(size) if type(size) is int else size.node
 
     def is_int(self) -> bool:
         return True

@@ -126,7 +126,7 @@ class Extent:
         self.source = source
 
     @staticmethod
-    def constant(number: int) -> "Extent":
+    def constant(number: int | torch.SymInt) -> "Extent":
         return Extent({(): symbolic.as_symbolic(number)})
 
     @staticmethod

@@ -26,7 +26,7 @@ class SizeNumber(NumberOfCall, torch.SymInt):  # type: ignore[misc]
     formula: Any
 
     @classmethod
-    def holding(cls, *args: Any) -> Number:  # type: ignore[override]
+    def holding(cls, *args: Any) -> Number:
         return NumberOfCall.holding(*args)
 
     def array(self) -> WeakScalar:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ _RING: dict[str, Callable[..., Extent]] = {
 }
 
 
-def _literal_in(value: _C.Value) -> float | None:
+def _literal_in(value: _C.Value) -> Any:
     if (size := value.known_size) is not None:
         return size
     is_literal = value.is_constant or (value.is_leaf and value.origin is _C.Origin.LITERAL)
@@ -74,7 +75,7 @@ def extent_of(index: Array) -> Extent:
     return extent if index.value.stamp in current().extent_by_stamp else Extent(extent.terms, index.to(torch.int64))
 
 
-def literal_extent(number: int) -> Extent:
+def literal_extent(number: Any) -> Extent:
     """Returns a Python int beside a recorded bound. It is data, as it is often the loop's own bound."""
     if isinstance(number, torch.SymInt):
         return Extent.constant(number)
