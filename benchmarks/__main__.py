@@ -18,6 +18,8 @@ from benchmarks import (
     op_suite,
     packing_suite,
     plain_suite,
+    scientific,
+    scientific_suite,
     slice_suite,
 )
 from benchmarks.kernels.cases import ARRAY_LOOPS, KERNELS
@@ -46,6 +48,8 @@ def main() -> None:
         "plain": lambda: plain_suite.programs(arguments.rounds),
         "arrays": lambda: kernel_suite.run("Array loops", ARRAY_LOOPS, arguments.skip, arguments.rounds),
         "kernels": lambda: kernel_suite.run("Kernels in float64", KERNELS, arguments.skip, arguments.rounds),
+        "scientific": lambda: scientific_suite.beside_jax("Scientific loops", scientific.CASES, arguments.rounds),
+        "fallbacks": lambda: scientific_suite.fallbacks(arguments.rounds),
         "libraries": lambda: plain_suite.libraries(arguments.rounds),
         "straight": plain_suite.straight_code,
         "float64": lambda: loop_suite.in_float64(arguments.workloads, arguments.skip, arguments.rounds),

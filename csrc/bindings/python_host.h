@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "bindings/bindings.h"
+#include "runtime/aten.h"
 #include "runtime/run.h"
 
 namespace tx::bindings {
@@ -18,11 +19,22 @@ inline void take_gil(PyThreadState* thread) noexcept {
 }
 
 // Lets go of the GIL for as long as it lives, except while it calls Python.
-// A handler is a Python callable: a check's raises its error, and a call's fills its results.
+// A handler is a Python callable: a check's raises its error, and a call's fills its results. One whose `direct`
+// is a DirectCall is called only if that fails, and is told at the end how often it did not.
 class PythonHost : public runtime::Host {
  public:
   explicit PythonHost(py::handle handlers) : handlers_(handlers), thread_(PyEval_SaveThread()) {}
-  ~PythonHost() override { take_gil(thread_); }
+  ~PythonHost() override {
+    take_gil(thread_);
+    for (size_t handler = 0; handler < calls_.size(); ++handler) {
+      if (calls_[handler].direct_count == 0) continue;
+      try {
+        handlers_[py::int_(handler)].attr("count")(calls_[handler].direct_count);
+      } catch (py::error_already_set& error) {
+        error.discard_as_unraisable("counting fallbacks");
+      }
+    }
+  }
 
   void check_interrupts() override {
     const HeldGil gil(thread_);
@@ -35,6 +47,12 @@ class PythonHost : public runtime::Host {
   }
 
   void call(int64_t handler, std::span<void* const> buffers) override {
+    Calls& calls = calls_of(handler);
+    if (calls.direct && runtime::try_direct_call(*calls.direct, buffers)) {
+      ++calls.direct_count;
+      return;
+    }
+    calls.direct = nullptr;
     const HeldGil gil(thread_);
     py::list addresses;
     for (void* buffer : buffers) addresses.append(reinterpret_cast<uintptr_t>(buffer));
@@ -47,7 +65,22 @@ class PythonHost : public runtime::Host {
     ~HeldGil() { PyEval_SaveThread(); }
   };
 
+  struct Calls {
+    bool is_known = false;
+    const runtime::DirectCall* direct = nullptr;
+    int64_t direct_count = 0;
+  };
+
+  Calls& calls_of(size_t handler) {
+    if (calls_.size() <= handler) calls_.resize(handler + 1);
+    Calls& calls = calls_[handler];
+    if (calls.is_known) return calls;
+    const HeldGil gil(thread_);
+    return calls = {true, py::getattr(handlers_[py::int_(handler)], "direct", py::none()).cast<runtime::DirectCall*>()};
+  }
+
   py::handle handlers_;
+  std::vector<Calls> calls_;
   PyThreadState* thread_;
 };
 

@@ -1,6 +1,9 @@
+#include <bit>
+
 #include "bindings/bindings.h"
 #include "bindings/python_host.h"
 #include "runtime/aten.h"
+#include "runtime/fft.h"
 #include "runtime/invocation.h"
 #include "runtime/pacer.h"
 
@@ -11,10 +14,45 @@ runtime::Pacer::Clock::time_point moment(int64_t nanoseconds) {
   return runtime::Pacer::Clock::time_point(std::chrono::nanoseconds(nanoseconds));
 }
 
+std::vector<runtime::DirectCall::Slot> slots_of(const std::vector<std::pair<int, Ints>>& types) {
+  std::vector<runtime::DirectCall::Slot> slots;
+  for (const auto& [dtype, shape] : types) slots.push_back({static_cast<DType>(dtype), shape, dense_strides(shape)});
+  return slots;
+}
+
+void bind_direct_calls(py::module_& module) {
+  using runtime::DirectArgument;
+  using Kind = DirectArgument::Kind;
+  using Items = std::vector<DirectArgument>;
+  using Types = std::vector<std::pair<int, Ints>>;
+  py::class_<DirectArgument>(module, "DirectArgument")
+      .def_static(
+          "integer", [](int64_t value) { return DirectArgument{Kind::Word, value}; }, "value"_a)
+      .def_static(
+          "real", [](double value) { return DirectArgument{Kind::Word, std::bit_cast<int64_t>(value)}; }, "value"_a)
+      .def_static(
+          "operand", [](int64_t value) { return DirectArgument{Kind::Operand, value}; }, "value"_a)
+      .def_static(
+          "text", [](std::string value) { return DirectArgument{Kind::Text, 0, std::move(value)}; }, "value"_a)
+      .def_static(
+          "list", [](Items items) { return DirectArgument{Kind::List, 0, "", std::move(items)}; }, "items"_a)
+      .def_static(
+          "optional", [](Items items) { return DirectArgument{Kind::Optional, 0, "", std::move(items)}; }, "items"_a);
+  py::class_<runtime::DirectCall>(module, "DirectCall")
+      .def(py::init([](std::string name, std::string overload, Items arguments, const Types& operands,
+                       const Types& results) {
+             return runtime::DirectCall{std::move(name), std::move(overload), std::move(arguments), slots_of(operands),
+                                        slots_of(results)};
+           }),
+           "name"_a, "overload"_a, "arguments"_a, "operands"_a, "results"_a);
+}
+
 }  // namespace
 
 void bind_runtime(py::module_& module) {
   module.def("connect_aten", &runtime::connect_aten, "library_path"_a, "max_threads"_a);
+  module.def("allow_planned_fft", &runtime::allow_planned_fft, "is_allowed"_a);
+  bind_direct_calls(module);
 
   py::class_<runtime::Invocation>(module, "Invocation")
       .def(py::init([](uintptr_t entry, int64_t arena_bytes, uintptr_t measure, const Values& parameters,

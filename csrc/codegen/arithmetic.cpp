@@ -98,6 +98,31 @@ Operand integer_power(FunctionWriter& out, const Operand& base, const Operand& e
   return convert(out, for_each_lane(out, "integer_power", wide, /*is_external=*/false), base.dtype);
 }
 
+// A complex number is held as one integer with the bits of both parts.
+Operand part(FunctionWriter& out, const Operand& value, bool is_imaginary, DType dtype) {
+  const Operand pairs =
+      out.assign("bitcast " + value.typed() + " to " + type_name(dtype, 2 * value.lanes), dtype, 2 * value.lanes);
+  if (value.lanes == 1) return lane_of(out, pairs, is_imaginary);
+  Ints lanes = count_up(value.lanes);
+  for (int64_t& lane : lanes) lane = 2 * lane + is_imaginary;
+  return out.assign("shufflevector " + pairs.typed() + ", " + pairs.type() + " poison, " + shuffle_mask(lanes), dtype,
+                    value.lanes);
+}
+
+Operand interleave(FunctionWriter& out, const Operand& real, const Operand& imaginary, DType dtype) {
+  const std::string pairs = type_name(real.dtype, 2 * real.lanes);
+  Ints lanes = count_up(2 * real.lanes);
+  for (int64_t& lane : lanes) lane = lane / 2 + lane % 2 * real.lanes;
+  const auto inserted = [&](const std::string& into, const Operand& scalar, int lane) {
+    return out.assign(str("insertelement ", pairs, " ", into, ", ", scalar.typed(), ", i32 ", lane));
+  };
+  const std::string joined =
+      real.lanes == 1
+          ? inserted(inserted("poison", real, 0), imaginary, 1)
+          : out.assign("shufflevector " + real.typed() + ", " + imaginary.typed() + ", " + shuffle_mask(lanes));
+  return out.assign(str("bitcast ", pairs, " ", joined, " to ", type_name(dtype, real.lanes)), dtype, real.lanes);
+}
+
 }  // namespace
 
 Operand apply(FunctionWriter& out, Op op, const std::vector<Operand>& operands, DType result) {
@@ -117,6 +142,9 @@ Operand apply(FunctionWriter& out, Op op, const std::vector<Operand>& operands, 
     case Op::Sqrt: return intrinsic(out, "sqrt", operands);
     case Op::Convert: return left.dtype == result ? left : convert(out, left, result);
     case Op::Bitcast: return cast(out, "bitcast", left, result);
+    case Op::Real:
+    case Op::Imag: return part(out, left, op == Op::Imag, result);
+    case Op::Complex: return interleave(out, left, right, result);
     case Op::Add: return instruction(out, floats ? "fadd" : "add", left, right);
     case Op::Sub: return instruction(out, floats ? "fsub" : "sub", left, right);
     case Op::Mul: return instruction(out, floats ? "fmul" : "mul", left, right);

@@ -7,6 +7,13 @@
 
 namespace tx {
 
+// Two kernels that are not ATen's are called in the same way.
+// (input, kind): the unscaled Fourier transforms of [outer, length, inner] along the middle.
+inline constexpr char kFft[] = "torch_ext::fft";
+enum class FftKind : uint8_t { Forward, Backward, FromReal, ToReal };
+// (starts, columns, values, dense): a matrix of compressed rows, with valid int32 indices, times a dense one.
+inline constexpr char kSparseProduct[] = "torch_ext::sparse_product";
+
 struct AtenArgument {
   enum class Kind : uint8_t { Tensor, None, Integer, List, String };
 

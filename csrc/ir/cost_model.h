@@ -3,6 +3,8 @@
 // The figures are those of a recent x86 core. They need to be right only within a factor of two.
 #pragma once
 
+#include <algorithm>
+
 #include "ir/op_table.h"
 #include "ir/type.h"
 
@@ -20,6 +22,9 @@ inline constexpr double kGatheredCycles = 1.5;        // the same under a mask, 
 inline constexpr int64_t kCallCycles = 10;            // to start a kernel
 inline constexpr int64_t kServiceCycles = 100;        // to call the runtime
 inline constexpr int64_t kCyclesPerThread = 3000;     // what waking a core and moving data to it takes
+inline int threads_worth(int64_t cycles, int64_t shards, int threads) {
+  return static_cast<int>(std::min<int64_t>({threads, shards, cycles / kCyclesPerThread}));
+}
 
 // Whether it is computed for one lane after another.
 inline bool is_per_lane(Op op, DType dtype) {

@@ -35,6 +35,9 @@
   X(Cos,          "cos",           Costly,      unary,         Float)                                     \
   X(Convert,      "convert",       Cheap,       convert,       Native)                                    \
   X(Bitcast,      "bitcast",       Cheap,       bitcast,       Any)                                       \
+  X(Real,         "real",          Cheap,       part,          Any)                                       \
+  X(Imag,         "imag",          Cheap,       part,          Any)                                       \
+  X(Complex,      "complex",       Cheap,       complex,       Float)                                     \
   X(Add,          "add",           Cheap,       binary,        Number)                                    \
   X(Sub,          "sub",           Cheap,       binary,        Number)                                    \
   X(Mul,          "mul",           Cheap,       binary,        Number)                                    \
@@ -86,7 +89,7 @@
   X(Dot,          "dot",           Stored,      dot,           Number)  /* [..., m, k] by [..., k, n] */  \
   /* A chosen kernel: the pure ATen op `name`, with `texts` as its arguments. Of its `number` results, those at */ \
   /* `dims` are converted to dtype and laid end to end. The recorder gives it only what it accepts. */    \
-  X(Aten,         "aten",          Stored,      declared,      Native)                                    \
+  X(Aten,         "aten",          Stored,      declared,      Any)                                       \
   X(UpdateSlice,  "update_slice",  Update,      update_slice,  Any)     /* x, update, starts; steps */    \
   /* update_slice, with a length for each of dims after the starts. Only that much is written. */         \
   X(UpdateWindow, "update_window", Update,      update_window, Any)                                       \

@@ -11,7 +11,7 @@
 
 namespace tx {
 
-// Those after Float64 are opaque: compiled code moves them, and ATen computes on them.
+// Those after Float64 are opaque: compiled code moves them, converts them or takes them apart.
 enum class DType : uint8_t {
   Bool,
   UInt8,
@@ -40,6 +40,8 @@ inline bool is_float(DType dtype) { return dtype == DType::Float32 || dtype == D
 inline bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <= DType::Int64; }
 inline bool is_signed(DType dtype) { return dtype >= DType::Int8 && dtype <= DType::Int64; }
 inline bool is_opaque(DType dtype) { return dtype > DType::Float64; }
+inline bool is_complex(DType dtype) { return dtype == DType::Complex64 || dtype == DType::Complex128; }
+inline DType part_of(DType complex) { return complex == DType::Complex64 ? DType::Float32 : DType::Float64; }
 // torch converts a float to this integer, and wraps that into a narrower one.
 inline DType converts_floats_through(DType dtype) {
   return dtype == DType::Int64 || dtype == DType::UInt8 ? DType::Int64 : DType::Int32;

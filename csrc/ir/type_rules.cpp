@@ -135,6 +135,15 @@ struct Rules {
     return {attributes.dtype, unary().shape};
   }
 
+  Type part() const {
+    require(is_complex(unary().dtype), "complex64 or complex128");
+    return {part_of(at(0).dtype), at(0).shape};
+  }
+
+  Type complex() const {
+    return {binary().dtype == DType::Float32 ? DType::Complex64 : DType::Complex128, at(0).shape};
+  }
+
   Type select() const {
     arity(3);
     require(at(0) == Type{DType::Bool, at(1).shape} && at(1) == at(2), "a bool mask and two equal types");

@@ -30,6 +30,7 @@ loop::Program compile_to_kernels(Computation computation, const Target& target, 
   };
 
   step("resolve_composites", resolve_composites(computation, "native"));
+  if (has_op(computation, Op::Complex)) step("split_complex", split_complex(computation));
   step("simplify", simplify(computation));
   const bool has_loop = has_op(computation, Op::While);
   // Products are laid out by whether their operands change in the loop, which hoisting reveals.

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -26,9 +27,10 @@ struct {
   int32_t (*rank_of)(void* tensor, int64_t* rank);
   int32_t (*sizes_of)(void* tensor, int64_t** sizes);
   int32_t (*copy)(void* destination, void* source, int32_t non_blocking);
-  int32_t (*int32)();
-  int32_t (*float32)();
-  int32_t (*float64)();
+  int32_t (*dtype_of)(void* tensor, int32_t* dtype);
+  int32_t (*is_contiguous)(void* tensor, bool* answer);
+  int32_t (*memory_of)(void* tensor, void** memory);
+  int32_t (*dtypes[kDTypeCount])();
   int32_t (*cpu)();
   void* library;
   int max_threads;
@@ -44,17 +46,16 @@ void require_success(int32_t status) {
 }
 
 Tensor over(void* memory, DType dtype, std::span<const int64_t> sizes, const int64_t* strides) {
-  TX_ASSERT(is_float(dtype) || dtype == DType::Int32, "ATen is not called with ", name_of(dtype));
-  const int32_t code = dtype == DType::Float32 ? aten.float32() : is_float(dtype) ? aten.float64() : aten.int32();
+  // A scalar too needs pointers that are not null.
+  static constexpr int64_t kNothing = 0;
+  if (sizes.empty()) sizes = {&kNothing, size_t{0}}, strides = &kNothing;
+  const int32_t code = aten.dtypes[static_cast<int>(dtype)]();
   void* tensor = nullptr;
   require_success(aten.from_blob(memory, std::ssize(sizes), sizes.data(), strides, 0, code, aten.cpu(), 0, &tensor));
   return {tensor, aten.release};
 }
 
 Tensor dense(void* memory, DType dtype, const Ints& shape) {
-  // A scalar too needs pointers that are not null.
-  static constexpr int64_t kNothing = 0;
-  if (shape.empty()) return over(memory, dtype, {&kNothing, size_t{0}}, &kNothing);
   return over(memory, dtype, shape, Ints(dense_strides(shape)).data());
 }
 
@@ -63,45 +64,80 @@ Tensor matrix(void* base, int64_t offset, DType dtype, int64_t rows, int64_t col
   return over(static_cast<char*>(base) + offset * size_of(dtype), dtype, sizes, strides);
 }
 
-Ints shape_of(const Tensor& tensor) {
+std::span<const int64_t> shape_of(const Tensor& tensor) {
   int64_t rank = 0, *sizes = nullptr;
   require_success(aten.rank_of(tensor.get(), &rank));
   require_success(aten.sizes_of(tensor.get(), &sizes));
-  return {sizes, sizes + rank};
+  return {sizes, static_cast<size_t>(rank)};
 }
 
-// Reads what loop::describe_aten_call wrote.
-struct Words {
-  const int64_t* next;
+bool has_dtype(const Tensor& tensor, DType dtype) {
+  int32_t code = 0;
+  require_success(aten.dtype_of(tensor.get(), &code));
+  return code == aten.dtypes[static_cast<int>(dtype)]();
+}
 
-  int64_t number() { return *next++; }
-  std::span<const int64_t> list() {
-    const std::span<const int64_t> items(next + 1, *next);
-    next += items.size() + 1;
-    return items;
-  }
-};
+void copy_out(const Tensor& tensor, void* destination, DType dtype, const Ints& shape) {
+  bool is_contiguous = false;
+  require_success(aten.is_contiguous(tensor.get(), &is_contiguous));
+  // A complex tensor may be conjugated lazily.
+  if (!is_contiguous || is_opaque(dtype) || !has_dtype(tensor, dtype) || product(shape) == 0)
+    return require_success(aten.copy(dense(destination, dtype, shape).get(), tensor.get(), 0));
+  void* memory = nullptr;
+  require_success(aten.memory_of(tensor.get(), &memory));
+  std::memcpy(destination, memory, product(shape) * size_of(dtype));
+}
 
-// The dispatcher takes over what the word points to.
-uint64_t stack_word(Words& words, void* const*& operands) {
-  const auto kind = static_cast<AtenArgument::Kind>(words.number());
-  const std::span<const int64_t> numbers = words.list();
+// The dispatcher takes over what these words point to.
+uint64_t text_word(const std::string& text) {
   void* handle = nullptr;
-  switch (kind) {
+  require_success(aten.new_string(text.data(), text.size(), &handle));
+  return reinterpret_cast<uintptr_t>(handle);
+}
+
+uint64_t list_word(const auto& items, const auto& word_of) {
+  void* handle = nullptr;
+  require_success(aten.new_list(items.size(), &handle));
+  for (const auto& item : items) require_success(aten.append(handle, word_of(item)));
+  return reinterpret_cast<uintptr_t>(handle);
+}
+
+uint64_t stack_word(const KernelArgument& argument) {
+  const std::span<const int64_t> numbers = argument.numbers;
+  switch (argument.kind) {
     case AtenArgument::Kind::None: break;
     case AtenArgument::Kind::Integer: return numbers[0];
     case AtenArgument::Kind::Tensor:
-      handle = dense(*operands++, static_cast<DType>(numbers[0]), {numbers.begin() + 1, numbers.end()}).release();
-      break;
-    case AtenArgument::Kind::List:
-      require_success(aten.new_list(numbers.size(), &handle));
-      for (const int64_t number : numbers) require_success(aten.append(handle, number));
-      break;
-    case AtenArgument::Kind::String:
-      require_success(aten.new_string(std::string(numbers.begin(), numbers.end()).data(), numbers.size(), &handle));
-      break;
+      return reinterpret_cast<uintptr_t>(
+          dense(argument.memory, argument.dtype, {numbers.begin(), numbers.end()}).release());
+    case AtenArgument::Kind::List: return list_word(numbers, std::identity());
+    case AtenArgument::Kind::String: return text_word({numbers.begin(), numbers.end()});
   }
-  return reinterpret_cast<uintptr_t>(handle);
+  return 0;
+}
+
+uint64_t stack_word(const DirectArgument& argument, const DirectCall& call, std::span<void* const> buffers) {
+  const auto word_of = [&](const DirectArgument& item) { return stack_word(item, call, buffers); };
+  switch (argument.kind) {
+    case DirectArgument::Kind::Word: break;
+    case DirectArgument::Kind::Operand: {
+      const DirectCall::Slot& slot = call.operands[argument.word];
+      return reinterpret_cast<uintptr_t>(
+          over(buffers[argument.word], slot.dtype, slot.shape, slot.strides.data()).release());
+    }
+    case DirectArgument::Kind::Text: return text_word(argument.text);
+    case DirectArgument::Kind::List: return list_word(argument.items, word_of);
+    case DirectArgument::Kind::Optional:
+      return argument.items.empty() ? 0 : reinterpret_cast<uintptr_t>(new uint64_t(word_of(argument.items[0])));
+  }
+  return argument.word;
+}
+
+std::vector<Tensor> results_on(const std::vector<uint64_t>& stack, size_t count) {
+  std::vector<Tensor> results;
+  results.reserve(count);
+  for (size_t k = 0; k < count; ++k) results.emplace_back(reinterpret_cast<void*>(stack[k]), aten.release);
+  return results;
 }
 
 }  // namespace
@@ -126,9 +162,11 @@ void connect_aten(const std::string& library_path, int max_threads) {
   find(aten.rank_of, "aoti_torch_get_dim");
   find(aten.sizes_of, "aoti_torch_get_sizes");
   find(aten.copy, "aoti_torch_copy_");
-  find(aten.int32, "aoti_torch_dtype_int32");
-  find(aten.float32, "aoti_torch_dtype_float32");
-  find(aten.float64, "aoti_torch_dtype_float64");
+  find(aten.dtype_of, "aoti_torch_get_dtype");
+  find(aten.is_contiguous, "aoti_torch_is_contiguous");
+  find(aten.memory_of, "aoti_torch_get_data_ptr");
+  for (int k = 0; k < kDTypeCount; ++k)
+    find(aten.dtypes[k], str("aoti_torch_dtype_", name_of(static_cast<DType>(k))).c_str());
   find(aten.cpu, "aoti_torch_device_type_cpu");
 }
 
@@ -159,34 +197,38 @@ void aten_multiply(void* const* buffers, const int64_t* description) {
   }
 }
 
-void aten_call(void* const* buffers, const int64_t* description) {
-  Words words{description};
-  const std::span<const int64_t> characters = words.list();
-  const std::string name(characters.begin(), characters.end());
-  const auto dtype = static_cast<DType>(words.number());
-  int64_t room = words.number();
-  const int64_t result_count = words.number();
-  const std::span<const int64_t> kept = words.list();
-  const int64_t argument_count = words.number();
-
-  std::vector<uint64_t> stack(std::max(argument_count, result_count));
-  void* const* operands = buffers + 1;
-  for (int64_t k = 0; k < argument_count; ++k) stack[k] = stack_word(words, operands);
-  if (aten.dispatch(name.c_str(), "", stack.data(), kStackVersion) != 0) {
-    throw std::runtime_error(name + " failed in compiled code: it ran out of memory, or did not converge");
+void aten_call(const KernelCall& call) {
+  std::vector<uint64_t> stack(std::max<size_t>(call.arguments.size(), call.result_count));
+  for (size_t k = 0; k < call.arguments.size(); ++k) stack[k] = stack_word(call.arguments[k]);
+  if (aten.dispatch(call.name.c_str(), "", stack.data(), kStackVersion) != 0) {
+    throw std::runtime_error(call.name + " failed in compiled code: it ran out of memory, or did not converge");
   }
-  std::vector<Tensor> results;
-  for (int64_t k = 0; k < result_count; ++k) results.emplace_back(reinterpret_cast<void*>(stack[k]), aten.release);
-
-  char* destination = static_cast<char*>(buffers[0]);
-  for (const int64_t position : kept) {
-    const Ints shape = shape_of(results[position]);
+  const std::vector<Tensor> results = results_on(stack, call.result_count);
+  char* destination = static_cast<char*>(call.result);
+  int64_t room = call.elements;
+  for (const int64_t position : call.kept) {
+    const std::span<const int64_t> sizes = shape_of(results[position]);
+    const Ints shape(sizes.begin(), sizes.end());
     room -= product(shape);
-    TX_ASSERT(room >= 0, name, " returned more than was recorded");
-    require_success(aten.copy(dense(destination, dtype, shape).get(), results[position].get(), 0));
-    destination += product(shape) * size_of(dtype);
+    TX_ASSERT(room >= 0, call.name, " returned more than was recorded");
+    copy_out(results[position], destination, call.dtype, shape);
+    destination += product(shape) * size_of(call.dtype);
   }
-  TX_ASSERT(room == 0, name, " returned less than was recorded");
+  TX_ASSERT(room == 0, call.name, " returned less than was recorded");
+}
+
+bool try_direct_call(const DirectCall& call, std::span<void* const> buffers) {
+  std::vector<uint64_t> stack(std::max(call.arguments.size(), call.results.size()));
+  for (size_t k = 0; k < call.arguments.size(); ++k) stack[k] = stack_word(call.arguments[k], call, buffers);
+  if (aten.dispatch(call.name.c_str(), call.overload.c_str(), stack.data(), kStackVersion) != 0) return false;
+  const std::vector<Tensor> results = results_on(stack, call.results.size());
+  for (size_t k = 0; k < results.size(); ++k) {
+    const DirectCall::Slot& slot = call.results[k];
+    if (!has_dtype(results[k], slot.dtype) || !std::ranges::equal(shape_of(results[k]), slot.shape)) return false;
+  }
+  for (size_t k = 0; k < results.size(); ++k)
+    copy_out(results[k], buffers[call.operands.size() + k], call.results[k].dtype, call.results[k].shape);
+  return true;
 }
 
 }  // namespace tx::runtime

@@ -4,6 +4,9 @@
 #include <cstdint>
 #include <string>
 
+#include "runtime/direct_call.h"
+#include "runtime/kernel_call.h"
+
 namespace tx::runtime {
 
 // Finds the functions in libtorch_cpu, which must be loaded already. Call it before the others.
@@ -16,7 +19,9 @@ int aten_thread_count();
 // See Services::multiply.
 void aten_multiply(void* const* buffers, const int64_t* description);
 
-// See Services::call_aten.
-void aten_call(void* const* buffers, const int64_t* description);
+void aten_call(const KernelCall& call);
+
+// `buffers`: the operands, then the results. False if the op fails, or gives other types than it did when recorded.
+bool try_direct_call(const DirectCall& call, std::span<void* const> buffers);
 
 }  // namespace tx::runtime

@@ -12,10 +12,12 @@
 #include "runtime/arena.h"
 #include "runtime/aten.h"
 #include "runtime/deferred_launches.h"
+#include "runtime/fft.h"
 #include "runtime/guards.h"
 #include "runtime/heap.h"
 #include "runtime/moves.h"
 #include "runtime/ordering.h"
+#include "runtime/sparse_product.h"
 #include "runtime/thread_pool.h"
 #include "support/error.h"
 
@@ -81,8 +83,7 @@ void look_for_interrupts(Run& run, Clock::time_point now) {
 
 int share(Services* services, KernelFunction kernel, void* const* slots, int64_t count, int64_t cycles) {
   guarded(services, [&](Run& run) {
-    const int threads =
-        static_cast<int>(std::min<int64_t>({run.thread_count(), count, cycles / cost::kCyclesPerThread}));
+    const int threads = cost::threads_worth(cycles, count, run.thread_count());
     if (cycles >= cost::kSurelySharedCycles) return run.team.share(kernel, slots, count, threads);
     run.team.share_if_faster(kernel, slots, count, threads);
   });
@@ -127,8 +128,11 @@ int multiply(Services* services, void* const* buffers, const int64_t* descriptio
 
 int call_aten(Services* services, void* const* buffers, const int64_t* description) {
   return guarded(services, [&](Run& run) {
+    const KernelCall call = read_kernel_call(buffers, description);
+    if (call.name == kFft) return run_fft(call, run.team, run.thread_count());
+    if (call.name == kSparseProduct) return run_sparse_product(call, run.team, run.thread_count());
     run.team.rest();
-    aten_call(buffers, description);
+    aten_call(call);
   });
 }
 

@@ -28,6 +28,7 @@ class AtenOpWriter {
     if (name == "aten::convolution_backward") return weight_gradient();
     if (name == "aten::linalg_cholesky_ex" && node_.attributes.dims == Ints{0}) return cholesky();
     if (name == "aten::linalg_solve_triangular") return triangular_solve();
+    if (name == kFft) return fft();
     const std::string where = node_.location ? str(" at ", node_.location->file, ":", node_.location->line) : "";
     throw RuleError(str(name, where, " is a kernel of ATen that has no StableHLO form"));
   }
@@ -118,6 +119,33 @@ class AtenOpWriter {
                           str("left_side = ", boolean(number("left")), ", lower = ", boolean(!number("upper")),
                               ", unit_diagonal = ", boolean(number("unitriangular")),
                               ", transpose_a = #stablehlo<transpose NO_TRANSPOSE>"));
+  }
+
+  // StableHLO transforms the last dimension, and divides an inverse by its length.
+  Name fft() {
+    const auto swapped = [](Type type) {
+      std::swap(type.shape[1], type.shape[2]);
+      return type;
+    };
+    const auto transposed = [&](const Name& x) {
+      return out_.write_one("transpose", {x}, swapped(x.type), "permutation = " + int_array({0, 2, 1}));
+    };
+    const auto kind = static_cast<FftKind>(number("kind"));
+    const Size length = (kind == FftKind::ToReal ? node_.type() : operands_[0].type).shape[1];
+    if (length.is_symbolic()) throw RuleError("StableHLO has no Fourier transform whose length is dynamic");
+    constexpr const char* kNames[] = {"FFT", "IFFT", "RFFT", "IRFFT"};
+    const Type& type = node_.type();
+    const Name result = transposed(out_.write_one(
+        "fft", {transposed(operands_[0])}, swapped(type),
+        str("fft_type = #stablehlo<fft_type ", kNames[number("kind")], ">, fft_length = ", int_array({length}))));
+    if (kind == FftKind::Forward || kind == FftKind::FromReal) return result;
+    const Type real{is_complex(type.dtype) ? part_of(type.dtype) : type.dtype, type.shape};
+    const Name factor = out_.broadcast(out_.constant(bits_of(length.usual(), real.dtype), real.dtype), real, {});
+    const auto scaled = [&](const Name& x) { return out_.write_one("multiply", {x, factor}, real); };
+    if (kind == FftKind::ToReal) return scaled(result);
+    return out_.write_one(
+        "complex", {scaled(out_.write_one("real", {result}, real)), scaled(out_.write_one("imag", {result}, real))},
+        type);
   }
 
   OpWriter& out_;

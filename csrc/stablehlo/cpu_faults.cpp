@@ -24,6 +24,8 @@ class FaultAvoider : public Rewriter {
       return builder_.emit(Op::Not, {builder_.emit(node.op == Op::And ? Op::Or : Op::And, operands)});
     }
     if (!is_float(node.type().dtype)) return Rewriter::rewrite(node, std::move(operands));
+    if (node.op == Op::Convert && operands[0].dtype() == DType::Float16)
+      return opaque(Rewriter::rewrite(node, operands));
     if (node.op == Op::Div && (is_exact_ || is_repeated(operands[1]))) {
       operands[1] = builder_.emit(Op::Select, {is_nan(operands[0]), operands[0], operands[1]});
     }

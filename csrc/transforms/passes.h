@@ -55,4 +55,7 @@ Computation interchange_loops(const Computation& computation);
 // threads, and each packet takes all its steps in registers.
 Computation move_batch_outside(const Computation& computation, const Target& target);
 
+// Keeps the real and imaginary parts of what is computed apart, in loops too, so that only memory interleaves them.
+Computation split_complex(const Computation& computation);
+
 }  // namespace tx

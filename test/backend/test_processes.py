@@ -78,8 +78,8 @@ def test_child_forked_while_another_thread_compiles_and_syncs():
 def test_a_program_that_leaves_the_cache_frees_its_machine_code(monkeypatch):
     monkeypatch.setattr(cache, "MAX_PROGRAMS", 2)
     libraries = []
-    for size in range(1, 6):
-        tx.fori_loop(0, 2, lambda i, c: c + i, torch.zeros(size))
+    for rank in range(1, 6):
+        tx.fori_loop(0, 2, lambda i, c: c + i, torch.zeros([2] * rank))
         libraries.append(weakref.ref(next(reversed(cache._programs.values())).library))
     gc.collect()
     assert [library() is None for library in libraries] == [True, True, True, False, False]
@@ -101,7 +101,8 @@ def test_memory_stays_flat():
 
         function, x = tx.compile(lambda x, rate: tx.fori_loop(0, 2, lambda i, c: c * rate + i, x)), torch.ones(9)
         growth(lambda number: function(x, number / 7), 1000, 100_000)
-        growth(lambda number: tx.fori_loop(0, 2, lambda i, c: c + i, torch.zeros(number)), 700, 1300)
+        each_size = tx.compile(lambda x: tx.fori_loop(0, 2, lambda i, c: c + i, x), dynamic=False)
+        growth(lambda number: each_size(torch.zeros(number)), 700, 1300)
         print(tx.metrics.counter("compiles"))
     """)
     calls, programs, compiles = map(int, output)

@@ -28,7 +28,7 @@ def test_python_work_and_memory_do_not_grow_with_the_steps():
         tracemalloc.stop()
         return len(calls), peak
 
-    measure(1)
+    measure(1), measure(1)  # the second call prepares the path of repeated ones
     few, many = measure(1), measure(20000)
     assert many[0] == few[0]
     assert many[1] < few[1] + 10000

@@ -33,7 +33,7 @@ FUNCTIONS = {
     "layout.to_layout": "(x, layout, dtype=None)",
     "layout.transfers": "(t)",
     "layout.view_layout": "(x, layout)",
-    "lower": "(fn, *example_args)",
+    "lower": "(fn, *example_args, dynamic_shapes=None)",
     "metrics.counter": "(name)",
     "metrics.report": "()",
     "metrics.reset": "()",

@@ -373,12 +373,12 @@ def test_uploads_do_not_pile_up(device):
 
 def test_report_names_the_line_that_forced_a_sync_and_why_it_compiled(device, monkeypatch, capsys):
     monkeypatch.setenv("TORCH_EXT_DEBUG", "1")
-    for size in (2, 3):
-        torch.ones(size).to(device).sum().item()
+    for dtype in (torch.float32, torch.float64):
+        torch.ones(2, dtype=dtype).to(device).sum().item()
     for text in (tx.metrics.report(), capsys.readouterr().err):
         assert re.search(r"sync for a Python number at test_device\.py:\d+", text)
         assert re.search(
-            r"it has `parameter float32\[3]` from test_device\.py:\d+ where the last had `parameter float32\[2]`", text
+            r"it has `parameter float64\[2]` from test_device\.py:\d+ where the last had `parameter float32\[2]`", text
         )
 
 

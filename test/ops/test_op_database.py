@@ -10,8 +10,8 @@ from op_database import Status, entries, on_device, run_entry
 
 import torch_ext as tx
 
-# Their results are complex, or have a size that depends on data.
-CORE_FALLBACKS = {"_fft_c2r", "_fft_r2c", "nonzero"}
+# Its result has a size that depends on data.
+CORE_FALLBACKS = {"nonzero"}
 PAGE = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
 DOCUMENTED_FALLBACKS = PAGE.partition("### Falls back")[2].partition("\n### ")[0]
 
@@ -30,7 +30,7 @@ def test_core_overload(name):
     assert outcome.status == (Status.FALLS_BACK if name in CORE_FALLBACKS else Status.COMPILED), outcome.reason
 
 
-@pytest.mark.parametrize("select", [torch.nonzero, lambda x: x.masked_select(x > 1)])
+@pytest.mark.parametrize("select", [torch.nonzero, torch.unique, lambda x: x.masked_select(x > 1)])
 def test_a_mask_in_a_loop(select):
     x = torch.tensor([0, 2, 1, 2])
     once = x + select(x).sum()
@@ -38,7 +38,7 @@ def test_a_mask_in_a_loop(select):
         assert torch.equal(tx.fori_loop(0, 2, lambda i, c: c + select(c).sum(), start).cpu(), once + select(once).sum())
 
 
-@pytest.mark.parametrize("select", [torch.unique, lambda x: x.repeat_interleave(x)])
+@pytest.mark.parametrize("select", [torch.bincount, lambda x: x.repeat_interleave(x)])
 def test_a_size_that_depends_on_data(select):
     x = torch.tensor([0, 2, 1, 2])
     assert torch.equal(select(x.to(tx.device()) * 2).cpu(), select(x * 2))

@@ -13,6 +13,7 @@ from torch_ext import _C
 from torch_ext._autograd.regions import Effects, Pairs, Template, values_of
 from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, constant, emit, where
+from torch_ext._tracing.array_loop import array_loop
 from torch_ext._tracing.recording import current
 
 # For each loop. Only what its steps write is ever touched.
@@ -33,14 +34,6 @@ class ForwardLoop(NamedTuple):
     results: Sequence[_C.Value]
     steps: int | None  # where the program's structure says how many it takes
     runs: bool  # whether it is known to take one
-
-
-def array_loop(initial: Arrays, cond: Callable[..., Array], body: Callable[..., Arrays]) -> list[Array]:
-    recording = current()
-    builder = recording.builder
-    arguments = [Array.of(builder.argument(value.type, builder.depth)) for value in initial]
-    regions = recording.record_region(lambda _: [cond(*arguments)]), recording.record_region(lambda _: body(*arguments))
-    return [Array.of(result) for result in builder.loop(values_of(initial), values_of(arguments), *regions)]
 
 
 def _integer(number: int) -> Array:

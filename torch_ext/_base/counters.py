@@ -17,12 +17,12 @@ totals: collections.Counter[str] = collections.Counter()
 reasons: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
 
 
-def count(counter: str, reason: str | None = None) -> None:
+def count(counter: str, reason: str | None = None, times: int = 1) -> None:
     with lock:
-        totals[counter] += 1
+        totals[counter] += times
         if reason is not None:
             known = reasons[counter]
-            known[reason if reason in known or len(known) < _MAX_REASONS else "others"] += 1
+            known[reason if reason in known or len(known) < _MAX_REASONS else "others"] += times
 
 
 def debug_level() -> int:

@@ -11,7 +11,7 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import ArgumentError, CarryMismatchError
 from torch_ext._ir.array import Array, Shape, literal
-from torch_ext._ir.dtypes import COMPUTED, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
+from torch_ext._ir.dtypes import COMPLEX, COMPUTED, NUMBER_DTYPES, code_of, kind_rank, python_type, type_text
 from torch_ext._ir.fallback import call_aten
 from torch_ext._ir.layout import Layout
 from torch_ext._ir.strides import Geometry
@@ -109,7 +109,7 @@ def array_of(recording: Recording, leaf: Any, kind: LeafType, origin: _C.Origin 
     else:
         number: Any = as_python_number(leaf)
         value = literal(number, kind.dtype if kind.dtype in COMPUTED else NUMBER_DTYPES[type(number)], origin)
-    if value.dtype is not kind.dtype and not {value.dtype, kind.dtype} <= COMPUTED:
+    if value.dtype is not kind.dtype and not {value.dtype, kind.dtype} <= COMPUTED | COMPLEX:
         value = call_aten("aten._to_copy.default", lambda tensor: tensor.to(kind.dtype), value)
     value = value.to(kind.dtype).rounded().expand(kind.shape)
     # A carry that is handed on as it is must stay recognisable as that.

@@ -1,6 +1,7 @@
 """Records any ATen op, whatever it takes, returns and writes, as one call from the program."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import UnsupportedError
+from torch_ext._dispatch.direct_call import direct_arguments
 from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, WeakScalar
 from torch_ext._ir.dtypes import MASK_DTYPES, NUMBER_DTYPES
@@ -70,6 +72,17 @@ def _run_now(recording: Recording, op: private.OpOverload, named: dict[str, Any]
     return private.tree_map(lambda x: recording.lift(x, device=device) if isinstance(x, torch.Tensor) else x, result)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Operand:
+    number: int
+
+
+def _filled(pattern: Any, operands: Sequence[Any]) -> Any:
+    if type(pattern) in (list, tuple):
+        return [_filled(item, operands) for item in pattern]
+    return operands[pattern.number] if type(pattern) is _Operand else pattern
+
+
 @functools.lru_cache(maxsize=4096)
 def _result_types_for(signature: Hashable) -> ResultTypes:
     return ResultTypes()
@@ -92,6 +105,8 @@ def record_aten_call(
     numbering = {id(operand): number for number, operand in enumerate(operands)}
     wiring = [(k, numbering[id(leaves[k])]) for k in positions]
     template = [None if k in positions else leaf for k, leaf in enumerate(leaves)]
+    marks = dict(wiring)
+    pattern = private.tree_unflatten([_Operand(marks[k]) if k in marks else x for k, x in enumerate(leaves)], structure)
     # Elsewhere a recorded number acts as the Python number that the op's Scalar overload would get.
     stay_tensors = {
         id(x)
@@ -101,20 +116,20 @@ def record_aten_call(
     }
 
     def written_in(arguments: dict[str, Any]) -> list[torch.Tensor]:
-        return [x for x in private.tree_leaves([arguments.get(name) for name in schema.written]) if x is not None]
+        return [x for name in schema.written for x in private.tree_leaves(arguments.get(name)) if x is not None]
 
     def function(*real: Any) -> list[torch.Tensor]:
-        filled = list(template)
-        for position, number in wiring:
-            filled[position] = real[number]
-        arguments = private.tree_unflatten(filled, structure)
+        arguments = {name: _filled(value, real) for name, value in pattern.items()}
         if "device" in schema.parameters:
             arguments["device"] = next((x.device for x in real if isinstance(x, torch.Tensor)), "cpu")
         if owner:
             # The trial call has zeros for a state.
             arguments["generator"] = torch.Generator().set_state(real[-1]) if is_recorded else torch.Generator()
         with _seeded_by(real[-1]) if is_keyed else contextlib.nullcontext():
-            results, result_structure = private.tree_flatten(_call(op, arguments))
+            result = _call(op, arguments)
+        if is_recorded and type(result) is torch.Tensor and not (schema.written or owner):
+            return [result]
+        results, result_structure = private.tree_flatten(result)
         result_types.structure = result_structure, [isinstance(x, torch.Tensor) for x in results]
         fresh = [] if any(schema.returned) else [x for x in results if isinstance(x, torch.Tensor)]
         return written_in(arguments) + fresh + ([arguments["generator"].get_state()] if owner else [])
@@ -141,8 +156,11 @@ def record_aten_call(
     signature: Any = op, repr(structure), constants, tuple(wiring), kinds, torch.get_default_dtype()
     result_types = _result_types_for(signature) if is_pure else ResultTypes()
     is_recorded = False
+    as_tensors = {id(x): k for k, x in enumerate(operands) if not isinstance(values[k][0], WeakScalar)}
+    arguments = direct_arguments(op, private.tree_unflatten(leaves, structure), as_tensors)
+    direct = None if arguments is None else (op, arguments)
     with _keeping_random_state(named["generator"]) if draws and not is_keyed else contextlib.nullcontext():
-        results = record_call(str(op), function, values, is_pure=is_pure, result_types=result_types)
+        results = record_call(str(op), function, values, is_pure=is_pure, result_types=result_types, direct=direct)
     is_recorded = True
     if owner:
         owner.set_state(results.pop()[0])

@@ -17,7 +17,8 @@ from torch_ext._dispatch.function_mode import needs_gradient
 from torch_ext._dispatch.placement import is_dense_in, result_device, result_strides
 from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, NotLoweredError, zeros
-from torch_ext._ir.dtypes import COMPUTED, MASK_DTYPES, python_type
+from torch_ext._ir.dtypes import COMPLEX, COMPUTED, MASK_DTYPES, python_type
+from torch_ext._ir.sources import is_sparse
 from torch_ext._ir.strides import Geometry
 from torch_ext._ops import views as aliases
 from torch_ext._ops.indexing import require_mask_fits
@@ -60,6 +61,8 @@ class AtenMode(private.DispatchMode):
     def __torch_dispatch__(self, func: Op, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if not self.recording.is_user_code:
             return func(*args, **(kwargs or {}))
+        if any(map(is_sparse, args)):
+            return self.record(AtenMode._sparse, func, args, kwargs or {})
         if private.schema_of(func).written == ("self",) and not decomposing.ops:
             self._note_writes(args)
         return self.record(_handler_for(func), func, args, kwargs or {})
@@ -204,7 +207,8 @@ class AtenMode(private.DispatchMode):
             raise NotLoweredError
         leaves = private.tree_leaves((args, kwargs))
         if not is_required and any(
-            isinstance(x, torch.Generator) or (isinstance(x, torch.Tensor) and x.dtype not in COMPUTED) for x in leaves
+            isinstance(x, torch.Generator) or (isinstance(x, torch.Tensor) and x.dtype not in COMPUTED | COMPLEX)
+            for x in leaves
         ):
             raise NotLoweredError
         decomposing.ops += (op,)
@@ -285,6 +289,16 @@ class AtenMode(private.DispatchMode):
             with private.plain_torch():
                 return known.item()
         return private.SymbolicNumber(Number.item_of(value), python_type(value.dtype)).wrapped()
+
+    def _sparse(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if private.schema_of(op).returns_python_values and op_info(op).kind is not Kind.ITEM and len(args) == 1:
+            return self._metadata(op, args, kwargs)
+        rule = op_info(op).sparse_rule or (op.decompose if private.is_composite(op) else None)
+        if rule is None:
+            advice = "It can be transposed, and multiplied with a dense vector or matrix. Do the rest before."
+            raise UnsupportedError.at(f"Compiled code cannot apply {op} to a sparse tensor", advice)
+        with self.recording_inner_ops():
+            return rule(*args, **kwargs)
 
     def _profiler(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return op(*args, **kwargs)

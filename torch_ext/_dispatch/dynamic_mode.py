@@ -28,10 +28,13 @@ class DynamicShapeMode(AtenMode):
     def record(self, handler: Handler, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self.recording.has_dynamic_sizes and (_varies(args) or _varies(list(kwargs.values()))):
             return super().record(lambda *_: self._record_varying(handler, op, args, kwargs), op, args, kwargs)
-        if self.recording.has_dynamic_sizes and op is torch.ops.aten._local_scalar_dense.default:
+        if (
+            self.recording.has_dynamic_sizes or self.recording.extent_by_stamp
+        ) and op is torch.ops.aten._local_scalar_dense.default:
             # A size that the user has read goes back to torch as one.
             is_integer = isinstance(args[0], Number) and args[0].dtype is torch.int64
             if is_integer and is_size(extent := extent_of(args[0].array())):
+                self.recording.has_dynamic_sizes = True
                 return as_size(extent)
         return super().record(handler, op, args, kwargs)
 

@@ -26,7 +26,7 @@ def result_strides(
     result: Array, lowering: Lowering, operands: list[Geometry], memory_format: torch.memory_format | None
 ) -> Shape:
     shape, rank = result.shape, result.ndim
-    if lowering.by_columns and rank > 1 and result.dtype.is_floating_point:
+    if lowering.by_columns and rank > 1 and (result.dtype.is_floating_point or result.dtype.is_complex):
         return dense_strides(shape, (rank - 2, rank - 1, *reversed(range(rank - 2))))
     for order in _CHANNELS_LAST.values() if lowering.keeps_format else ():
         alike = [x for x in operands[:2] if len(x.sizes) == len(order) == rank]

@@ -9,7 +9,7 @@ import torch
 from torch_ext import _C
 from torch_ext._base.errors import ArgumentError
 from torch_ext._frontend.symbolic_calls import has_numbers
-from torch_ext._ir.sources import Captured, shardings
+from torch_ext._ir.sources import Captured, is_sparse, shardings
 from torch_ext._staging.inputs import is_input
 from torch_ext._staging.program import Growing, StagedCall
 from torch_ext._staging.running import Runner
@@ -50,7 +50,7 @@ def signature_of(arguments: Sequence[Any]) -> tuple[list[Hashable], list[int]]:
     first_positions: dict[int, int] = {}
     for position, argument in enumerate(arguments):
         kind = type(argument)
-        if isinstance(argument, torch.Tensor):
+        if isinstance(argument, torch.Tensor) and not is_sparse(argument):
             layout: Any = has_numbers(argument) and _layout_of(argument)
             if layout:
                 numbers += *layout[0], *layout[1]

@@ -18,7 +18,7 @@ import torch
 from torch_ext import _C
 from torch_ext._base.errors import OperandError, UserError, user_line
 from torch_ext._ir import symbolic
-from torch_ext._ir.dtypes import COMPUTED, DTYPES, HALF, NATIVE, code_of
+from torch_ext._ir.dtypes import COMPLEX, COMPUTED, DTYPES, HALF, NATIVE, code_of
 from torch_ext._ir.symbolic import are_same
 
 Shape = tuple[int, ...]
@@ -26,6 +26,8 @@ _OPS = {name: code for code, name in enumerate(_C.OP_NAMES)}
 _COMPARISONS = frozenset(("eq", "ne", "lt", "le"))
 _COMBINING = frozenset(("reduce", "cumulative", "dot", "order"))
 _VIEWS = frozenset(("broadcast", "reshape", "transpose", "reverse", "slice", "window", "pad", "gather"))
+# The primitives on complex numbers, which `complex_arithmetic` writes in terms of this module.
+ON_COMPLEX: dict[str, Callable[..., "Array"]] = {}
 
 
 class _Graph(threading.local):
@@ -126,6 +128,11 @@ class Array:
     def to(self, dtype: torch.dtype) -> "Array":
         if dtype is self.dtype:
             return self
+        if dtype in COMPLEX:
+            parts = parts_of(self) if self.dtype in COMPLEX else (self, zeros((), dtype.to_real()))
+            return complex_of(*(part.to(dtype.to_real()) for part in parts))
+        if self.dtype in COMPLEX:
+            return self.ne(0) if dtype is torch.bool else parts_of(self)[0].to(dtype)
         if dtype not in COMPUTED or self.dtype not in COMPUTED:
             raise NotLoweredError
         if self.dtype in HALF:
@@ -256,6 +263,8 @@ def emit(
     may_drop_nan: bool = False,
 ) -> Array:
     half = None
+    if operands and operands[0].dtype in COMPLEX and (name in _COMBINING or combiner != "copy"):
+        return _on_complex(name)(operands, dims=dims, combiner=combiner)
     if (operands and operands[0].dtype in HALF) and (
         name in _COMBINING or combiner != "copy" or (name in _VIEWS and isinstance(operands[0], _Unrounded))
     ):
@@ -301,6 +310,8 @@ def apply(name: str, *operands: Array | float) -> Array:
         result = apply(name, *(x.widened() if isinstance(x, Array) else x for x in operands))
         return result if name in _COMPARISONS else result.to(dtype)
     arrays = [x if isinstance(x, Array) else constant(x, dtype) for x in operands]
+    if dtype in COMPLEX and name != "select":
+        return _on_complex(name)(*arrays)
     shape = broadcast_shape([x.shape for x in arrays])
     value = graph.builder.apply(_OPS[name], [x.expand(shape).value for x in arrays])
     return Array(value, torch.bool if name in _COMPARISONS else dtype, shape)
@@ -308,6 +319,24 @@ def apply(name: str, *operands: Array | float) -> Array:
 
 def where(mask: Array, on_true: Array | float, on_false: Array | float) -> Array:
     return apply("select", mask, on_true, on_false)
+
+
+def _on_complex(name: str) -> Callable[..., Array]:
+    if name not in ON_COMPLEX:
+        raise NotLoweredError
+    return ON_COMPLEX[name]
+
+
+def complex_of(real: Array, imaginary: Array) -> Array:
+    shape = broadcast_shape([real.shape, imaginary.shape])
+    return emit("complex", [real.expand(shape), imaginary.expand(shape)])
+
+
+def parts_of(z: Array) -> tuple[Array, Array]:
+    real, imaginary = (
+        map(Array.of, z.value.operands) if z.value.op == "complex" else (emit("real", [z]), emit("imag", [z]))
+    )
+    return real, imaginary
 
 
 def _fitted(number: Any, dtype: torch.dtype) -> float:
@@ -325,6 +354,8 @@ def _fitted(number: Any, dtype: torch.dtype) -> float:
 def constant(number: float, dtype: torch.dtype) -> Array:
     if isinstance(number, torch.SymInt):
         return Array(graph.builder.size_value(number), torch.int64, ()).to(dtype)
+    if dtype in COMPLEX:
+        return complex_of(*(constant(part, dtype.to_real()) for part in (number.real, number.imag)))
     if dtype in HALF:
         # Zero is the one constant that the IR has in these dtypes. Kernels skip padding that they know to be zero.
         is_zero = number == 0 and math.copysign(1, number) > 0
@@ -337,6 +368,9 @@ def literal(number: float | torch.SymInt, dtype: torch.dtype, origin: _C.Origin 
     if isinstance(number, torch.SymInt):
         is_inlined = symbolic.state.symbols.shapes_tensors or origin is _C.Origin.INLINED
         return Array(graph.builder.size_leaf(number, is_inlined), torch.int64, ()).to(dtype)
+    if dtype in COMPLEX:
+        real, imaginary = (literal(part, dtype.to_real(), origin) for part in (number.real, number.imag))
+        return complex_of(real, imaginary)
     if dtype in HALF:
         return literal(number, torch.float32, origin).to(dtype)
     return Array(graph.builder.data((code_of(dtype), ()), origin, _fitted(number, dtype), (), None), dtype, ())

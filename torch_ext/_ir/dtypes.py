@@ -13,8 +13,9 @@ _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 NATIVE = frozenset(DTYPES[: _CODES[torch.float64] + 1])
 # These are computed as float32, and rounded.
 HALF = frozenset((torch.float16, torch.bfloat16))
-# Generated code only moves the others.
 COMPUTED = NATIVE | HALF
+# These are computed by their parts. Generated code only moves the others.
+COMPLEX = frozenset((torch.complex64, torch.complex128))
 INDEX_DTYPES = (torch.int64, torch.int32)
 MASK_DTYPES = (torch.bool, torch.uint8)  # as an index
 # The dtypes in which Python's numbers compute.

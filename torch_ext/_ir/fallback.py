@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._base import counters
 from torch_ext._base.errors import DataDependenceError, OperandError, UnsupportedError, line_text, user_line
@@ -51,6 +52,7 @@ class _HostCall:
     """A function that the program calls, with the addresses of the operands and then of the results."""
 
     is_fallback = True
+    direct: _C.DirectCall | None = None  # the same call without Python, which the program tries first
 
     def __init__(
         self, name: str, function: Callable[..., Sequence[torch.Tensor]], operands: list[_Slot], results: list[_Slot]
@@ -63,10 +65,13 @@ class _HostCall:
         self.on_error = graph.on_error
         self.reason = f"{name} at {line_text(self.line)}"
 
+    def count(self, calls: int) -> None:
+        counters.count("fallbacks", self.reason, calls)
+
     def __call__(self, addresses: list[int]) -> None:
         if self.is_fallback:
-            counters.count("fallbacks", self.reason)
-        with private.plain_torch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self.count(1)
+        with private.OnlyKernels():
             operands = [slot.load(address) for slot, address in zip(self.operands, addresses, strict=False)]
             try:
                 results = self.function(*operands)
@@ -93,7 +98,7 @@ def _result_slots(
     failures = []
     for device in ("cpu", "meta") if is_pure else ("meta", "cpu"):
         try:
-            with private.plain_torch(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with private.OnlyKernels():
                 results = function(*(slot.stand_in(device) for slot in operands))
         except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
             failures.append(error)
@@ -117,6 +122,7 @@ def record_call(
     is_pure: bool = True,
     result_types: ResultTypes | None = None,
     results_like: Sequence[torch.Tensor] | None = None,
+    direct: tuple[private.OpOverload, list[_C.DirectArgument]] | None = None,
 ) -> list[tuple[Array, Shape]]:
     """Records a call of `function` on real tensors. Returns each result with its strides.
 
@@ -132,6 +138,10 @@ def record_call(
     results = result_types.results
     types = [(code_of(slot.dtype), slot.shape) for slot in results]
     handler = _HostCall(name, function, slots, results)
+    if direct and len(results) == len(private.declared_types(direct[0])[1]):
+        schema = private.schema_of(direct[0])
+        given = [(code_of(slot.dtype), slot.shape) for slot in slots]
+        handler.direct = _C.DirectCall(f"aten::{schema.name}", schema.overload, direct[1], given, types)
     values = graph.builder.call(name, [value.value for value, _ in operands], types, handler)
     return [(Array.of(value), slot.strides) for value, slot in zip(values, results, strict=True)]
 

@@ -12,6 +12,7 @@ from torch_ext._ir.strides import Geometry
 
 _C.connect_tensors(torch.Tensor, torch.Tensor.__dlpack_c_exchange_api__)
 
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 # The CPU tensors that mark_sharding has marked.
 shardings = WeakIdKeyDictionary()
 
@@ -21,6 +22,11 @@ def geometry_of(tensor: torch.Tensor) -> Geometry:
     if symbolic.state.symbols:
         sizes, strides = (tuple(map(symbolic.as_symbolic, numbers)) for numbers in (sizes, strides))
     return Geometry(sizes, strides, symbolic.as_symbolic(offset))
+
+
+def is_sparse(value: object) -> bool:
+    """Returns whether it is a sparse tensor, which recorded code holds as it does any other Python object."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout in _SPARSE  # type: ignore[attr-defined]
 
 
 def as_parameter(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

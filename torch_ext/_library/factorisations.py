@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ext._ir.array import Array
 from torch_ext._library.api import composite
-from torch_ext._library.registry import register_lowering
+from torch_ext._library.registry import register_lowering, registry
+from torch_ext._library.resolution import record_on_arrays
 from torch_ext._ops import factorisations as kernels
 from torch_ext._staging.api import cond, fori_loop
 from torch_ext._tracing.recording import current
@@ -19,15 +21,22 @@ from torch_ext._tracing.recording import current
 def _call(kernel: Callable[..., Any], *operands: Tensor, **attributes: Any) -> Any:
     recording = current()
     result = kernel(*map(recording.read, operands), **attributes)
+    if result is NotImplemented:
+        return result
     return tuple(map(recording.new_tensor, result)) if isinstance(result, tuple) else recording.new_tensor(result)
 
 
-def _offer_natively(name: str, kernel: Callable[..., Any]) -> None:
+def offer_natively(name: str, kernel: Callable[..., Any]) -> None:
     def aten_kernel(*operands: Tensor, **attributes: Any) -> Any:
         return _call(kernel, *operands, **attributes)
 
     # Below the default priority, so that a user's lowering wins without a tie.
     register_lowering(f"torch_ext.{name}", aten_kernel, priority=-1)
+
+
+def record(function: Any, *operands: Array, **attributes: Any) -> list[Array]:
+    """Records a use of one of our own composites from a lowering."""
+    return record_on_arrays(registry.definitions[f"torch_ext.{function.__name__}", 0], operands, **attributes)
 
 
 def _first_true(flags: Tensor) -> Tensor:
@@ -110,6 +119,6 @@ def lu_solve(factors: Tensor, pivots: Tensor, b: Tensor, *, adjoint: bool) -> Te
     return result
 
 
-_offer_natively("cholesky", kernels.cholesky_with_status)
-_offer_natively("lu_factor", kernels.lu_factor)
-_offer_natively("lu_solve", kernels.lu_solve)
+offer_natively("cholesky", kernels.cholesky_with_status)
+offer_natively("lu_factor", kernels.lu_factor)
+offer_natively("lu_solve", kernels.lu_solve)

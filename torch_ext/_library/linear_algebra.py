@@ -1,14 +1,10 @@
 """torch.linalg's ops in terms of a few factorisations, with torch's errors."""
 
-from typing import Any
-
 import torch
 
 from torch_ext._base.errors import OperandError
 from torch_ext._ir.array import Array, NotLoweredError, broadcast_shape, check, constant, iota, where, zeros
 from torch_ext._library import factorisations
-from torch_ext._library.registry import registry
-from torch_ext._library.resolution import record_on_arrays
 from torch_ext._ops.factorisations import (
     LinearAlgebraError,
     require_matrices,
@@ -20,10 +16,6 @@ from torch_ext._ops.special import log
 from torch_ext._ops.table import Rules
 
 rules = Rules()
-
-
-def _record(function: Any, *operands: Array, **attributes: Any) -> list[Array]:
-    return record_on_arrays(registry.definitions[f"torch_ext.{function.__name__}", 0], operands, **attributes)
 
 
 def _above_diagonal(a: Array) -> Array:
@@ -70,7 +62,7 @@ def cholesky_ex(a: Array, *, upper: bool = False, check_errors: bool = False) ->
     require_square(a)
     if a.size == 0:
         return a, zeros(a.shape[:-2], torch.int32)
-    factor, status = _record(factorisations.cholesky, a, upper=upper)
+    factor, status = factorisations.record(factorisations.cholesky, a, upper=upper)
     if check_errors:
         check_status(status, "linalg.cholesky")
     return factor, status
@@ -119,7 +111,7 @@ def lu_factor_ex(a: Array, *, pivot: bool = True, check_errors: bool = False) ->
         raise NotLoweredError
     if a.size == 0:
         return a, zeros((*a.shape[:-2], min(a.shape[-2:])), torch.int32), zeros(a.shape[:-2], torch.int32)
-    factors, pivots, status = _record(factorisations.lu_factor, a)
+    factors, pivots, status = factorisations.record(factorisations.lu_factor, a)
     if check_errors:
         check_status(status, "linalg.lu_factor")
     return factors, pivots, status
@@ -130,7 +122,7 @@ def _solve(factors: Array, pivots: Array, b: Array, left: bool = True, adjoint: 
     if b.size == 0:
         return b
     operands = factors, pivots.expand(factors.shape[:-1]), b if left else transposed(b)
-    (result,) = _record(factorisations.lu_solve, *operands, adjoint=adjoint == left)
+    (result,) = factorisations.record(factorisations.lu_solve, *operands, adjoint=adjoint == left)
     return result if left else transposed(result)
 
 
@@ -179,7 +171,7 @@ def lu_unpack(factors: Array, pivots: Array, with_factors: bool = True, with_ord
     if with_order:
         _check_pivots(factors, pivots)
         unmoved = iota(factors.shape[:-1], factors.ndim - 2)
-        sources = _record(factorisations.row_order, pivots, rows=rows)[0] if pivots.size else unmoved
+        sources = factorisations.record(factorisations.row_order, pivots, rows=rows)[0] if pivots.size else unmoved
         order = sources.reshape((*sources.shape[:-1], 1, rows)).eq(iota((rows, 1), 0)).to(factors.dtype)
     if with_factors:
         lower, upper = factors.narrow(factors.ndim - 1, 0, inner), factors.narrow(factors.ndim - 2, 0, inner)

@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torch_ext import _torch_private as private
+from torch_ext._base.options import current_options
 from torch_ext._ir.array import Array, NotLoweredError, Shape, graph
 from torch_ext._ir.dtypes import code_of
 
@@ -21,8 +22,23 @@ def _text(argument: Any) -> str:
     return repr(int(argument) if isinstance(argument, bool) else argument)
 
 
-def call_kernel(op: private.OpOverload, arguments: Sequence[Any], shapes: Sequence[Shape | None]) -> list[Array]:
-    """Returns the results that `shapes` has a shape for, all in the dtype of the first operand.
+def require_native() -> None:
+    """Leaves a kernel that has no StableHLO form to fall back on XLA."""
+    if current_options().backend != "native":
+        raise NotLoweredError
+
+
+def call_own_kernel(name: str, arguments: Mapping[str, Any], dtype: torch.dtype, shape: Shape) -> Array:
+    """Calls one of the kernels in csrc/ir/aten_arguments.h."""
+    operands = [argument.value for argument in arguments.values() if isinstance(argument, Array)]
+    texts = [f"{parameter}={_text(argument)}" for parameter, argument in arguments.items()]
+    return Array.of(graph.builder.aten(f"torch_ext::{name}", operands, texts, 1, [0], (code_of(dtype), shape)))
+
+
+def call_kernel(
+    op: private.OpOverload, arguments: Sequence[Any], shapes: Sequence[Shape | None], dtype: torch.dtype | None = None
+) -> list[Array]:
+    """Returns the results that `shapes` has a shape for, all in one dtype: by default, the first operand's.
 
     The call is a primitive, which passes move and drop. So the op must be pure, and must accept these arguments
     whatever the tensors hold. An optional argument can only be None.
@@ -40,7 +56,7 @@ def call_kernel(op: private.OpOverload, arguments: Sequence[Any], shapes: Sequen
             [f"{name}={_text(argument)}" for name, argument in zip(schema.parameters, arguments, strict=True)],
             len(shapes),
             list(kept),
-            (code_of(operands[0].dtype), next(iter(kept.values())) if len(kept) == 1 else (sum(sizes),)),
+            (code_of(dtype or operands[0].dtype), next(iter(kept.values())) if len(kept) == 1 else (sum(sizes),)),
         )
     )
     if len(kept) == 1:

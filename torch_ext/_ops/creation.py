@@ -8,7 +8,7 @@ import torch
 
 from torch_ext._base.errors import OperandError
 from torch_ext._ir import symbolic
-from torch_ext._ir.array import Array, NotLoweredError, constant, iota, where, zeros
+from torch_ext._ir.array import Array, NotLoweredError, apply, constant, iota, where, zeros
 from torch_ext._ops.promotion import Operand, cast, cast_exactly, number_dtype, result_type
 from torch_ext._ops.table import Rules
 
@@ -122,6 +122,17 @@ def linspace(start: Operand, end: Operand, steps: int, *, dtype: torch.dtype | N
     return where(
         position < steps // 2, first + step * position.to(dtype), last - step * (steps - 1 - position).to(dtype)
     )
+
+
+@rules.lowers("logspace")
+def logspace(
+    start: Operand, end: Operand, steps: int, base: float = 10.0, *, dtype: torch.dtype | None = None
+) -> Array:
+    dtype = dtype or torch.get_default_dtype()
+    if not dtype.is_floating_point:
+        raise NotLoweredError
+    first, last = (cast(x, dtype).rounded().to(torch.float64) for x in (start, end))
+    return apply("pow", cast(base, torch.float64), linspace(first, last, steps, dtype=torch.float64)).to(dtype)
 
 
 @rules.lowers("eye")

@@ -10,6 +10,7 @@ import torch
 from torch_ext._base.errors import DivisionByZeroError, OperandError
 from torch_ext._ir import arithmetic
 from torch_ext._ir.array import Array, NotLoweredError, WeakScalar, apply, check, constant, where
+from torch_ext._ir.dtypes import kind_rank
 from torch_ext._ops.promotion import (
     Operand,
     cast,
@@ -32,7 +33,7 @@ _REMAINDERS = (arithmetic.floor_remainder, Array.rem)
 def _scaled(x: Array, factor: Operand | None) -> Array:
     if factor is None:
         return x
-    if not x.dtype.is_floating_point and result_type(factor).is_floating_point:
+    if kind_rank(x.dtype) < 2 and result_type(factor).is_floating_point:
         raise OperandError.at("The factor of an op on integers cannot be a float")
     return times(x, cast(factor, x.dtype).rounded())
 
@@ -108,7 +109,7 @@ def addcmul(x: Array, a: Array, b: Array, value: Operand | None = None) -> Array
 
 @rules.elementwise("addcdiv")
 def addcdiv(x: Array, a: Array, b: Array, value: Operand | None = None) -> Array:
-    if not (a.dtype.is_floating_point or b.dtype.is_floating_point):
+    if max(kind_rank(a.dtype), kind_rank(b.dtype)) < 2:
         raise OperandError.at("addcdiv does not divide integers")
     x, a, b = promote(x, a, b)
     return x + (a if value is None else a * cast(value, a.dtype)) / b
@@ -188,8 +189,9 @@ def copysign(size: Operand, sign: Operand) -> Array:
 
 @rules.elementwise("nextafter")
 def nextafter(start: Array, toward: Array) -> Array:
-    if start.dtype is not toward.dtype or start.dtype not in (torch.float32, torch.float64):
-        return NotImplemented  # type: ignore[no-any-return]
+    start, toward = promote(start, toward)
+    if start.dtype not in (torch.float32, torch.float64):
+        raise NotLoweredError
     word = arithmetic.word_dtype(start.dtype)
     is_outward = (toward > start).eq(start > 0)
     moved = (start.bitcast(word) + where(is_outward, constant(1, word), -1)).bitcast(start.dtype)
@@ -199,6 +201,20 @@ def nextafter(start: Array, toward: Array) -> Array:
         start + toward,
         where(start.eq(toward), toward, where(start.eq(0), smallest, moved)),
     )
+
+
+@rules.elementwise("frexp.Tensor")
+def frexp(x: Array) -> tuple[Array, Array]:
+    if not x.dtype.is_floating_point:
+        raise NotLoweredError
+    wide = x.to(torch.float64)
+    is_subnormal = abs(wide) < 2.0**-1022
+    bits = where(is_subnormal, wide * 2.0**64, wide).bitcast(torch.int64)
+    field = 0x7FF << 52
+    mantissa = ((bits & ~field) | (1022 << 52)).bitcast(torch.float64)
+    exponent = ((bits & field) >> 52) - 1022 - is_subnormal.to(torch.int64) * 64
+    is_ordinary = wide.ne(0) & (abs(wide) < math.inf)
+    return where(is_ordinary, mantissa, wide).to(x.dtype), where(is_ordinary, exponent, 0).to(torch.int32)
 
 
 def _promoting(function: Binary, *names: str) -> None:

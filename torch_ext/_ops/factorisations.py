@@ -6,9 +6,8 @@ Operands have equal batch dimensions here.
 import torch
 
 from torch_ext._base.errors import UserError
-from torch_ext._base.options import current_options
-from torch_ext._ir.array import Array, NotLoweredError, check, constant, emit, iota, where, zeros
-from torch_ext._ops.chosen_kernels import call_kernel
+from torch_ext._ir.array import Array, NotLoweredError, Shape
+from torch_ext._ops.chosen_kernels import call_kernel, require_native
 from torch_ext._ops.table import Rules
 
 rules = Rules()
@@ -64,85 +63,49 @@ def solve_triangular(a: Array, b: Array, upper: bool, left: bool = True, has_uni
     return call_kernel(aten.linalg_solve_triangular.default, [a, b, upper, left, has_unit_diagonal], [b.shape])[0]
 
 
-# StableHLO has no op for those below, so on XLA they are fallbacks.
+def qr(a: Array, complete: bool) -> tuple[Array, ...]:
+    *batch, rows, columns = a.shape
+    inner = rows if complete else min(rows, columns)
+    shapes = [(*batch, rows, inner), (*batch, inner, columns)]
+    return tuple(call_kernel(aten.linalg_qr.default, [a, "complete" if complete else "reduced"], shapes))
+
+
+def eigh(a: Array, with_vectors: bool) -> tuple[Array, ...]:
+    shapes = [a.shape[:-1], a.shape if with_vectors else None]
+    return tuple(call_kernel(aten._linalg_eigh.default, [a, "L", with_vectors], shapes))
+
+
+def eig(a: Array) -> tuple[Array, ...]:
+    return tuple(call_kernel(aten.linalg_eig.default, [a], [a.shape[:-1], a.shape], a.dtype.to_complex()))
+
+
+def svd(a: Array, full: bool, with_vectors: bool) -> tuple[Array, ...]:
+    *batch, rows, columns = a.shape
+    inner = min(rows, columns)
+    left, right = (rows, columns) if full else (inner, inner)
+    shapes: list[Shape | None] = [(*batch, rows, left), (*batch, inner), (*batch, right, columns)]
+    kept = shapes if with_vectors else [None, shapes[1], None]
+    return tuple(call_kernel(aten._linalg_svd.default, [a, full, with_vectors, None], kept))
+
+
+def matrix_exp(a: Array) -> Array:
+    return call_kernel(aten.linalg_matrix_exp.default, [a], [a.shape])[0]
 
 
 def _require_native(*operands: Array) -> None:
     require_matrices(*operands)
-    if current_options().backend != "native":
-        raise NotLoweredError
+    require_native()
 
 
-def _checked_finite(name: str, a: Array) -> Array:
-    """ATen's iteration would fail, and a kernel must not."""
-    is_finite = abs(a) < float("inf")
-    check(is_finite, LinearAlgebraError, f"{name} cannot converge, because the matrix has values that are not finite")
-    return where(is_finite, a, 0)
-
-
-@rules.lowers("linalg_qr.", by_columns=True)
-def qr(a: Array, mode: str = "reduced") -> tuple[Array, ...]:
-    _require_native(a)
-    if mode not in ("reduced", "complete", "r"):
-        raise NotLoweredError
-    *batch, rows, columns = a.shape
-    inner = rows if mode == "complete" else min(rows, columns)
-    shapes = [(0,) if mode == "r" else (*batch, rows, inner), (*batch, inner, columns)]
-    return tuple(call_kernel(aten.linalg_qr.default, [a, mode], shapes))
-
-
-@rules.lowers("_linalg_eigh.", by_columns=True)
-def eigh(a: Array, triangle: str = "L", with_vectors: bool = True) -> tuple[Array, ...]:
+@rules.lowers("linalg_ldl_factor_ex.", by_columns=True)
+def ldl_factor(a: Array, *, hermitian: bool = False, check_errors: bool = False) -> tuple[Array, ...]:
     require_square(a)
-    _require_native(a)
-    if triangle not in ("L", "U"):
+    require_native()
+    if check_errors:
         raise NotLoweredError
-    row, column = iota(a.shape[-2:], 0), iota(a.shape[-2:], 1)
-    read = _checked_finite("linalg.eigh", where(row >= column if triangle == "L" else row <= column, a, 0))
-    shapes = [a.shape[:-1], a.shape if with_vectors else None]
-    results = call_kernel(aten._linalg_eigh.default, [read, triangle, with_vectors], shapes)
-    return results[0], results[1] if with_vectors else zeros((0,), a.dtype)
-
-
-@rules.lowers("_linalg_svd.", by_columns=True)
-def svd(a: Array, is_full: bool = False, with_vectors: bool = True) -> tuple[Array, ...]:
-    _require_native(a)
-    *batch, rows, columns = a.shape
-    inner = min(rows, columns)
-    arguments = [_checked_finite("linalg.svd", a), is_full, with_vectors, None]
-    if not with_vectors:
-        (values,) = call_kernel(aten._linalg_svd.default, arguments, [None, (*batch, inner), None])
-        return zeros((0,), a.dtype), values, zeros((0,), a.dtype)
-    left, right = (rows, columns) if is_full else (inner, inner)
-    shapes = [(*batch, rows, left), (*batch, inner), (*batch, right, columns)]
-    return tuple(call_kernel(aten._linalg_svd.default, arguments, shapes))
-
-
-@rules.lowers("linalg_matrix_exp.")
-def matrix_exp(a: Array) -> Array:
-    require_square(a)
-    _require_native(a)
-    return call_kernel(aten.linalg_matrix_exp.default, [a], [a.shape])[0]
-
-
-@rules.lowers("linalg_pinv.atol_rtol_tensor")
-def pinv(a: Array, *, atol: Array | None = None, rtol: Array | None = None, hermitian: bool = False) -> Array:
-    _require_native(a)
-    *batch, rows, columns = a.shape
-    if a.size == 0:
-        return zeros((*batch, columns, rows), a.dtype)
-    if hermitian:
-        values, left = eigh(a)
-        right = transposed(left)
-    else:
-        left, values, right = svd(a)
-    atol = constant(0, torch.float64) if atol is None else atol.to(torch.float64)
-    default = constant(torch.finfo(a.dtype).eps * max(rows, columns), torch.float64)
-    rtol = where(atol > 0, 0, default) if rtol is None else rtol.to(torch.float64)
-    largest = abs(values).reduce("max", [len(batch)]).to(torch.float64)
-    tolerance = atol.max(rtol * largest).expand(largest.shape).broadcast(values.shape, range(len(batch)))
-    inverted = where(abs(values).to(torch.float64) > tolerance, 1 / values, 0)
-    return emit("dot", [transposed(right) * inverted.reshape((*batch, 1, values.shape[-1])), transposed(left)])
+    shapes = [a.shape, a.shape[:-1], a.shape[:-2]]
+    factors, pivots, status = call_kernel(aten.linalg_ldl_factor_ex.default, [a, hermitian, False], shapes)
+    return factors, pivots.to(torch.int32), status.to(torch.int32)
 
 
 @rules.lowers("geqrf.", by_columns=True)

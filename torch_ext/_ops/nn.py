@@ -1,7 +1,9 @@
 """Activations. gelu, softmax and the normalisations are composites."""
 
+import torch
+
 from torch_ext._ir.array import Array, NotLoweredError, where
-from torch_ext._ops.promotion import Operand, cast, require_float, wrap_dims
+from torch_ext._ops.promotion import Operand, cast, cast_exactly, require_float, wrap_dims
 from torch_ext._ops.special import exp, expm1, log, log1p, sigmoid
 from torch_ext._ops.table import Rules
 
@@ -28,9 +30,12 @@ def elu(x: Array, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand =
 
 @rules.elementwise("hardtanh")
 def hardtanh(x: Array, min_val: Operand = -1, max_val: Operand = 1) -> Array:
-    if not x.dtype.is_floating_point:
+    if x.dtype is torch.bool or (
+        x.dtype is torch.uint8 and not all(type(n) is int and n >= 0 for n in (min_val, max_val))
+    ):
         raise NotLoweredError
-    return x.max(cast(min_val, x.dtype)).min(cast(max_val, x.dtype))
+    convert = cast if x.dtype.is_floating_point else cast_exactly
+    return x.max(convert(min_val, x.dtype)).min(convert(max_val, x.dtype))
 
 
 @rules.elementwise("silu")

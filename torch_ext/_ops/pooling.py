@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_ext._ir.array import Array, NotLoweredError, Shape, constant, iota, where, zeros
+from torch_ext._ir.array import Array, NotLoweredError, Shape, constant, identity_of, iota, where, zeros
 from torch_ext._ops.indexing import checked_index, gather, scatter
 from torch_ext._ops.table import Rules
 
@@ -51,14 +51,17 @@ def _adaptive(size: int, count: int) -> _Axis:
     return _Axis(size, positions, is_inside, is_inside, size % count == 0)
 
 
-def _require_planes(x: Array, rank: int) -> None:
-    if x.ndim - rank not in (1, 2) or 0 in x.shape[-rank - 1 :] or not x.dtype.is_floating_point:
+def _require_planes(x: Array, rank: int, *, takes_integers: bool = False) -> None:
+    is_taken = x.dtype.is_floating_point or (takes_integers and x.dtype is not torch.bool)
+    if x.ndim - rank not in (1, 2) or 0 in x.shape[-rank - 1 :] or not is_taken:
         raise NotLoweredError
 
 
-def _sliding_axes(rank: int, x: Array, *lists: Sequence[int] | int, ceil_mode: bool) -> list[_Axis]:
+def _sliding_axes(
+    rank: int, x: Array, *lists: Sequence[int] | int, ceil_mode: bool, takes_integers: bool = False
+) -> list[_Axis]:
     """Returns the pooled axes, from `lists`: the kernel's size, the stride, the padding and the dilation."""
-    _require_planes(x, rank)
+    _require_planes(x, rank, takes_integers=takes_integers)
     given = [[values] if isinstance(values, int) else list(values) for values in lists]
     given[1] = given[1] or given[0]
     if any(len(values) not in (1, rank) for values in given):
@@ -111,7 +114,7 @@ class _Windows:
 def _maxima(x: Array, axes: Sequence[_Axis]) -> tuple[Array, Array]:
     """Returns each window's maximum and its position: as in ATen, the first largest element, or the last NaN."""
     windows = _Windows(x, axes)
-    elements, positions = windows.read(x, -math.inf), windows.in_each_plane(windows.positions)
+    elements, positions = windows.read(x, identity_of("max", x.dtype)), windows.in_each_plane(windows.positions)
     largest = elements.reduce("max", [1])
     is_largest = elements.eq(largest.broadcast(elements.shape, [0, 2])) & windows.in_each_plane(windows.is_inside)
     first = where(is_largest, positions, windows.plane_size).reduce("min", [1])
@@ -183,7 +186,9 @@ def _register(rank: int) -> None:
         dilation: Sequence[int] | int = 1,
         ceil_mode: bool = False,
     ) -> tuple[Array, Array]:
-        return _maxima(x, _sliding_axes(rank, x, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode))
+        return _maxima(
+            x, _sliding_axes(rank, x, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode, takes_integers=True)
+        )
 
     @rules.lowers(f"adaptive_max_pool{rank}d", keeps_format=True)
     def adaptive_max_pool(x: Array, output_size: Sequence[int]) -> tuple[Array, Array]:

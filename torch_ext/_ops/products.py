@@ -6,6 +6,7 @@ import torch
 
 from torch_ext._base.errors import OperandError
 from torch_ext._ir.array import Array, NotLoweredError, emit, where
+from torch_ext._ir.dtypes import COMPLEX
 from torch_ext._ops.promotion import Operand, cast_exactly, promote, require_same_dtype
 from torch_ext._ops.table import Rules
 
@@ -47,7 +48,7 @@ def dot(a: Array, b: Array) -> Array:
 def _is_by_blas(product: object, a: Array, b: Array) -> bool:
     # ATen has a loop of its own for small batched products, and for half precision.
     is_small_batch = product is bmm and math.prod(a.shape[1:]) * b.shape[-1] < 400
-    return a.dtype in (torch.float32, torch.float64) and not is_small_batch
+    return a.dtype in (torch.float32, torch.float64, *COMPLEX) and not is_small_batch
 
 
 def _plus(x: Array, product: Array, beta: Operand | None, alpha: Operand | None, skips_zero: bool) -> Array:
@@ -70,6 +71,11 @@ for _name, _product in (("addmm", mm), ("addmv", mv), ("baddbmm", bmm)):
             x, product(a, b), beta, alpha, _is_by_blas(product, a, b)
         )
     )
+
+
+@rules.lowers("addbmm.", "addbmm.out")
+def addbmm(x: Array, a: Array, b: Array, *, beta: Operand | None = None, alpha: Operand | None = None) -> Array:
+    return _plus(x, bmm(a, b).reduce("add", [0]), beta, alpha, _is_by_blas(mm, a, b))
 
 
 @rules.elementwise("prims::fma")

@@ -13,10 +13,16 @@ from torch_ext._ir.symbolic import SymbolicSize
 Operand: TypeAlias = Array | float
 
 
+def _complex_like(dtype: torch.dtype) -> torch.dtype:
+    if dtype is torch.float16:
+        raise NotLoweredError  # complex32
+    return torch.complex128 if dtype is torch.float64 else torch.complex64
+
+
 def number_dtype(number: Operand) -> torch.dtype:
     """Returns the dtype of a Python number when no tensor decides it."""
     if isinstance(number, complex):
-        raise NotLoweredError
+        return _complex_like(torch.get_default_dtype())
     kind = python_type(number.dtype) if isinstance(number, Array) else type(number)
     return torch.bool if kind is bool else torch.int64 if kind in (int, SymbolicSize) else torch.get_default_dtype()
 
@@ -34,12 +40,16 @@ def result_type(*operands: Operand) -> torch.dtype:
             tier, dtype = 2, number_dtype(operand)
         known = tiers[tier]
         tiers[tier] = dtype if known is None or known is dtype else torch.promote_types(known, dtype)
-    return max((dtype for dtype in tiers if dtype is not None), key=kind_rank)
+    found = [dtype for dtype in tiers if dtype is not None]
+    highest = max(found, key=kind_rank)
+    if highest.is_complex:  # with the precision of the first tier that has one
+        highest = next(x if x.is_complex else _complex_like(x) for x in found if kind_rank(x) >= 2)
+    return highest
 
 
 def float_type(*operands: Operand) -> torch.dtype:
     dtype = result_type(*operands)
-    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+    return dtype if kind_rank(dtype) >= 2 else torch.get_default_dtype()
 
 
 def cast(operand: Operand, dtype: torch.dtype) -> Array:
@@ -58,6 +68,7 @@ def cast_exactly(value: Operand, dtype: torch.dtype) -> Array:
     """Converts a value to fill with, where a number that does not fit is an error."""
     if (
         dtype is torch.bool
+        or dtype.is_complex
         or (isinstance(value, Array) and not isinstance(value, WeakScalar))
         or isinstance(value, complex)
     ):

@@ -9,7 +9,18 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_ext._base.errors import OperandError
-from torch_ext._ir.array import Array, NotLoweredError, apply, broadcast_shape, check, constant, emit, iota, where
+from torch_ext._ir.array import (
+    Array,
+    NotLoweredError,
+    apply,
+    broadcast_shape,
+    check,
+    complex_of,
+    constant,
+    emit,
+    iota,
+    where,
+)
 from torch_ext._ir.dtypes import INDEX_DTYPES, computed_as
 from torch_ext._ops.ordering import first_in_order, searchsorted
 from torch_ext._ops.promotion import Operand, cast, require_float
@@ -44,6 +55,22 @@ def _words(size: Sequence[int]) -> Array:
     return _mixed(iota([math.prod(size)], 0).reshape(size) * _STEP + fresh_key())
 
 
+class Stream:
+    """A sequence of random words for each element, for a loop that draws until it is content."""
+
+    def __init__(self, state: Array) -> None:
+        self.state = state
+
+    @staticmethod
+    def for_each(size: Sequence[int]) -> "Stream":
+        return Stream(_words(size))
+
+    def uniform(self) -> Array:
+        """Draws a float64 that is above 0 and below 1."""
+        self.state = self.state + _STEP
+        return (_top_bits(_mixed(self.state), 53) | 1).to(torch.float64) * 2.0**-53
+
+
 def _precision(dtype: torch.dtype) -> int:
     """Returns the bits of the dtype's significand."""
     return 1 - round(math.log2(torch.finfo(dtype).eps))
@@ -70,18 +97,20 @@ def _normal(size: Sequence[int], dtype: torch.dtype) -> Array:
     return sqrt(-2 * log(above_zero)) * cos(angle)
 
 
-def _register_standard(name: str, draw: Callable[[Sequence[int], torch.dtype], Array]) -> None:
+def _register_standard(name: str, draw: Callable[[Sequence[int], torch.dtype], Array], scale_of_parts: float) -> None:
     @rules.lowers(name)
     def new(size: Sequence[int], *, dtype: torch.dtype | None = None) -> Array:
+        if dtype and dtype.is_complex:
+            return complex_of(*(draw(size, dtype.to_real()) * scale_of_parts for _ in range(2)))
         return draw(size, dtype or torch.get_default_dtype())
 
     @rules.lowers(f"{name}_like", keeps_strides=True)
     def like(x: Array, *, dtype: torch.dtype | None = None) -> Array:
-        return draw(x.shape, dtype or x.dtype)
+        return new(x.shape, dtype=dtype or x.dtype)
 
 
-_register_standard("rand", _uniform)
-_register_standard("randn", _normal)
+_register_standard("rand", _uniform, 1)
+_register_standard("randn", _normal, math.sqrt(0.5))
 
 
 @rules.lowers("uniform", keeps_strides=True)
@@ -148,12 +177,12 @@ def _bernoulli(size: Sequence[int], probability: Operand) -> Array:
     return _uniform(size, torch.float64) < chance.expand(tuple(size))
 
 
-@rules.lowers("bernoulli")
+@rules.lowers("bernoulli", needs_valid_padding=True)
 def bernoulli(x: Array, p: Operand | None = None) -> Array:
     return _bernoulli(x.shape, x if p is None else p).to(x.dtype)
 
 
-@rules.lowers("bernoulli_")
+@rules.lowers("bernoulli_", needs_valid_padding=True)
 def bernoulli_in_place(x: Array, p: Operand = 0.5) -> Array:
     return bernoulli(x, p)
 

@@ -10,6 +10,7 @@ from torch_ext._ir.array import Array, NotLoweredError, apply, emit, ignores_pad
 from torch_ext._ops.promotion import Operand, cast, float_type, require_float, wrap_dim, wrap_dims
 from torch_ext._ops.special import exp, log, sqrt
 from torch_ext._ops.table import Rules
+from torch_ext._tracing.slices import note_count
 
 rules = Rules()
 
@@ -19,7 +20,7 @@ Dims = int | Sequence[int] | None
 def _widened(x: Array, dtype: torch.dtype | None) -> Array:
     if dtype is torch.bool:
         raise NotLoweredError
-    return cast(x, dtype or (x.dtype if x.dtype.is_floating_point else torch.int64))
+    return cast(x, dtype or (x.dtype if x.dtype.is_floating_point or x.dtype.is_complex else torch.int64))
 
 
 def _count(x: Array, dims: Sequence[int]) -> int:
@@ -28,7 +29,10 @@ def _count(x: Array, dims: Sequence[int]) -> int:
 
 @rules.lowers("sum")
 def sum_(x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Array:
-    return _widened(x, dtype).reduce("add", wrap_dims(dim, x.ndim), keepdim=keepdim)
+    total = _widened(x, dtype).reduce("add", wrap_dims(dim, x.ndim), keepdim=keepdim)
+    if (x.dtype, total.dtype, total.shape) == (torch.bool, torch.int64, ()) and not ignores_padding():
+        note_count(x, total)
+    return total
 
 
 @rules.lowers("prod")
@@ -39,7 +43,8 @@ def prod(x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtyp
 @rules.lowers("mean")
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Array:
     x = x.to(dtype or x.dtype)
-    require_float("mean", x)
+    if not x.dtype.is_complex:
+        require_float("mean", x)
     dims = wrap_dims(dim, x.ndim)
     return x.reduce("add", dims, keepdim=keepdim) / x.count(dims, x.dtype)
 
@@ -98,6 +103,8 @@ def _register_truth(name: str, combiner: str) -> None:
 
 _register_truth("any", "max")
 _register_truth("all", "min")
+_register_truth("_is_any_true", "max")
+_register_truth("_is_all_true", "min")
 
 
 @rules.lowers("var_mean.correction")

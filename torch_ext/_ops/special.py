@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from torch_ext._ir.arithmetic import copysign
-from torch_ext._ir.array import Array, apply, where
+from torch_ext._ir.array import Array, apply, constant, where
 from torch_ext._ops.promotion import promote_to_float
+from torch_ext._ops.special_fits import Fit
 from torch_ext._ops.table import Rules
 
 rules = Rules()
@@ -27,6 +28,29 @@ def _real(*names: str) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def widening(table: Rules, *names: str) -> Callable[[Function], Function]:
+    """Returns a decorator that declares a function of one float32 or float64 operand for all real dtypes."""
+
+    def declare(function: Function) -> Function:
+        @table.elementwise(*names)
+        def lowering(operand: Array) -> Array:
+            (x,) = promote_to_float(operand)
+            return function(x.widened()).to(x.dtype)
+
+        return function
+
+    return declare
+
+
+def horner(coefficients: Sequence[float], x: Array) -> Array:
+    """Evaluates a polynomial whose highest power comes first."""
+    return functools.reduce(lambda total, term: total * x + term, coefficients[1:], constant(coefficients[0], x.dtype))
+
+
+def evaluate(fit: Fit, x: Array) -> Array:
+    return horner(fit.float32 if x.dtype is torch.float32 else fit.float64, x - fit.centre)
 
 
 for _primitive in (sqrt, exp, expm1, log, log1p, tanh, erf, sin, cos, atan2):

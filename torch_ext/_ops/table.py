@@ -16,6 +16,7 @@ from torch_ext._ops.lowering import Lowering
 
 Function = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Function)
+_INHERITED = ("dynamic_rule", "dynamic_rule_writes", "takes_complex", "complex_lowering")
 
 
 class Kind(enum.Enum):
@@ -43,6 +44,9 @@ class OpInfo:
 
     kind: Kind | None = None
     lowering: Lowering | None = None
+    takes_complex: bool = False  # the lowering serves complex numbers too
+    complex_lowering: Function | None = None  # or this function does
+    sparse_rule: Function | None = None  # in torch ops, where an operand is sparse
     decomposition: Function | None = None  # into torch ops; used before all else
     uses_torch_decomposition: bool = False  # although that is outside torch's core set
     never_falls_back: bool = False  # its schema hides a write, which a call into ATen would lose
@@ -138,9 +142,12 @@ def op_info(op: private.OpOverload) -> OpInfo:
             fields.setdefault("lowering", functional.get("lowering"))
         elif schema.written != schema.outs:
             fields["lowering"] = None
-        fields |= {key: functional[key] for key in ("dynamic_rule", "dynamic_rule_writes") if key in functional}
+        fields |= {key: functional[key] for key in _INHERITED if key in functional}
     if "names" in schema.parameters:
         fields["lowering"] = None
+    if fields.get("lowering") and (fields.get("takes_complex") or fields.get("complex_lowering")):
+        changes = {"takes_complex": True, "complex_function": fields.get("complex_lowering")}
+        fields["lowering"] = dataclasses.replace(fields["lowering"], **changes)
     return OpInfo(**fields)
 
 

@@ -143,6 +143,17 @@ def _unfold(x: Geometry, dimension: int, size: int, step: int) -> Geometry:
     return _with_last(_part(x, dim, 0, (x.sizes[dim] - size) // step + 1, step), size, x.strides[dim])
 
 
+@_rule("view_as_real")
+def _as_real(x: Geometry) -> Geometry:
+    return Geometry((*x.sizes, 2), (*(2 * stride for stride in x.strides), 1), 2 * x.offset)
+
+
+@_rule("view_as_complex")
+def _as_complex(x: Geometry) -> Geometry:
+    _require((x.sizes[-1], x.strides[-1]) == (2, 1) and all(n % 2 == 0 for n in (*x.strides[:-1], x.offset)))
+    return Geometry(x.sizes[:-1], tuple(stride // 2 for stride in x.strides[:-1]), x.offset // 2)
+
+
 @_rule("view", "_unsafe_view")
 def _view(x: Geometry, size: Shape) -> Geometry:
     count, given = math.prod(x.sizes), math.prod(n for n in size if n >= 0)

@@ -55,7 +55,7 @@ def _symbolic_geometry_after(op: private.OpOverload, dtype: torch.dtype, *given:
         each_size(int, given)
     assert rule is not None
     made = rule(geometry, *args, **dict(kwargs))
-    result = [(part, dtype) for part in made] if isinstance(made, list) else (made, dtype)
+    result = [(part, dtype) for part in made] if isinstance(made, list) else (made, now[1])
     if _addresses(each_size(symbols.value_of, result)) != _addresses(now):
         each_size(int, given)
     return result

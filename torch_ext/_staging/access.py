@@ -179,6 +179,8 @@ def item(value: Any, index: Any) -> Any:
     if isinstance(value, torch.Tensor):
         if isinstance(index, DynamicTensor) and (index.dtype, index.ndim) == (torch.bool, 1):
             return lists.select_by_varying_mask(value, index)
+        if isinstance(index, torch.Tensor) and (index.dtype, index.ndim) == (torch.bool, 0) and _is_unknown(index):
+            value, index = value[None], index[None]
         part = calls.call_as_is(value.__getitem__, _without_masks(value, index))
         sizes = part.sizes if isinstance(part, DynamicTensor) and not isinstance(value, DynamicTensor) else ()
         if session.on_ragged_slice and any(size.known is None and size.is_usual for size in sizes):

@@ -94,6 +94,8 @@ def callee(function: Any) -> Any:
         source = vars(function).get("compiles")
         if source is not None and purity.module_of_code(function).startswith("torch_ext."):
             return callee(source)
+        if private.is_scripted_only_in_tracing(function):
+            return callee(function.__wrapped__)
         if function.__code__ is _MANAGER_FACTORY:
             return contextlib.contextmanager(callee(function.__wrapped__))
         return _recognised(function) or converted(function) or functools.partial(call_foreign, function)

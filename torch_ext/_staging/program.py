@@ -12,7 +12,7 @@ from torch_ext import _torch_private as private
 from torch_ext._base.errors import CaptureError, CaptureWarning, user_line
 from torch_ext._ir.array import Array, graph
 from torch_ext._ir.dtypes import code_of
-from torch_ext._ir.sources import NumberArgument, TensorArgument, geometry_of
+from torch_ext._ir.sources import NumberArgument, TensorArgument, geometry_of, is_sparse
 from torch_ext._ir.strides import Geometry
 from torch_ext._program.trace import record_once
 from torch_ext._staging.calls import with_plain_result
@@ -117,7 +117,7 @@ class StagedCall:
         for position, argument in enumerate(arguments):
             is_state = position >= own_count
             is_number = is_input(argument) if is_state else isinstance(argument, float)
-            if isinstance(argument, torch.Tensor) and (not is_state or is_input(argument)):
+            if isinstance(argument, torch.Tensor) and not is_sparse(argument) and (not is_state or is_input(argument)):
                 # An exported program has a parameter for each argument, even if two examples are one tensor.
                 if id(argument) not in stand_ins or not recording.is_reused:
                     stand_ins[id(argument)] = _stand_in(recording, position, argument, sizes.get(position))

@@ -79,6 +79,33 @@ def _find(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return positions if name == "where" or kwargs.get("as_tuple") else torch.stack(positions, 1)
 
 
+def _distinct(input: torch.Tensor, is_sorted: bool, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    values, order = input.flatten().sort() if is_sorted else (input.flatten(), None)
+    is_first = torch.cat([values.new_ones(1, dtype=torch.bool), values[1:] != values[:-1]])
+    groups, firsts = is_first.cumsum(0) - 1, lists.positions_in(is_first)
+    results = [values.detach()[firsts]]
+    if return_inverse:
+        results.append((groups if order is None else groups.scatter(0, order, groups)).view(input.shape))
+    if return_counts:
+        results.append(torch.zeros_like(groups).index_add(0, groups, torch.ones_like(groups))[groups[firsts]])
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+@calls.replaces(torch.unique, torch.unique_consecutive)
+@calls.replaces_methods(torch.Tensor, "unique unique_consecutive")
+def _unique(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Gives a result whose length is data."""
+    owner, is_sorted = getattr(function, "__self__", None), function.__name__ == "unique"
+    names = ["input", *["sorted"] * is_sorted, "return_inverse", "return_counts", "dim"]
+    named = dict(zip(names, (owner, *args) if isinstance(owner, torch.Tensor) else args, strict=False)) | kwargs
+    x, dim = named.get("input"), named.pop("dim", None)
+    named.pop("sorted", None)
+    is_plain = isinstance(x, torch.Tensor) and not isinstance(x, DynamicTensor) and named.keys() <= set(names)
+    if not (is_plain and x.numel() and (dim is None or x.ndim == 1)) or is_knowable(session_now().recording.read(x)):  # type: ignore[union-attr, arg-type]
+        return calls.call_as_is(function, *args, **kwargs)
+    return _distinct(is_sorted=is_sorted, **named)
+
+
 _STATISTICS: dict[Any, Function] = {np.mean: torch.mean, np.sum: torch.sum, np.min: torch.min, np.max: torch.max}
 _STATISTICS |= {np.std: lambda x: x.std(correction=0), np.var: lambda x: x.var(correction=0)}
 _STATISTICS |= {statistics.mean: torch.mean, statistics.fmean: torch.mean}

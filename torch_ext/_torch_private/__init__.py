@@ -82,6 +82,22 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
+class OnlyKernels:
+    """Runs torch with no mode, subclass, gradient or autocast. A class, as a fallback enters it at every step."""
+
+    def __enter__(self) -> None:
+        self._guards = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast()
+        self._had_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        torch._C._set_grad_enabled(self._had_gradients)
+
+
 def wrapper_subclass(
     cls: type[_T], dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int], offset: int, device: torch.device
 ) -> _T:
@@ -171,6 +187,29 @@ def schema_of(op: OpOverload) -> Schema:
         returns_python_values=any("Tensor" not in str(result.type) for result in schema.returns),
         is_view=op.is_view,
     )
+
+
+@functools.cache
+def declared_types(op: OpOverload) -> tuple[list[tuple[str, str, Any]], list[str]]:
+    """Returns the name, type and default of each parameter, and the type of each result."""
+    parameters = [(a.name, str(a.real_type), a.default_value) for a in op._schema.arguments]
+    return parameters, [str(result.type) for result in op._schema.returns]
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Returns the dense tensors that hold a COO, CSR or CSC tensor: its indices, and last its values."""
+    with plain_torch():
+        tensor = tensor.detach()
+        if tensor.is_sparse:
+            return [tensor._indices(), tensor._values()]
+        if tensor.layout is torch.sparse_csr:
+            return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def is_scripted_only_in_tracing(function: Callable[..., Any]) -> bool:
+    """Returns whether it is the wrapper of `torch.jit.script_if_tracing`, which otherwise only passes a call on."""
+    return "__script_if_tracing_wrapper" in vars(function)
 
 
 def is_composite(op: OpOverload) -> bool:

@@ -147,6 +147,7 @@ class Recording:
         self.size_numbers: dict[Any, Any] = {}  # the recorded number for each symbolic size
         self.extent_by_stamp: dict[tuple[int, int], Any] = {}  # the Extent that each such node computes
         self.handles: dict[int, Handle] = {}  # by the tensor's id
+        self.sparse_matrices: dict[int, tuple[torch.Tensor, Any]] = {}  # likewise, each with what it stands for
         self.specialisation = specialisation or Specialisation()
         self._by_memory: dict[object, View] = {}
         self._random_key: Cell | None = None

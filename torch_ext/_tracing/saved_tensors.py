@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from torch_ext._ir.sources import is_sparse
 from torch_ext._storage.cells import Cell, View
 from torch_ext._tracing.dynamic_tensor import over, parts_of
 from torch_ext._tracing.recording import current
@@ -26,6 +27,8 @@ def _frozen(view: View) -> Callable[[], View]:
 
 
 def save(tensor: torch.Tensor) -> Saved:
+    if is_sparse(tensor):
+        return lambda: tensor
     frame, windows, own_sizes = parts_of(tensor)
     thaw = _frozen(frame)
     return lambda: over(thaw(), windows, own_sizes)

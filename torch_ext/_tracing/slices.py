@@ -13,6 +13,7 @@ from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, check, literal, where
 from torch_ext._ir.dtypes import DTYPES
 from torch_ext._ir.symbolic import smaller, surely_at_most, surely_less
+from torch_ext._tracing.concrete import is_knowable
 from torch_ext._tracing.extent import Atom, Extent
 from torch_ext._tracing.recording import current
 
@@ -47,6 +48,14 @@ def _opaque(value: _C.Value) -> Extent:
     named = [variable for scope in current().scopes for variable in scope.variables]
     variables = frozenset(name for name, variable in named if _C.depend_on([value], [variable])[0])
     return Extent.of(Atom(key_of(value), lambda: Array.of(value).reshape(()).to(torch.int64), variables=variables))
+
+
+def note_count(mask: Array, count: Array) -> None:
+    """Notes that an integer counts a mask's elements, and so has a bound and can be a size."""
+    recording = current()
+    if recording.session is not None and not is_knowable(mask):
+        atom = Atom(("true in", key_of(mask.value)), lambda: count, 0, mask.size)
+        recording.extent_by_stamp[count.value.stamp] = Extent.of(atom)
 
 
 def extent_of(index: Array) -> Extent:

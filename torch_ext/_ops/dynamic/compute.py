@@ -101,7 +101,7 @@ def _fitted(tensor: torch.Tensor, result: Sizes) -> Sizes:
     "dynamic_rule",
     *("clone", "_to_copy", "copy", "fill", "zero", "masked_fill", "tril", "triu", "native_dropout"),
     *("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "randint_like"),
-    *("bernoulli", "uniform", "normal", "random", "exponential"),
+    *("bernoulli", "uniform", "normal", "random", "exponential", "poisson", "binomial", "_standard_gamma"),
     dynamic_rule_writes=True,
 )
 def elementwise(call: Call) -> Any:
@@ -112,13 +112,14 @@ def elementwise(call: Call) -> Any:
     if call.name == "copy_" and len(tensors) == 2 and is_same_part(*tensors.values()):
         return tensors["self"]  # as `x[:i] += y` ends
     sizes = _broadcast([sizes_of(tensor) for tensor in tensors.values()], call.name)
-    is_lowered = op_info(call.op).lowering is not None
+    lowering = op_info(call.op).lowering
+    takes_any_padding = lowering is not None and not lowering.needs_valid_padding
     twins = {}
     for name, tensor in tensors.items():
         fitted = _fitted(tensor, sizes)
         value = read(tensor, fitted)
         # Ones keep the padding from failing a check, such as that of an integer's divisor.
-        is_checked = not is_lowered or call.name.startswith("bernoulli") or not value.dtype.is_floating_point
+        is_checked = not takes_any_padding or not value.dtype.is_floating_point
         value = masked(value, fitted, 1) if is_checked and value.dtype is not torch.bool else value
         twins[name] = current().new_tensor(value, device=tensor.device)
     for name in schema.written:
@@ -235,7 +236,7 @@ def largest_along(x: DynamicTensor, dim: int) -> torch.Tensor:
     return new_tensor(largest, (*x.sizes[:dim], ONE, *x.sizes[dim + 1 :]), device=x.device)
 
 
-@rules.field("dynamic_rule", "cumsum", "cumprod")
+@rules.field("dynamic_rule", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
 def _cumulative(call: Call) -> Any:
     """Scans the padded values. No element depends on those after it, so none depends on the padding."""
     return call.result(call.run(self=read(call.named["self"])), sizes_of(call.named["self"]))
