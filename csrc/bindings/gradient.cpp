@@ -1,13 +1,46 @@
 #include "bindings/bindings.h"
 #include "transforms/accumulate.h"
+#include "transforms/batch.h"
 #include "transforms/replay.h"
 #include "transforms/residuals.h"
 
 namespace tx::bindings {
+namespace {
+
+std::vector<NodePtr> nodes_of(const std::vector<Effect>& effects) {
+  std::vector<NodePtr> nodes;
+  for (const Effect& effect : effects) nodes.push_back(effect.node);
+  return nodes;
+}
+
+void bind_batch(py::module_& module) {
+  using batching::Batch;
+  py::class_<Batch>(module, "Batch")
+      .def(py::init<Size>(), "lanes"_a)
+      .def("bind", &Batch::bind, "leaf"_a, "batched"_a)
+      .def(
+          "run",
+          [](Batch& batch, Builder& builder, const Values& results, const std::vector<Effect>& effects,
+             const gradient::Substitutions& successors) {
+            return batch.run(builder, results, nodes_of(effects), successors);
+          },
+          "builder"_a, "results"_a, "effects"_a, "successors"_a)
+      .def(
+          "operand_for",
+          [](const Batch& batch, const Value& value) {
+            const batching::Operand operand = batch.operand_for(value);
+            return std::pair{operand.value, operand.is_batched};
+          },
+          "value"_a)
+      .def("sum", &Batch::sum, "builder"_a, "batched"_a);
+}
+
+}  // namespace
 
 void bind_gradient(py::module_ module) {
   using namespace gradient;
-  module.doc() = "What reverse loops are made with.";
+  module.doc() = "What reverse loops and batches are made with.";
+  bind_batch(module);
   py::native_enum<Effects>(module, "Effects", "enum.Enum")
       .value("ALL", Effects::All)
       .value("OUTERMOST", Effects::Outermost)
@@ -16,9 +49,7 @@ void bind_gradient(py::module_ module) {
   module.def(
       "region_of",
       [](Values results, const std::vector<Effect>& effects, int depth) {
-        std::vector<NodePtr> nodes;
-        for (const Effect& effect : effects) nodes.push_back(effect.node);
-        return collect_region(std::move(results), nodes, depth);
+        return collect_region(std::move(results), nodes_of(effects), depth);
       },
       "results"_a, "effects"_a, "depth"_a);
   module.def(

@@ -115,6 +115,8 @@ void bind_builder(py::module_& module) {
                                  .texts = std::move(arguments)});
           },
           "name"_a, "operands"_a, "arguments"_a, "result_count"_a, "kept"_a, "type"_a)
+      .def(
+          "keep_effect", [](Builder& builder, const Effect& effect) { builder.keep_effect(effect.node); }, "effect"_a)
       .def("open_region", &Builder::open_region)
       .def("close_region", &Builder::close_region, "results"_a)
       .def(

@@ -35,6 +35,8 @@ class Builder {
   int64_t size() const { return size_; }  // the nodes that it has made
   // Hands over the effects recorded so far in the innermost region.
   std::vector<NodePtr> take_effects();
+  // Puts one of those back.
+  void keep_effect(NodePtr node) { effects_.back().push_back(std::move(node)); }
 
   Location location;  // given to each new node
 

@@ -33,6 +33,15 @@ def made_before(moment: int) -> IsOutside:
     return lambda vertex: vertex in real or _age(vertex) < moment
 
 
+def made_between(start: int, end: int) -> IsOutside:
+    """The same for vertices that have just been made. Some others may pass for them, as each thread counts anew."""
+    return lambda vertex: not start <= _age(vertex) <= end
+
+
+def stopping_at(edges: Iterable[Edge | None]) -> IsOutside:
+    return {edge.vertex for edge in edges if edge}.__contains__
+
+
 def _edges_of(vertex: Any) -> Sequence[Edge | None]:
     return (
         vertex.edges()
@@ -89,7 +98,7 @@ def _fitted(gradient: torch.Tensor, result: Any) -> torch.Tensor:
     return gradient.to(result.device, result.dtype)
 
 
-def _zeros_for(result: Any) -> torch.Tensor | None:
+def zeros_for(result: Any) -> torch.Tensor | None:
     try:
         shape, dtype, device = result.shape, result.dtype, result.device
     except RuntimeError:  # it was no tensor
@@ -97,19 +106,19 @@ def _zeros_for(result: Any) -> torch.Tensor | None:
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
-def _run_node(node: autograd.Node, cotangents: dict[int, Cotangent]) -> Cotangents:
+def run_node(node: autograd.Node, cotangents: dict[int, Cotangent], *, calls_hooks: bool = True) -> Cotangents:
     # A scatter into zeros is added to a sum in place, which a select after it would prevent. So that comes first.
     is_linear = len(cotangents) > 1 or autograd.keeps_zeros(node)
     gradients = {k: x.zeroed() if is_linear else x.tensor for k, x in cotangents.items()}
     results = autograd.forward_results(node)
     if autograd.is_module_hook(node):
         raise gradient_error("A module's backward hook in compiled code")
-    before, after = autograd.hooks_of_node(node)
+    before, after = autograd.hooks_of_node(node) if calls_hooks else ([], [])
     given = tuple(map(gradients.get, range(len(results))))
     for hook in before:
         given = _call_hook(hook, given) or given
     if autograd.is_python_node(node):
-        filled = [_zeros_for(result) if x is None else x for x, result in zip(given, results, strict=True)]
+        filled = [zeros_for(result) if x is None else x for x, result in zip(given, results, strict=True)]
         with FunctionMode(current()):
             produced = autograd.run_node(node, filled)
     else:
@@ -148,6 +157,9 @@ def after_hooks(hooks: Iterable[Callable[[torch.Tensor], Any]], gradient: Cotang
 def vjp(seeds: Seeds, is_outside: IsOutside, targets: Collection[Edge] | None = None) -> dict[Edge, list[Cotangent]]:
     """Returns the terms of the gradient at each target that one reaches. By default the targets are all the exits."""
     recording = current()
+    if recording.autograd.forward_levels:  # a backward pass turns gradients off, which forward mode must not notice
+        with recording.autograd.outside_forward_mode():
+            return vjp(seeds, is_outside, targets)
     given = [(edge, gradient) for edge, gradient in seeds if edge is not None and gradient is not None]
     graph = Subgraph([edge for edge, _ in given], is_outside)
     targets = graph.exits if targets is None else targets
@@ -173,7 +185,7 @@ def vjp(seeds: Seeds, is_outside: IsOutside, targets: Collection[Edge] | None = 
         produced: Cotangents = [None] * len(edges)
         if gradients:
             produced = (
-                vertex.backward(gradients, needed) if isinstance(vertex, AutogradNode) else _run_node(vertex, gradients)
+                vertex.backward(gradients, needed) if isinstance(vertex, AutogradNode) else run_node(vertex, gradients)
             )
         for following, term, is_needed in zip(edges, produced, needed, strict=True):
             if following is None or not is_needed:

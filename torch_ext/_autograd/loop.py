@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 import torch
 
+from torch_ext import _C
 from torch_ext._autograd.cotangent import Cotangent, Cotangents, add_arrays, any_present, total_of
-from torch_ext._autograd.engine import Subgraph, vjp
-from torch_ext._autograd.regions import RegionBackward
-from torch_ext._autograd.tape import ForwardLoop, Tape, row_of
+from torch_ext._autograd.engine import IsOutside, Subgraph, vjp
+from torch_ext._autograd.forward import Tangents, jvp
+from torch_ext._autograd.regions import Effects, RegionBackward, Template, values_of
+from torch_ext._autograd.second_order import Pushed
+from torch_ext._autograd.tape import ForwardLoop, Tape, row_of, stored
 from torch_ext._ir.array import Array, Shape, constant, zeros
 from torch_ext._storage.cells import Scope
-from torch_ext._storage.history import Edge, InputNode
+from torch_ext._storage.history import Edge, InputNode, edge_of, with_history
+from torch_ext._tracing.array_loop import array_loop
 from torch_ext._tracing.dynamic_tensor import Sizes, new_tensor, read, sizes_of
 from torch_ext._tracing.recording import current
 from torch_ext._tracing.retrace import Retrace, record_until_stable
@@ -33,6 +37,7 @@ class Stacked(NamedTuple):
 
     edge: Edge
     row: Array
+    length: int
 
 
 class _Total(NamedTuple):
@@ -47,10 +52,15 @@ class LoopBackward(RegionBackward):
     """Its results are those of the flows, and then the stacked outputs."""
 
     def __init__(
-        self, loop: ForwardLoop, body: Scope, flows: Sequence[CarriedGradient], stacked: Sequence[Stacked]
+        self,
+        loop: ForwardLoop,
+        body: Scope,
+        flows: Sequence[CarriedGradient],
+        stacked: Sequence[Stacked],
+        is_outside: IsOutside | None = None,
     ) -> None:
         exits = [*(flow.exit for flow in flows), *(output.edge for output in stacked)]
-        super().__init__([body], exits, [flow.entry for flow in flows])
+        super().__init__([body], exits, [flow.entry for flow in flows], is_outside)
         self._loop, self._body, self._flows, self._stacked = loop, body, flows, stacked
 
     def edges(self) -> Sequence[Edge | None]:
@@ -96,7 +106,7 @@ class LoopBackward(RegionBackward):
                     edge,
                     Cotangent(recording.new_tensor(row_of(incoming[k], row), device=x.tensor.device), x.present, True),
                 )
-                for k, (edge, row) in enumerate(self._stacked, count)
+                for k, (edge, row, _) in enumerate(self._stacked, count)
                 if (x := gradients.get(k))
             ]
             entries = {k: Edge(flow.entry, 0) for k, flow in active.items()}
@@ -141,6 +151,88 @@ class LoopBackward(RegionBackward):
             tensor, flag = new_tensor(next(finals), total.sizes, device=total.device), next(finals)
             of_edges[edge] = Cotangent(tensor, None if runs and total.is_certain else flag, True)
         return [*map(of_flows.get, range(count)), *map(of_edges.get, self.outer_edges)]
+
+    def push(self, tangents: Tangents) -> Pushed:
+        seeds, is_outside = self._from_outside(tangents)
+        initial = {k: tangents[flow.before] for k, flow in enumerate(self._flows) if flow.before in tangents}
+        reached = [set(Subgraph([flow.exit], self.is_outside).exits) for flow in self._flows]
+        active, fresh = set(initial), {*seeds, *(Edge(self._flows[k].entry, 0) for k in initial)}
+        while found := {k for k, ends in enumerate(reached) if k not in active and not ends.isdisjoint(fresh)}:
+            active, fresh = active | found, {Edge(self._flows[k].entry, 0) for k in found}
+        # The carries that have a tangent at every step, until a step shows otherwise.
+        certain = {k for k, x in initial.items() if x.present is None}
+        return record_until_stable(certain, lambda: self._push(seeds, initial, sorted(active), certain, is_outside))
+
+    def _push(
+        self,
+        seeds: Tangents,
+        initial: dict[int, Cotangent],
+        active: list[int],
+        certain: set[int],
+        is_outside: IsOutside,
+    ) -> Pushed:
+        """Records the loop again with more carries: the tangents, the flags of some, and the rows of tangents."""
+        recording, loop, count, absent = current(), self._loop, len(self._flows), zeros((), torch.bool)
+        starts = {k: initial[k].zeroed() for k in initial}
+        firsts = {
+            k: read(starts[k]) if k in starts else zeros(self._flows[k].shape, self._flows[k].dtype) for k in active
+        }
+        carried = {k: self._argument_like(first) for k, first in firsts.items()}
+        flags = {k: self._argument_like(absent) for k in active if k not in certain}
+        entries = {k: InputNode() for k in active}
+        ends: dict[int, torch.Tensor] = {}
+        rows: dict[int, Array] = {}
+
+        def fill() -> list[Array]:
+            given = dict(seeds)
+            for k, value in carried.items():
+                tensor = recording.new_tensor(value, device=self._flows[k].device)
+                tensor = with_history(tensor, Edge(entries[k], 0) if torch.is_grad_enabled() else None)
+                given[Edge(self._flows[k].entry, 0)] = Cotangent(tensor, flags.get(k), True)
+            found = {k: x for k, x in enumerate(jvp(given, self._exits, self.is_outside)) if x is not None}
+            if lost := {k for k in certain if k not in found or found[k].present is not None}:
+                certain.difference_update(lost)
+                raise Retrace(certain)
+            ends.update({k: x.zeroed() for k, x in found.items()})
+            results = list(map(Array.of, _C.gradient.results_of(loop.body)))
+            results += [read(ends[k]) if k in ends else zeros(x.shape, x.dtype) for k, x in carried.items()]
+            results += [found[k].flag() if k in found else absent for k in flags]
+            for k, (_, row, length) in enumerate(self._stacked, count):
+                if k in ends:
+                    rows[k] = self._argument_like(zeros((length, *(value := read(ends[k])).shape), value.dtype))
+                    results += stored([rows[k]], row, [value]) if length else [rows[k]]
+            return results
+
+        body = self.record_template(self._body, fill, is_tangent=True)
+        arguments = [*loop.arguments, *carried.values(), *flags.values(), *rows.values()]
+        values = [*loop.initial, *firsts.values(), *(initial[k].flag() if k in initial else absent for k in flags)]
+        values += [zeros(x.shape, x.dtype) for x in rows.values()]
+
+        def replayed(template: Template, carries: Sequence[Array]) -> list[Array]:
+            return template.replay(list(zip(values_of(arguments), values_of(carries), strict=True)), Effects.NONE)
+
+        finals = array_loop(values, lambda *x: replayed(Template(loop.cond), x)[0], lambda *x: replayed(body, x))
+        exits = {k: edge_of(x) for k, x in ends.items()}
+        flows = [
+            self._flows[k]._replace(before=recording.edge_of(starts.get(k)), entry=entries[k], exit=exits.get(k))
+            for k in active
+        ]
+        stacked = {k: self._stacked[k - count]._replace(edge=edge) for k in rows if (edge := exits[k])}
+        longer = loop._replace(initial=values, arguments=arguments, body=body.region, results=values_of(finals))
+        node = LoopBackward(longer, self._body, [*self._flows, *flows], [*self._stacked, *stacked.values()], is_outside)
+        own = {k: Edge(node, k if k < count else k + len(flows)) for k in range(len(self._exits))}
+        edges = {k: Edge(node, position) for position, k in enumerate(active, count)}
+        edges |= {k: Edge(node, position) for position, k in enumerate(stacked, len(own) + len(flows))}
+        made = dict(zip((argument.value.stamp for argument in arguments), finals, strict=True))
+
+        def tangent(k: int, argument: Array) -> Cotangent:
+            tensor = recording.new_tensor(
+                made[argument.value.stamp], device=(self._flows[k] if k < count else ends[k]).device
+            )
+            tensor = with_history(tensor, edges.get(k) if torch.is_grad_enabled() else None)
+            return Cotangent(tensor, made[flags[k].value.stamp] if k in flags else None, True)
+
+        return Pushed({k: tangent(k, argument) for k, argument in (carried | rows).items()}, own)
 
     def _argument_like(self, value: Array) -> Array:
         return Array.of(current().builder.argument(value.type, self.depth))

@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -23,16 +23,17 @@ from torch_ext._base.errors import StateError, user_line
 from torch_ext._base.locks import fork_safe
 from torch_ext._dispatch.dynamic_mode import DynamicShapeMode
 from torch_ext._ir import symbolic
-from torch_ext._ir.array import Array
-from torch_ext._ir.sources import Source, TensorArgument, strided_copy
+from torch_ext._ir.array import Array, constant
+from torch_ext._ir.sources import RandomState, Source, TensorArgument, strided_copy
 from torch_ext._storage.cells import CPU
-from torch_ext._storage.history import ANCHOR, Edge, Gradients, gradient_error
+from torch_ext._storage.history import ANCHOR, Edge, Gradients, InputNode, edge_of, gradient_error, with_history
 from torch_ext._torch_private import autograd
 from torch_ext._tracing.device import Output, Program
 from torch_ext._tracing.recording import Recording, active
 
 _T = TypeVar("_T")
 Pattern = tuple[tuple[bool, ...], tuple[bool, ...]]  # the results that have a gradient, and the inputs that need one
+Fetch = Callable[[Source], torch.Tensor]
 
 
 class Forward(NamedTuple):
@@ -49,6 +50,7 @@ class Forward(NamedTuple):
     rewritten: Sequence[Source]  # the tensors whose history the program changes
     inputs: dict[Edge, Source]
     end: int  # the stamp of its last node
+    seeds: Sequence[Source] = ()  # for the backward pass of another, the gradients that it is given
 
 
 class _Plan(NamedTuple):
@@ -57,6 +59,15 @@ class _Plan(NamedTuple):
     reached: Sequence[int]  # the inputs for which it gives one
     uncertain: Sequence[int]  # those of them for which it then gives a flag, as the gradient may be absent
     guards: _C.sizes.Guards  # on symbolic sizes, beyond those of the forward pass
+
+
+class _BackwardProgram(NamedTuple):
+    program: "Differentiable"
+    runner: Runner
+    seeds: Sequence[Source]
+    reached: Sequence[int]
+    uncertain: Sequence[int]
+    guards: _C.sizes.Guards
 
 
 def _on_own_thread(line: _C.SourceLine, function: Callable[[], _T]) -> _T:
@@ -73,13 +84,15 @@ def _on_own_thread(line: _C.SourceLine, function: Callable[[], _T]) -> _T:
 class _Call:
     """One run of the forward program, with what its inputs were."""
 
-    def __init__(self, forward: Forward, arguments: Sequence[Any], symbols: Sequence[int]) -> None:
+    def __init__(self, forward: Forward, fetch: Fetch, symbols: Sequence[int]) -> None:
         self.symbols = symbols
         self.context = contextvars.copy_context()
         self.plan: _Plan | None = None
         self.residuals: list[torch.Tensor] = []
         sources = [] if forward.recording.device.is_lazy else [x.source for x in forward.recording.inputs]
-        self._fetched = {source: source.fetch(arguments) for source in [*sources, *forward.recording.number_sources]}
+        self._fetched = {
+            source: fetch(source) for source in [*sources, *forward.recording.number_sources, *forward.seeds]
+        }
         self._inputs = {source: x.detach() for source, x in self._fetched.items()}
         self._inputs |= {source: strided_copy(self._inputs[source]) for source in forward.written if sources}
         self._versions = {source: autograd.version_of(x) for source, x in self._inputs.items()}
@@ -89,13 +102,19 @@ class _Call:
         fetched, self._fetched = self._fetched, {}
         return fetched
 
+    def all_inputs(self) -> dict[Source, torch.Tensor]:
+        return self._unchanged(self._inputs)
+
     def inputs_for(self, runner: Runner, copied: Sequence[Source] = ()) -> dict[Source, torch.Tensor]:
-        if any(autograd.version_of(self._inputs[x]) != self._versions[x] for x in runner.sources if x in self._inputs):
+        return self._unchanged(runner.sources) | {source: strided_copy(self._inputs[source]) for source in copied}
+
+    def _unchanged(self, sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
+        if any(autograd.version_of(self._inputs[x]) != self._versions[x] for x in sources if x in self._inputs):
             raise StateError.at(
                 "A tensor that compiled code read was modified in place, and its backward pass needs the old values",
                 "Call backward first, or give the compiled code a clone.",
             )
-        return self._inputs | {source: strided_copy(self._inputs[source]) for source in copied}
+        return self._inputs
 
 
 class _Node(torch.autograd.Function):
@@ -107,7 +126,7 @@ class _Node(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         # An extra result, by which a gradient can be made to depend on the inputs without holding them.
         link = torch.empty(0, device="cpu")
-        ctx.save_for_backward(link)
+        ctx.save_for_backward(link, *inputs if program.has_higher_derivatives else ())
         return *made, link
 
     @staticmethod
@@ -119,13 +138,26 @@ class _Node(torch.autograd.Function):
             raise StateError.at("Trying to backward through compiled code a second time", "Pass retain_graph=True.")
         if not autograd.engine_keeps_graph():
             ctx.program = ctx.call = None
+        if torch.is_grad_enabled() and program.has_higher_derivatives:
+            inputs, needed = ctx.saved_tensors[1:], ctx.needs_input_grad[4:]
+            return (
+                None,
+                None,
+                None,
+                None,
+                *call.context.copy().run(program.backward_with_graph, call, inputs, gradients, needed),
+            )
         with torch.no_grad():
             found = call.context.copy().run(program.backward, call, gradients, ctx.needs_input_grad[4:])
             found = [None if x is None else x.to(device) for x, device in zip(found, ctx.devices, strict=True)]
         if torch.is_grad_enabled():
             sources = [*ctx.saved_tensors, *gradients]
             found = [
-                None if x is None else _Refuse.apply("A second derivative through compiled code", [x], *sources)[0]
+                None
+                if x is None
+                else _Refuse.apply(
+                    "A second derivative through compiled code that writes or is on the device", [x], *sources
+                )[0]
                 for x in found
             ]
         return None, None, None, None, *found
@@ -168,20 +200,21 @@ class Differentiable:
         self._plans: dict[Pattern, list[_Plan]] = {}
         self._latest: _Plan | None = None
         self._positions = [k for k, edge in enumerate(forward.exits) if edge is not None]
+        self._backward_programs: dict[Pattern, _BackwardProgram] = {}
+        writes = forward.rewritten or any(not isinstance(source, RandomState) for source in forward.written)
+        self.has_higher_derivatives = not (writes or forward.recording.device.is_lazy)
 
-    def run(
-        self, arguments: Sequence[Any], symbols: Sequence[int], run_forward: Callable[[Any], list[Any]]
-    ) -> list[Any]:
+    def run(self, fetch: Fetch, symbols: Sequence[int], run_forward: Callable[[Any], list[Any]]) -> list[Any]:
         forward, count = self._forward, len(self._forward.outputs)
-        inputs = [source.fetch(arguments) for source in forward.inputs.values()]
+        inputs = list(map(fetch, forward.inputs.values()))
         # As in eager torch, such a graph cannot run again. So a training step need not keep its old parameters.
-        call = None if forward.recording.autograd.has_accumulated else _Call(forward, arguments, symbols)
+        call = None if forward.recording.autograd.has_accumulated else _Call(forward, fetch, symbols)
         if call is None or (plan := self._latest) is None or not plan.guards.hold(symbols):
             outputs = run_forward(call and call.take_fetched())
         else:
-            outputs = plan.forward(arguments, call.take_fetched(), symbols)
+            outputs = plan.forward((), call.take_fetched(), symbols)
             call.plan, call.residuals, outputs = plan, outputs[count:], outputs[:count]
-        rewritten = [source.fetch(arguments) for source in forward.rewritten]
+        rewritten = list(map(fetch, forward.rewritten))
         results = [*outputs, *(tensor.detach() for tensor in rewritten)]
         made = [results[k] for k in self._positions]
         with torch.enable_grad():
@@ -220,8 +253,67 @@ class Differentiable:
         results = _present_only(plan.reached, plan.uncertain, made)
         return [results.get(k) for k in range(len(needed))]
 
-    def _vjp(self, gradients: Gradients, needed: Sequence[bool]) -> tuple[list[int], list[int], list[Output]]:
-        """Returns `reached` and `uncertain` as in a plan, and the gradients followed by the flags."""
+    def backward_with_graph(
+        self, call: _Call, inputs: Sequence[torch.Tensor], gradients: Gradients, needed: Sequence[bool]
+    ) -> Gradients:
+        """Runs the forward and the backward pass as one program, which can be differentiated in its turn."""
+        pattern = tuple(x is not None for x in gradients), tuple(needed)
+        with self._lock:
+            made = self._backward_programs.get(pattern)
+            if made is None or not made.guards.hold(call.symbols):
+                made = self._backward_programs[pattern] = self._make_backward_program(pattern, call.symbols)
+        given = [x.resolve_conj().resolve_neg().contiguous() for x in gradients if x is not None]
+        known = call.all_inputs() | dict(zip(self._forward.inputs.values(), inputs, strict=True))
+        known |= dict(zip(made.seeds, given, strict=True))
+        results = made.program.run(
+            known.__getitem__, call.symbols, lambda fetched: made.runner((), fetched, call.symbols)
+        )
+        return list(map(_present_only(made.reached, made.uncertain, results).get, range(len(needed))))
+
+    def _make_backward_program(self, pattern: Pattern, symbols: Sequence[int]) -> "_BackwardProgram":
+        forward, recording = self._forward, self._forward.recording
+        entries = {
+            k: (Edge(InputNode(), 0), Source()) for k, flag in zip(self._positions, pattern[0], strict=True) if flag
+        }
+
+        def record() -> tuple[Forward, list[int], list[int]]:
+            with recording.resumed(), DynamicShapeMode(recording), recording.running(user_code=True):
+                recording.scope.merges_loops = False
+                given = {
+                    k: with_history(recording.new_tensor(self._leaf(forward.types[k], source)), edge)
+                    for k, (edge, source) in entries.items()
+                }
+                reached, uncertain, outputs, exits = self._vjp(list(map(given.get, self._positions)), pattern[1])
+                values, recording.scope.merges_loops = [output.value for output in outputs], True
+                changes: dict[str, Any] = {
+                    "outputs": values,
+                    "effects": recording.builder.take_effects(),
+                    "writes": [],
+                    "written": [],
+                    "exits": [*exits, *[None] * len(uncertain)],
+                    "types": [x.type for x in values],
+                    "inputs": forward.inputs | dict(entries.values()),
+                    "end": constant(0, torch.int64).value.stamp[0],
+                    "seeds": [*forward.seeds, *(source for _, source in entries.values())],
+                }
+                return forward._replace(**changes), reached, uncertain
+
+        with recording.symbols.at_other_values(symbols) if symbols else contextlib.nullcontext(()) as guards:
+            made, reached, uncertain = _on_own_thread(self._line, record)
+        what, seeds = f"the backward pass of {self._what}", made.seeds[len(forward.seeds) :]
+        context = _C.LoweringContext(made.policy, values_of(made.outputs), made.effects, [], [], [])
+        runner = Runner(context, made.outputs, [], what, recording.family).without_prints()
+        return _BackwardProgram(
+            Differentiable(made, what), runner, seeds, reached, uncertain, symbolic.native_guards(guards)
+        )
+
+    def _leaf(self, kind: tuple[int, Sequence[int]], source: Source) -> Array:
+        return Array.of(self._forward.recording.builder.data(kind, _C.Origin.TENSOR, 0, (), source))
+
+    def _vjp(
+        self, gradients: Gradients, needed: Sequence[bool]
+    ) -> tuple[list[int], list[int], list[Output], list[Edge | None]]:
+        """Returns `reached` and `uncertain` as in a plan, the gradients followed by the flags, and their edges."""
         forward, recording = self._forward, self._forward.recording
         seeds = [
             (forward.exits[k], Cotangent(x)) for k, x in zip(self._positions, gradients, strict=True) if x is not None
@@ -238,13 +330,13 @@ class Differentiable:
         }
         flags = {k: Output(x.present, CPU) for k, x in totals.items() if x.present is not None}
         values = [Output(recording.read(x.tensor), x.tensor.device) for x in totals.values()]
-        return list(totals), list(flags), [*values, *flags.values()]
+        return list(totals), list(flags), [*values, *flags.values()], [edge_of(x.tensor) for x in totals.values()]
 
     def _defer_backward(self, gradients: Gradients, needed: Sequence[bool]) -> dict[int, torch.Tensor]:
         recording = self._forward.recording
         with recording.resumed(), DynamicShapeMode(recording), recording.running(user_code=True), torch.no_grad():
             recording.scope.merges_loops = False
-            reached, uncertain, outputs = self._vjp(gradients, needed)
+            reached, uncertain, outputs, _ = self._vjp(gradients, needed)
         effects = recording.builder.take_effects()
         values = [output.value.value for output in outputs]
         close = functools.partial(_C.LoweringContext, self._forward.policy, values, effects, [], [], [])
@@ -273,11 +365,7 @@ class Differentiable:
 
     def _record_plan(self, has_gradients: Sequence[bool], needed: Sequence[bool]) -> Any:
         forward, recording = self._forward, self._forward.recording
-        builder = recording.builder
-
-        def leaf(kind: tuple[int, Sequence[int]], source: Source) -> Array:
-            return Array.of(builder.data(kind, _C.Origin.TENSOR, 0, (), source))
-
+        builder, leaf = recording.builder, self._leaf
         with recording.resumed(), DynamicShapeMode(recording), recording.running(user_code=True), torch.no_grad():
             # They are counted from the end, as the number of residuals is not known yet.
             places = iter(range(-sum(has_gradients), 0))
@@ -285,7 +373,7 @@ class Differentiable:
                 recording.new_tensor(leaf(forward.types[k], TensorArgument(next(places)))) if is_given else None
                 for k, is_given in zip(self._positions, has_gradients, strict=True)
             ]
-            reached, uncertain, outputs = self._vjp(given, needed)
+            reached, uncertain, outputs, _ = self._vjp(given, needed)
             found = [output.value for output in outputs]
             successors, overwritten = recording.scope.successors, recording.scope.overwritten
 

@@ -41,7 +41,7 @@ def _integer(number: int) -> Array:
 
 
 def _slots(budget: int, values: Arrays, allowed: range) -> int:
-    size = sum(value.size * value.dtype.itemsize for value in values)
+    size = sum(value.size * value.dtype.itemsize for value in values) * current().lanes
     symbolic.upper_bound(size)  # for its guard
     return min(max(budget // max(symbolic.estimate(size), 1), allowed.start), allowed.stop)
 
@@ -55,7 +55,7 @@ def row_of(rows: Array, position: Array) -> Array:
     return emit("dynamic_slice", [rows, *starts], shape=(1, *rows.shape[1:])).reshape(rows.shape[1:])
 
 
-def _stored(buffers: Arrays, position: Array, values: Arrays) -> list[Array]:
+def stored(buffers: Arrays, position: Array, values: Arrays) -> list[Array]:
     return [
         emit("update_slice", [rows, x.reshape((1, *x.shape)), position, *[_integer(0)] * x.ndim], steps=[1] * rows.ndim)
         for rows, x in zip(buffers, values, strict=True)
@@ -104,7 +104,7 @@ class Tape:
 
         def step(*carries: Array) -> Arrays:
             made, (time, *ring) = body.replay(bound_to(carries), effects), carries[count:]
-            return [*made[:count], time + 1, *_stored(ring, self._slot_of(time), made[count:])]
+            return [*made[:count], time + 1, *stored(ring, self._slot_of(time), made[count:])]
 
         finals = array_loop(
             [*loop.initial, _integer(0), *_residual_buffers(self._slots, self._residuals)],
@@ -150,7 +150,7 @@ class Tape:
 
         def take_step(carries: Arrays, time: Array, ring: Arrays) -> Arrays:
             made = advance.replay([*self._fixed, *zip(state, values_of(carries), strict=True)], Effects.NONE)
-            return [*made[: len(state)], *_stored(ring, self._slot_of(time), made[len(state) :])]
+            return [*made[: len(state)], *stored(ring, self._slot_of(time), made[len(state) :])]
 
         stack = _Checkpoints([firsts[argument.stamp] for argument in state], self._slots, take_step)
         kept = len(stack.empty) + len(ring)
@@ -198,7 +198,7 @@ class _Checkpoints:
             stretches = _divided_up((begin - point[0]).max(0), _integer(self._stretch))
             taken = _divided_up(stretches, ((self._capacity - height) / 2).max(1))
             stop = where(is_early, begin - (stretches - taken) * self._stretch, end)
-            pushed = _stored(buffers, height, point)
+            pushed = stored(buffers, height, point)
             moved = array_loop([*point, *ring], lambda time, *_: time < stop, step)
             return [*moved[:count], height + is_early.to(torch.int64), *pushed, *moved[count:]]
 

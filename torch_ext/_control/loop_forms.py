@@ -166,7 +166,7 @@ def record_scan(recording: Recording, step: Function, init: Any, xs: Any, revers
         value = leaves.array_of(recording, y, kind).reshape((1, *kind.shape))
         starts = [row, *[constant(0, torch.int64)] * len(kind.shape)]
         if edge := recording.edge_of(y):
-            appender.stacked[len(appender.arguments)] = Stacked(edge, row)
+            appender.stacked[len(appender.arguments)] = Stacked(edge, row, length)
         appender.add(
             (kind.code[0], shape),
             lambda: zeros(shape, kind.dtype),

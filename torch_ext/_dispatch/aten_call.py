@@ -18,6 +18,7 @@ from torch_ext._ir.fallback import ResultTypes, record_call
 from torch_ext._ir.strides import Geometry
 from torch_ext._ops.random import fresh_key
 from torch_ext._ops.table import op_info
+from torch_ext._torch_private import functorch
 from torch_ext._torch_private.patches import is_default_generator
 from torch_ext._tracing.concrete import evaluate
 from torch_ext._tracing.number import Number
@@ -144,6 +145,8 @@ def record_aten_call(
     draws = torch.Tag.nondeterministic_seeded in op.tags
     # A draw from the default generator is seeded by the recorded random state, and so can be repeated.
     is_keyed = draws and is_default_generator(named.get("generator"))
+    if draws and not is_keyed and recording.randomness:
+        raise functorch.NeedsTorchError("it draws from a generator of the user's")
     owner = user_generator(recording, named["generator"]) if draws and not is_keyed else None
     if is_keyed:
         values.append((WeakScalar(fresh_key().value, torch.int64, ()), Geometry((), ())))

@@ -11,7 +11,7 @@ from torch_ext import _torch_private as private
 from torch_ext._base.errors import Error, UnsupportedError, user_line
 from torch_ext._ops.table import Function, handler_of
 from torch_ext._storage.tensor import RecordedTensor
-from torch_ext._torch_private import autograd
+from torch_ext._torch_private import autograd, functorch
 from torch_ext._tracing import saved_tensors as saving
 from torch_ext._tracing.concrete import is_knowable
 from torch_ext._tracing.dynamic_tensor import sizes_as_numbers
@@ -38,6 +38,14 @@ def needs_gradient(operands: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
 
 
+def _loses_tangent(function: Function, arguments: Any) -> bool:
+    """Returns whether `no_grad` would hide an op from our forward mode. It hides none from torch's."""
+    if torch.is_grad_enabled() or not functorch.is_forward_mode_enabled():
+        return False
+    is_op = getattr(function, "__name__", "") not in ("detach", "__get__", "size", "dim", "numel", "stride", "__len__")
+    return is_op and any(isinstance(x, RecordedTensor) and x.requires_grad for x in private.tree_leaves(arguments))
+
+
 class FunctionMode(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
@@ -53,6 +61,8 @@ class FunctionMode(TorchFunctionMode):
         for kind in types:
             if not issubclass(kind, RecordedTensor) and private.has_own_torch_function(kind):
                 raise RunEagerly(f"a {kind.__name__} has its own __torch_function__")
+        if recording.autograd.forward_levels and _loses_tangent(func, (args, kwargs)):
+            raise functorch.NeedsTorchError("forward mode goes on under no_grad")
         if not recording.autograd.stand_ins or func in ABOUT_THE_TENSOR_ITSELF:
             return saving_values(self._record, func, args, kwargs)
         given, structure = private.tree_flatten((args, kwargs))

@@ -19,6 +19,7 @@ from torch_ext._base.locks import fork_safe
 from torch_ext._base.options import current_options
 from torch_ext._frontend.repeated_calls import RepeatedCalls
 from torch_ext._frontend.symbolic_calls import SizeHistory
+from torch_ext._frontend.transformed_calls import TransformedCalls, is_under_transform
 from torch_ext._frontend.variants import Variant, signature_of
 from torch_ext._layout.ops import clone_in_layout
 from torch_ext._library.registry import registry
@@ -55,6 +56,7 @@ class _Recordings:
         self._function, self._strict, self._dynamic = function, strict, dynamic
         self._name = getattr(function, "__name__", type(function).__name__)
         self.repeated = RepeatedCalls()
+        self._transformed = transformed_calls(function, self._name, strict=strict)
         self._family = None if dynamic is False else object()
         self._histories: dict[Hashable, SizeHistory] = {}
         self._lock = fork_safe(threading.Lock())
@@ -78,6 +80,8 @@ class _Recordings:
 
     @dynamo.never_traced
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], printed: int = 0) -> Any:
+        if is_under_transform():
+            return self._transformed(args, kwargs, self._function)
         if runs_as_python():
             return self._function(*args, **kwargs)
         given = self._with_growing_lists(args) if self._growing else args
@@ -234,6 +238,10 @@ class _Recordings:
         made = (staged, general.guards()) if staged else (staged_call(), None)
         history.note_outcome(tried, general.formulas if staged else signature[1])
         return made
+
+
+def transformed_calls(function: Callable[..., Any], name: str, *, strict: bool = False) -> TransformedCalls:
+    return TransformedCalls(function, name, functools.partial(compiled_function, strict=strict, dynamic=False))
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -7,6 +7,8 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import ArgumentError
+from torch_ext._frontend.compile import transformed_calls
+from torch_ext._frontend.transformed_calls import is_under_transform
 from torch_ext._staging import api
 from torch_ext._torch_private import dynamo
 
@@ -24,6 +26,14 @@ def _forms_for_dynamo() -> Any:
     from torch_ext._frontend import one_graph
 
     return one_graph
+
+
+@dynamo.never_traced
+@private.hidden_from_dynamo
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not is_under_transform():
+        return function(*args, **kwargs)
+    return transformed_calls(function, function.__name__)(args, kwargs, function)
 
 
 @private.hidden_from_dynamo
@@ -44,7 +54,7 @@ def fori_loop(
     _require_functions("fori_loop", body=body)
     if dynamo.is_making_one_graph():
         return cast(_Carry, _forms_for_dynamo().fori_loop(lower, upper, body, init))
-    return api.fori_loop(lower, upper, body, init)
+    return cast(_Carry, _call(api.fori_loop, lower, upper, body, init))
 
 
 @private.hidden_from_dynamo
@@ -61,7 +71,7 @@ def while_loop(cond: Callable[[_Carry], Any], body: Callable[[_Carry], _Carry], 
     _require_functions("while_loop", cond=cond, body=body)
     if dynamo.is_making_one_graph():
         return cast(_Carry, _forms_for_dynamo().while_loop(cond, body, init))
-    return api.while_loop(cond, body, init)
+    return cast(_Carry, _call(api.while_loop, cond, body, init))
 
 
 @private.hidden_from_dynamo
@@ -82,7 +92,7 @@ def scan(
     _require_functions("scan", step=step)
     if dynamo.is_making_one_graph():
         return cast(tuple[_Carry, Any], _forms_for_dynamo().scan(step, init, xs, reverse))
-    return api.scan(step, init, xs, reverse=reverse)
+    return cast(tuple[_Carry, Any], _call(api.scan, step, init, xs, reverse=reverse))
 
 
 @private.hidden_from_dynamo
@@ -96,4 +106,4 @@ def cond(pred: bool | torch.Tensor, on_true: Callable[..., Any], on_false: Calla
     _require_functions("cond", on_true=on_true, on_false=on_false)
     if dynamo.is_making_one_graph():
         return _forms_for_dynamo().cond(pred, on_true, on_false, *operands)
-    return api.cond(pred, on_true, on_false, *operands)
+    return _call(api.cond, pred, on_true, on_false, *operands)

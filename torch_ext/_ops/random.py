@@ -48,7 +48,15 @@ def _mixed(word: Array) -> Array:
 
 def fresh_key() -> Array:
     """Returns an int64 that is unrelated to any other, and so can also seed a sequence of its own."""
-    return _mixed(current().next_random_state() * _STEP)
+    key = _mixed(current().next_random_state() * _STEP)
+    for randomness, lane in current().randomness:
+        if randomness == "error":
+            raise OperandError.at(
+                "vmap: called random operation while in randomness error mode",
+                'Pass randomness="different" or randomness="same".',
+            )
+        key = _mixed(key ^ _mixed((lane + 1) * _STEP)) if randomness == "different" else key
+    return key
 
 
 def _words(size: Sequence[int]) -> Array:

@@ -23,13 +23,14 @@ from torch_ext._ir.sources import Captured, RandomState, Source
 from torch_ext._program.shared_results import SharedResults
 from torch_ext._storage.history import Edge, edge_of, gradient_error
 from torch_ext._storage.tensor import RecordedTensor
-from torch_ext._torch_private import autograd, patches
+from torch_ext._torch_private import autograd, functorch, patches
 from torch_ext._tracing.device import Executable, Output, Program
 from torch_ext._tracing.random_state import GENERATOR_PATCH
 from torch_ext._tracing.recording import Recording, active
 from torch_ext._tracing.retrace import Retrace
+from torch_ext._transforms import inside
 
-_PATCHES = [GENERATOR_PATCH, *patches.dynamo_patches(lambda: active.recording is not None)]
+_PATCHES = [GENERATOR_PATCH, *inside.PATCHES, *patches.dynamo_patches(lambda: active.recording is not None)]
 
 
 class Trace:
@@ -144,7 +145,9 @@ class Trace:
         else:
             self._differentiable = self._differentiable or Differentiable(self._forward, what)
             results = self._differentiable.run(
-                arguments, symbols, functools.partial(self._run_forward, what, arguments, symbols)
+                lambda source: source.fetch(arguments),
+                symbols,
+                functools.partial(self._run_forward, what, arguments, symbols),
             )
         if not self._epilogues:
             return self._sharing.results(results, symbols) if self._sharing else results
@@ -226,6 +229,9 @@ def _record_program(
                 specialisation.covers = covers
                 raise Retrace(specialisation)
             return Trace(recording, *made, is_called)
+        except functorch.NeedsTorchError as reason:
+            specialisation.why_torch_transforms = str(reason)
+            raise Retrace(specialisation) from None
         except _C.RuleError as error:
             raise LimitError.at(f"A tensor cannot be recorded: {error}") from None
         finally:

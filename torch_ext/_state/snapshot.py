@@ -95,6 +95,10 @@ class Snapshot:
     def __contains__(self, value: Any) -> bool:
         return id(value) in self.nodes
 
+    def values(self) -> list[Any]:
+        """Returns each object that it has reached."""
+        return [node.value for node in self.nodes.values()]
+
     def changes(self) -> Changes:
         found = {}
         for place, before in self.contents.items():

@@ -49,6 +49,10 @@ class AutogradNode:
         """Returns a Cotangent or None for each edge, given those of its results by position."""
         raise NotImplementedError
 
+    def forward(self, tangents: Any) -> dict[int, Any]:
+        """Returns the tangents of its results by position, given some of its edges' in a mapping."""
+        raise NotImplementedError
+
 
 class InputNode(AutogradNode):
     """Starts a history: that of an argument, or of a carry as a step is given it."""
@@ -68,6 +72,9 @@ class ErrorNode(AutogradNode):
         return self._edges
 
     def backward(self, gradients: dict[int, Any], needed: Sequence[bool]) -> NoReturn:
+        raise gradient_error(self._what)
+
+    def forward(self, tangents: Any) -> NoReturn:
         raise gradient_error(self._what)
 
 

@@ -50,6 +50,18 @@ def is_python_node(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
+def has_own_jvp(node: Node) -> bool:
+    return is_python_node(node) and node._forward_cls.jvp is not torch.autograd.Function.jvp
+
+
+def can_have_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_about_missing_derivative(error: Exception) -> bool:
+    return "derivative for" in str(error) or "once_differentiable" in str(error)
+
+
 def is_module_hook(node: Node) -> bool:
     return getattr(node, "_forward_cls", None) is torch.nn.modules._functions.BackwardHookFunction
 

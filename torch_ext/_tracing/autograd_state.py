@@ -1,5 +1,7 @@
 """What one recording knows of autograd beyond torch's graph."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,19 +22,28 @@ class AutogradState:
         self.optimizer_states: dict[object, Any] = {}
         self.is_stepping = False
         self.has_accumulated = False  # into a real .grad
+        self.forward_levels = 0  # the calls of `jvp` around the code that is being recorded
+
+    @contextlib.contextmanager
+    def outside_forward_mode(self) -> Iterator[None]:
+        levels, self.forward_levels = self.forward_levels, 0
+        try:
+            yield
+        finally:
+            self.forward_levels = levels
 
     def stand_in_for(self, value: Any) -> Any:
         """Returns a real tensor that is written with a gradient, or a view of one, as the recording knows it."""
         if not (self.stand_ins and isinstance(value, torch.Tensor)):
             return value
+        if id(value) in self.stand_ins:
+            return self.stand_ins[id(value)]
         with private.plain_torch():
             base = autograd.base_of(value)
             if id(base) not in self.stand_ins:
                 return value
             geometry = value.shape, value.stride(), value.storage_offset()
         stand_in = self.stand_ins[id(base)]
-        if value is base:
-            return stand_in
         with torch.enable_grad():
             return stand_in.as_strided(*geometry)
 

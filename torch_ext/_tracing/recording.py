@@ -151,6 +151,8 @@ class Recording:
         self.specialisation = specialisation or Specialisation()
         self._by_memory: dict[object, View] = {}
         self._random_key: Cell | None = None
+        self.lanes = 1  # of all the calls of `vmap` around the code that is being recorded
+        self.randomness: list[tuple[str, Array]] = []  # for each of those, its setting and the lane's number
 
     @property
     def scope(self) -> Scope:
@@ -202,10 +204,11 @@ class Recording:
             return function(*args, **kwargs)
 
     @contextlib.contextmanager
-    def inside(self, scope: Scope) -> Iterator[None]:
+    def inside(self, scope: Scope, *, has_region: bool = True) -> Iterator[None]:
         """Records into the region of a new scope, or goes on with that of a closed one.
 
         On leaving, its writes to outer tensors and to their histories are undone, and its effects are kept in it.
+        Without a region its nodes lie beside those of the scope around it.
         """
         if len(self.scopes) > limits.MAX_NESTING:
             raise limits.nesting_error()
@@ -217,14 +220,19 @@ class Recording:
                 if isinstance(base, RecordedTensor):
                     replace_history(base, edge)
         self.scopes.append(scope)
-        self.builder.open_region()
+        if has_region:
+            self.builder.open_region()
+        earlier = self.builder.take_effects()
         try:
             yield
         finally:
             self._restore_histories(scope)
             self.scopes.pop().close()
             scope.effects += self.builder.take_effects()
-            self.builder.close_region([])
+            for effect in earlier:
+                self.builder.keep_effect(effect)
+            if has_region:
+                self.builder.close_region([])
 
     def region_of(self, scope: Scope, results: Sequence[Array], *, is_template: bool = False) -> _C.Region:
         """Returns the region of a closed scope, which cannot be entered again."""
@@ -341,6 +349,8 @@ class Recording:
         return view
 
     def _view_of_real(self, tensor: torch.Tensor) -> View:
+        if id(tensor) in self.autograd.stand_ins:
+            return self.autograd.stand_ins[id(tensor)].recorded_view  # type: ignore[attr-defined, no-any-return]
         handle = self.handles.get(id(tensor))
         if handle is None:
             with private.plain_torch():
@@ -355,6 +365,8 @@ class Recording:
 
     def capture(self, tensor: torch.Tensor) -> View:
         """Makes a CPU tensor an input."""
+        if autograd.is_transformed(tensor) and (reason := self.specialisation.why_torch_transforms):
+            raise UnsupportedError.at(f"A transform of torch.func cannot pass through this loop or branch, as {reason}")
         require_recordable(tensor)
         geometry = geometry_of(tensor)
         whole = next((cover for cover in self.specialisation.covers if overlaps.lies_inside(tensor, cover)), tensor)
@@ -423,6 +435,17 @@ class Recording:
                 like = torch.empty((), dtype=torch.int64, device="cpu")
             self._random_key = self.add_input(RandomState(), like, Geometry((), ())).cell
         return self._random_key
+
+    def is_random_key(self, cell: Cell) -> bool:
+        return cell is self._random_key
+
+    @contextlib.contextmanager
+    def drawing_in_lanes(self, randomness: str, lane: Array) -> Iterator[None]:
+        self.randomness.append((randomness, lane))
+        try:
+            yield
+        finally:
+            self.randomness.pop()
 
     def next_random_state(self) -> Array:
         """Returns an int64 that differs for every draw."""

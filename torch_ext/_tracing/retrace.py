@@ -57,3 +57,5 @@ class Specialisation:
     materialises_random_state: bool = False
     # An optimizer meets a gradient that is None in some runs, and so takes each parameter's step apart.
     steps_each_parameter: bool = False
+    # If not empty, the transforms of `torch.func` are torch's own, for this reason.
+    why_torch_transforms: str = ""

@@ -1,0 +1,1 @@
+"""`torch.vmap` and the derivatives of `torch.func`, through loops and branches."""
