@@ -21,6 +21,7 @@ from benchmarks import (
     scientific,
     scientific_suite,
     slice_suite,
+    transforms,
 )
 from benchmarks.kernels.cases import ARRAY_LOOPS, KERNELS
 from benchmarks.loops import WORKLOADS
@@ -49,6 +50,7 @@ def main() -> None:
         "arrays": lambda: kernel_suite.run("Array loops", ARRAY_LOOPS, arguments.skip, arguments.rounds),
         "kernels": lambda: kernel_suite.run("Kernels in float64", KERNELS, arguments.skip, arguments.rounds),
         "scientific": lambda: scientific_suite.beside_jax("Scientific loops", scientific.CASES, arguments.rounds),
+        "transforms": lambda: scientific_suite.beside_jax("Transforms", transforms.CASES, arguments.rounds),
         "fallbacks": lambda: scientific_suite.fallbacks(arguments.rounds),
         "libraries": lambda: plain_suite.libraries(arguments.rounds),
         "straight": plain_suite.straight_code,

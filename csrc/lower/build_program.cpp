@@ -514,7 +514,7 @@ Program build_program(const Computation& computation, const Target& target, cons
   }
   shared.writer.scoped([&] { region.write_steps(), region.write_moves(std::move(moves)); });
   Program program = shared.writer.finish();
-  program.symbol_count = symbol_count(computation), program.symbols_position = position;
+  program.symbols_position = position;
   return program;
 }
 

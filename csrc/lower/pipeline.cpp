@@ -1,6 +1,7 @@
 #include "lower/pipeline.h"
 
 #include "ir/printer.h"
+#include "ir/resize.h"
 #include "ir/verifier.h"
 #include "layout/ops.h"
 #include "loop/passes.h"
@@ -29,6 +30,7 @@ loop::Program compile_to_kernels(Computation computation, const Target& target, 
     computation = std::move(result);
   };
 
+  const int64_t symbols = symbol_count(computation);  // the caller gives them even if the passes drop their uses
   step("resolve_composites", resolve_composites(computation, "native"));
   if (has_op(computation, Op::Complex)) step("split_complex", split_complex(computation));
   step("simplify", simplify(computation));
@@ -58,6 +60,7 @@ loop::Program compile_to_kernels(Computation computation, const Target& target, 
   }
 
   loop::Program program = loop::build_program(computation, target, policy);
+  program.symbol_count = symbols;
   if (log) log("build_program", loop::print(program));
   loop::optimise(program, [&](const char* name) {
     if (log) log(name, loop::print(program));

@@ -17,10 +17,10 @@ _QUICK_XLA = (
 
 def _work(kind, seeds):
     """Prints a line for each seed."""
-    from fuzzing import csv_files, differential, loop_nests, sized_programs, source_programs
+    from fuzzing import csv_files, differential, loop_nests, sized_programs, source_programs, transformed_programs
 
     check = {"csv": csv_files.check_file, "source": source_programs.check, "nests": loop_nests.check}
-    check = (check | {"sizes": sized_programs.check}).get(kind)
+    check = (check | {"sizes": sized_programs.check, "transforms": transformed_programs.check}).get(kind)
     for seed in seeds:
         try:
             outcome = check(seed) if check else differential.compare(seed, kind != "native")
@@ -30,9 +30,9 @@ def _work(kind, seeds):
 
 
 def _show(kind, seed):
-    from fuzzing import differential, loop_nests, sized_programs, source_programs
+    from fuzzing import differential, loop_nests, sized_programs, source_programs, transformed_programs
 
-    if module := {"source": source_programs, "sizes": sized_programs}.get(kind):
+    if module := {"source": source_programs, "sizes": sized_programs, "transforms": transformed_programs}.get(kind):
         print(module.source_of(seed))
         return print(module.check(seed))
     if kind == "nests":
@@ -67,7 +67,7 @@ def main():
     parser.add_argument(
         "kind",
         nargs="?",
-        choices=["programs", "native", "source", "sizes", "nests", "csv"],
+        choices=["programs", "native", "source", "sizes", "transforms", "nests", "csv"],
         default="programs",
         help="native leaves XLA out",
     )

@@ -4,24 +4,25 @@ Nothing is recorded or compiled for it until a backward pass arrives. From then 
 that backward program reads. A call that has not saved it is run again first, from its inputs.
 """
 
-import concurrent.futures
 import contextlib
 import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_ext import _C
 from torch_ext._autograd.cotangent import Cotangent, total_of
 from torch_ext._autograd.engine import after_hooks, made_before, vjp
+from torch_ext._autograd.own_thread import on_own_thread
 from torch_ext._autograd.regions import Effects, values_of
 from torch_ext._backend.runner import Runner
 from torch_ext._base.errors import StateError, user_line
 from torch_ext._base.locks import fork_safe
 from torch_ext._dispatch.dynamic_mode import DynamicShapeMode
+from torch_ext._dispatch.function_mode import saving_values
 from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, constant
 from torch_ext._ir.sources import RandomState, Source, TensorArgument, strided_copy
@@ -31,7 +32,6 @@ from torch_ext._torch_private import autograd
 from torch_ext._tracing.device import Output, Program
 from torch_ext._tracing.recording import Recording, active
 
-_T = TypeVar("_T")
 Pattern = tuple[tuple[bool, ...], tuple[bool, ...]]  # the results that have a gradient, and the inputs that need one
 Fetch = Callable[[Source], torch.Tensor]
 
@@ -68,17 +68,6 @@ class _BackwardProgram(NamedTuple):
     reached: Sequence[int]
     uncertain: Sequence[int]
     guards: _C.sizes.Guards
-
-
-def _on_own_thread(line: _C.SourceLine, function: Callable[[], _T]) -> _T:
-    """Calls the function on a new thread.
-
-    Inside torch's engine a node computes only what that run needs, and the user's modes may be in force.
-    """
-    # A frame at the line of the forward call, which errors will name.
-    frame = compile("function()", line.file, "eval").replace(co_firstlineno=max(line.line, 1))
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(contextvars.copy_context().run, eval, frame, {"function": function}).result()  # type: ignore[no-any-return]
 
 
 class _Call:
@@ -233,7 +222,7 @@ class Differentiable:
     def backward(self, call: _Call, gradients: Gradients, needed: Sequence[bool]) -> Gradients:
         if self._forward.recording.device.is_lazy:
             with self._lock:
-                found = _on_own_thread(self._line, lambda: self._defer_backward(gradients, needed))
+                found = on_own_thread(self._line, lambda: self._defer_backward(gradients, needed))
             return [found.get(k) for k in range(len(needed))]
         pattern = tuple(x is not None for x in gradients), tuple(needed)
         with self._lock:
@@ -299,7 +288,7 @@ class Differentiable:
                 return forward._replace(**changes), reached, uncertain
 
         with recording.symbols.at_other_values(symbols) if symbols else contextlib.nullcontext(()) as guards:
-            made, reached, uncertain = _on_own_thread(self._line, record)
+            made, reached, uncertain = on_own_thread(self._line, lambda: saving_values(record))
         what, seeds = f"the backward pass of {self._what}", made.seeds[len(forward.seeds) :]
         context = _C.LoweringContext(made.policy, values_of(made.outputs), made.effects, [], [], [])
         runner = Runner(context, made.outputs, [], what, recording.family).without_prints()
@@ -346,12 +335,12 @@ class Differentiable:
 
     def try_backward(self) -> None:
         pattern = (True,) * len(self._positions), (True,) * len(self._forward.inputs)
-        _on_own_thread(self._line, lambda: self._record_plan(*pattern))
+        on_own_thread(self._line, lambda: self._record_plan(*pattern))
 
     def _make_plan(self, pattern: Pattern, symbols: Sequence[int]) -> _Plan:
         forward, recording = self._forward, self._forward.recording
         with recording.symbols.at_other_values(symbols) if symbols else contextlib.nullcontext(()) as guards:
-            contexts, residuals, found, scratch, reached, uncertain = _on_own_thread(
+            contexts, residuals, found, scratch, reached, uncertain = on_own_thread(
                 self._line, lambda: self._record_plan(*pattern)
             )
         saving = f"{self._what}, saving for backward"
@@ -375,7 +364,9 @@ class Differentiable:
             ]
             reached, uncertain, outputs, _ = self._vjp(given, needed)
             found = [output.value for output in outputs]
-            successors, overwritten = recording.scope.successors, recording.scope.overwritten
+            # The others are of loops that the backward pass itself has made, for a second derivative.
+            successors = [pair for pair in recording.scope.successors if pair[0].stamp[0] < forward.end]
+            overwritten = recording.scope.overwritten
 
             results = [*values_of(found), *(after for _, after in overwritten)]
             backward = _C.gradient.region_of(results, builder.take_effects(), 0)

@@ -12,6 +12,7 @@ import torch
 from torch_ext._autograd.cotangent import Cotangent, Cotangents, total_of
 from torch_ext._autograd.engine import stopping_at, vjp
 from torch_ext._autograd.forward import Tangents, aliased, same_memory
+from torch_ext._dispatch.function_mode import saving_values
 from torch_ext._storage.history import AutogradNode, Edge, edge_of, gradient_error
 from torch_ext._tracing.saved_tensors import save
 
@@ -44,7 +45,9 @@ class TransposeNode(AutogradNode):
         """Returns the tangent, the seeds that make it <g, J u>, and where the derivative of that by x must stop."""
         with torch.enable_grad():
             aliases = {edge: aliased(x.tensor) for edge, x in direction.items()}
-            pushed = self._region.push({edge: x._replace(tensor=aliases[edge][0]) for edge, x in direction.items()})
+            pushed = saving_values(
+                self._region.push, {edge: x._replace(tensor=aliases[edge][0]) for edge, x in direction.items()}
+            )
         seeds = [
             (edge_of(pushed.tangents[k].tensor), x._replace(tensor=same_memory(restore(), edge)))
             for k, (restore, edge, x) in self._gradients.items()

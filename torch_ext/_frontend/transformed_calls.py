@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_ext import _torch_private as private
+from torch_ext._autograd.own_thread import on_own_thread
 from torch_ext._base import counters
 from torch_ext._base.errors import CaptureWarning, user_line
 from torch_ext._base.options import current_options
@@ -74,7 +75,11 @@ def _given(items: Sequence[Any]) -> dict[int, Any]:
 class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(form: _Form, *tensors: Tensor) -> Any:
-        return form.run(*(x.detach() for x in tensors))
+        @torch.no_grad()
+        def run() -> Any:
+            return form.run(*(x.detach() for x in tensors))
+
+        return on_own_thread(user_line(), run) if autograd.is_engine_running() else run()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -118,11 +123,9 @@ def _is_operand(leaf: Any) -> bool:
 def _on_tensors(function: Function, others: dict[int, Any], shape: _Shape, *tensors: Tensor) -> Any:
     if active.recording is None:
         raise _NeedsPythonError("it cannot be compiled")
-    recording, snapshot, given = (
-        current(),
-        Snapshot([("the function", function), ("an argument", others)]),
-        iter(tensors),
-    )
+    recording, given = current(), iter(tensors)
+    with private.plain_torch():
+        snapshot = Snapshot([("the function", function), ("an argument", others)])
     leaves = [others[k] if k in others else next(given) for k in range(shape.structure.num_leaves)]
     recording.autograd.stand_ins.update(zip(map(id, shape.captured), given, strict=True))
     args, kwargs = private.tree_unflatten(leaves, shape.structure)
@@ -133,7 +136,9 @@ def _on_tensors(function: Function, others: dict[int, Any], shape: _Shape, *tens
         for cell in (*scope.outer_writes(), *map(recording.cell_of, tensors), *recording.input_cells())
         if cell in scope.first_writes
     ]
-    if snapshot.take_changes() or recording.session.has_prints:
+    with private.plain_torch():
+        changes = snapshot.take_changes()
+    if changes or recording.session.has_prints:
         raise _NeedsPythonError("it prints, or changes Python state")
     if any(not (shape.may_draw and recording.is_random_key(cell)) for cell in written):
         raise _NeedsPythonError("it writes in place or draws random numbers")

@@ -8,7 +8,9 @@ rules.add("lift_fresh", "lift_fresh_copy", kind=Kind.LIFT)
 rules.add("empty_strided.", "new_empty_strided.", kind=Kind.EMPTY_STRIDED)
 rules.add("_local_scalar_dense", kind=Kind.ITEM)
 rules.add("index.Tensor", kind=Kind.INDEX)
-rules.add("is_same_size", "is_pinned", "_has_compatible_shallow_copy_type", kind=Kind.METADATA)
+rules.add(
+    "is_same_size", "is_pinned", "_has_same_storage_numel", "_has_compatible_shallow_copy_type", kind=Kind.METADATA
+)
 # Their schemas hide from autograd that they are views.
 rules.add("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", kind=Kind.VIEW)
 rules.add("view.dtype", "view_as_real.", "view_as_complex.", "_conj.", "_neg_view.", reinterprets=True)

@@ -27,6 +27,8 @@ class _Call:
     """A call whose chosen arguments have histories that start here."""
 
     def __init__(self, name: str, function: Function, args: tuple[Any, ...], argnums: Any, has_aux: bool) -> None:
+        if autograd.is_engine_running():
+            raise functorch.NeedsTorchError("it is recorded during a backward pass")
         chosen = functorch.chosen_arguments(args, argnums)
         leaves, self.structure = private.tree_flatten(chosen)
         if not all(isinstance(x, Tensor) for x in leaves):
