@@ -97,9 +97,9 @@ Region Builder::close_region(Values results) {
   return region;
 }
 
-NodePtr Builder::loop(Values initial, Values arguments, Region cond, Region body) {
+NodePtr Builder::loop(Values initial, Values arguments, Region cond, Region body, Attributes attributes) {
   TX_ASSERT(initial.size() == arguments.size(), "a loop needs one initial value for each argument");
-  auto node = start(Op::While, std::move(initial), {}, depth());
+  auto node = start(Op::While, std::move(initial), std::move(attributes), depth());
   node->types = types_of(arguments);
   // One whose condition never changes may never end, so it must run although nothing needs its results.
   node->has_effects = !cond.has_effects() && !reads_changing_carry(cond, arguments, body.results);

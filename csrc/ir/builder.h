@@ -26,7 +26,7 @@ class Builder {
   Value argument(const Type& type, int depth);
   void open_region();
   Region close_region(Values results);
-  NodePtr loop(Values initial, Values arguments, Region cond, Region body);
+  NodePtr loop(Values initial, Values arguments, Region cond, Region body, Attributes attributes = {});
   NodePtr cond(Value predicate, Region on_true, Region on_false);
 
   NodePtr composite(Values operands, Attributes attributes, Values arguments, std::vector<Region> regions);

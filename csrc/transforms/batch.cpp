@@ -10,6 +10,11 @@ namespace {
 
 using Flags = std::vector<bool>;
 
+// The name of a loop whose last two carries are a mask and whether that has a lane, which is its test. A step changes
+// nothing outside the mask, so another batch around it needs no mask of its own.
+constexpr char kMasked[] = "masked";
+bool is_masked(const Node& loop) { return loop.attributes.name == kMasked; }
+
 Values values_of(const Operands& operands) {
   Values values;
   for (const Operand& operand : operands) values.push_back(operand.value);
@@ -26,12 +31,17 @@ class Analysis {
   std::pair<Flags, bool> of_loop(const Node& loop) {
     Flags carries;
     for (size_t k = 0; k < loop.arguments.size(); ++k) carries.push_back(differs(loop.operands[k]));
+    const size_t count = carries.size() - is_masked(loop);
+    if (is_masked(loop)) {
+      carries[count - 1] = std::ranges::any_of(loop.operands, [&](const Value& x) { return differs(x); });
+      carries[count] = false;
+    }
     for (;;) {
       const Flags before = carries;
       for (size_t k = 0; k < carries.size(); ++k) found_[loop.arguments[k]] = carries[k];
       const bool test = of_region(loop.regions[0])[0];
       const Flags next = of_region(loop.regions[1]);
-      for (size_t k = 0; k < carries.size(); ++k) {
+      for (size_t k = 0; k < count; ++k) {
         const bool may_be_shared =
             loop.types[k] == Type{DType::Int64, {}} || loop.regions[1].results[k] == loop.arguments[k];
         carries[k] = carries[k] || next[k] || (test && !may_be_shared);
@@ -141,7 +151,9 @@ class Batcher {
     return operands;
   }
 
-  Value any(const Value& mask) { return builder_.emit(Op::Reduce, {mask}, {.dims = {0}, .combiner = Op::Max}); }
+  Value any(const Value& mask) {
+    return builder_.emit(Op::Reduce, {mask}, {.dims = count_up(mask.type().rank()), .combiner = Op::Max});
+  }
   Value within(const Value& mask, const Value& flags) {
     return mask.node ? builder_.emit(Op::And, {mask, flags}) : flags;
   }
@@ -258,6 +270,7 @@ class Batcher {
     const auto [carries, is_ragged] = Analysis(known_).of_loop(node);
     const Values initial = fitted(at(node.operands), carries);
     if (is_ragged) return ragged_loop(node, mask, initial, carries);
+    if (is_masked(node) && carries.end()[-2]) return masked_loop(node, mask, initial, carries);
     const Values arguments = arguments_like(initial);
     bind(node, arguments, carries);
     // Where no lane is there, it might never end.
@@ -265,6 +278,22 @@ class Batcher {
     Region test = region_of([&] { return Values{within(is_reached, emit(node.regions[0], mask)[0].value)}; });
     Region body = region_of([&] { return fitted(emit(node.regions[1], mask), carries); });
     return marked(results_of(builder_.loop(initial, arguments, std::move(test), std::move(body))), carries);
+  }
+
+  Operands masked_loop(const Node& node, const Value& mask, Values initial, const Flags& carries) {
+    Value& active = initial.end()[-2];
+    if (mask.node) active = rules_.choose(mask, active, builder_.emit(Op::Xor, {active, active}));
+    initial.back() = any(active);
+    const Values arguments = arguments_like(initial);
+    bind(node, arguments, carries);
+    Region test = region_of([&] { return Values{arguments.back()}; });
+    Region body = region_of([&] {
+      Values next = fitted(emit(node.regions[1], {}), carries);
+      next.back() = any(next.end()[-2]);
+      return next;
+    });
+    return marked(results_of(builder_.loop(initial, arguments, std::move(test), std::move(body), {.name = kMasked})),
+                  carries);
   }
 
   // After the loop's own carries come each lane's last value of the shared counters, the mask, and whether it has a
@@ -295,7 +324,8 @@ class Batcher {
       }
       return with_test(next, active);
     });
-    const Values finals = results_of(builder_.loop(initial, arguments, std::move(test), std::move(body)));
+    const Values finals =
+        results_of(builder_.loop(initial, arguments, std::move(test), std::move(body), {.name = kMasked}));
     Operands results = marked(finals, carries);
     for (size_t n = 0; n < counters.size(); ++n) results[counters[n]] = {finals[carries.size() + n], true};
     return results;

@@ -1,6 +1,7 @@
 """A few of the fuzzer's seeds, and the faults that it has found."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -118,3 +119,26 @@ def test_floats_that_no_integer_holds(agrees, dtype):
     integers = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
     numbers = [math.nan, math.inf, -math.inf, -1.5, 300, -200, 7e4, 2**31 + 256, -(2**31), 2**40 + 2**17, -1e19]
     agrees(lambda cf, x: [x.to(integer) for integer in integers], torch.tensor(numbers, dtype=dtype))
+
+
+def test_results_of_a_branch_that_share_memory_through_an_inner_one():
+    def program(a, xs):
+        b, total = a * 2, a * 0
+        for i in range(12):
+            if i % 3 == 0:
+                b[i % 2] = 0.5 + i
+                b = b + 1
+                if xs[i] > 0:
+                    total, a = total + a, b
+        return a, b, total
+
+    with warnings.catch_warnings(action="ignore", category=tx.CaptureWarning):
+        torch.testing.assert_close(
+            tx.compile(program)(torch.ones(3), torch.ones(12)), program(torch.ones(3), torch.ones(12))
+        )
+
+
+def test_a_carry_that_a_drawing_body_only_detaches_loses_its_gradient():
+    x = torch.ones(2, requires_grad=True)
+    detached, _ = tx.fori_loop(0, 1, lambda i, c: (c[0].detach(), torch.rand(2)), (x, torch.ones(2)))
+    assert torch.autograd.grad((detached + 0 * x).sum(), x)[0].tolist() == [0, 0]

@@ -33,11 +33,15 @@ class _Side(NamedTuple):
     aliases: list[tuple[int, View | int, Array | None, bool]]
 
 
-def _older_views(scope: Scope, start: View, is_exact: bool) -> list[tuple[View, Array | None, bool]]:
-    """Returns each view from before the scope that `start` may be, once, with the condition that it is."""
-    reached: dict[Cell, list[tuple[View, Array | None, bool]]] = {start.cell: [(start, None, is_exact)]}
+# A view that a result may be, the condition that it is, and whether it then is exactly that.
+_Origin = tuple[View, Array | None, bool]
+
+
+def _origins(scope: Scope, start: View, is_exact: bool) -> dict[Cell, list[_Origin]]:
+    """Returns each view that `start` may be, once, back to the first from before the scope."""
+    reached: dict[Cell, list[_Origin]] = {start.cell: [(start, None, is_exact)]}
     for cell in sorted((x for x in ancestors(start.cell) if x.scope is scope), key=lambda x: -x.number):
-        for (view, holds, is_exact), older in itertools.product(reached.pop(cell, ()), links_of(cell)):
+        for (view, holds, is_exact), older in itertools.product(reached.get(cell, ()), links_of(cell)):
             both, stays_exact = (
                 older.holds if holds is None else holds & older.holds,
                 is_exact and older.is_exact and view.is_whole,
@@ -47,26 +51,38 @@ def _older_views(scope: Scope, start: View, is_exact: bool) -> list[tuple[View, 
             if same is not None and (other := known.pop(same)[1]) is not None:
                 both |= other
             known.append((older.view, both, stays_exact))
-    return [x for views in reached.values() for x in views]
+    return reached
+
+
+def _shared(first: _Origin, second: _Origin) -> tuple[Array | None, bool] | None:
+    """Returns when two results that may be views of one cell share memory, and whether exactly. None if never."""
+    (view, holds, is_exact), (other, other_holds, other_is_exact) = first, second
+    if not (view.picks or other.picks or share_elements(view.geometry, other.geometry)):
+        return None
+    both = other_holds if holds is None else holds if other_holds is None else holds & other_holds
+    return both, is_exact and other_is_exact and (view.is_same(other) or _are_both_row_major(view, other))
 
 
 def _aliases_of(recording: Recording, scope: Scope, results: Sequence[Any]) -> list[Any]:
     """Returns the `aliases` of a `_Side`. An int stands for all of an earlier result of the same node."""
     found: list[tuple[int, View | int, Array | None, bool]] = []
-    seen: dict[Cell, tuple[int, View]] = {}
+    seen: dict[Cell, list[tuple[int, _Origin]]] = {}  # by the cells of the scope, the results that may be in each
 
     for position, leaf in enumerate(results):
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Number):
             continue
-        is_dynamic = isinstance(leaf, DynamicTensor)
         view = leaf.frame if isinstance(leaf, DynamicTensor) else recording.view_of(leaf)
-        found += [(position, *x) for x in _older_views(scope, view, not is_dynamic and view.recast is None)]
-        if view.cell.scope is scope and view.cell in seen:
-            earlier, other = seen[view.cell]
-            if view.picks or other.picks or share_elements(view.geometry, other.geometry):
-                is_same_order = view.is_same(other) or _are_both_row_major(view, other)
-                found.append((position, earlier, None, not is_dynamic and is_same_order))
-        seen.setdefault(view.cell, (position, view))
+        is_exact = not isinstance(leaf, DynamicTensor) and view.recast is None
+        for cell, origins in _origins(scope, view, is_exact).items():
+            if cell.scope is not scope:
+                found += [(position, *origin) for origin in origins]
+                continue
+            for origin, (earlier, other) in itertools.product(origins, seen.setdefault(cell, [])):
+                if (sharing := _shared(origin, other)) is not None:
+                    found.append((position, earlier, *sharing))
+            # One that is the cell in every run stands for those after it.
+            if not any(holds is None for _, (_, holds, _) in seen[cell]):
+                seen[cell] += [(position, origin) for origin in origins]
     return found
 
 

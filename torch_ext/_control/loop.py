@@ -350,7 +350,10 @@ class _LoopRecorder:
         return [
             slot
             for slot, before, after in zip(self.slots, given, returned, strict=True)
-            if slot.kind is not None and _is_tensor(slot.initial) and self._is_same_view(before, after)
+            if slot.kind is not None
+            and _is_tensor(slot.initial)
+            and self._is_same_view(before, after)
+            and before.requires_grad == after.requires_grad
         ]
 
     def _correct(self, step: _Step) -> None:

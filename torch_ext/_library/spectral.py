@@ -92,11 +92,12 @@ def _jacobi(a: Tensor, *, is_symmetric: bool) -> tuple[Tensor, Tensor]:
 
 
 @composite("torch_ext.eigh")
-def eigh(a: Tensor, *, with_vectors: bool) -> tuple[Tensor, ...]:
+def eigh(a: Tensor, *, upper: bool, with_vectors: bool) -> tuple[Tensor, ...]:
     """The eigenvalues of a symmetric matrix in rising order, and with_vectors the eigenvectors as columns.
 
-    Only the lower triangle is read. The vectors' signs are unspecified.
+    Only the lower triangle is read, or with upper the upper one. The vectors' signs are unspecified.
     """
+    a = a.mT if upper else a
     scale = _scale_of(a.tril())
     rotated, vectors = _jacobi((a.tril() + a.tril(-1).mT) / scale, is_symmetric=True)
     values, order = (rotated.diagonal(0, -2, -1) * scale[..., 0]).sort()
@@ -168,8 +169,9 @@ def lower_eigh(a: Array, triangle: str = "L", with_vectors: bool = True) -> tupl
     require_square(a)
     if triangle not in ("L", "U"):
         raise NotLoweredError
-    lower = where(iota(a.shape[-2:], 0) >= iota(a.shape[-2:], 1), a if triangle == "L" else transposed(a), 0)
-    results = _recorded(eigh, kernels.eigh, _checked_finite("linalg.eigh", lower), with_vectors=with_vectors)
+    row, column, upper = iota(a.shape[-2:], 0), iota(a.shape[-2:], 1), triangle == "U"
+    read = _checked_finite("linalg.eigh", where(row <= column if upper else row >= column, a, 0))
+    results = _recorded(eigh, kernels.eigh, read, upper=upper, with_vectors=with_vectors)
     return results[0], results[1] if with_vectors else zeros((0,), a.dtype)
 
 

@@ -30,6 +30,8 @@ rules.add(
     ),
     *("fill", "_efficientzerotensor", "index_put", "_index_put_impl", "index_add", "index_fill", "put"),
     *("scatter", "scatter_add", "masked_scatter_backward", "rand", "rand_like", "randn", "randn_like"),
+    *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
+    *("_unsafe_index_put", "nonzero_static"),
     takes_complex=True,
 )
 

@@ -70,9 +70,9 @@ def qr(a: Array, complete: bool) -> tuple[Array, ...]:
     return tuple(call_kernel(aten.linalg_qr.default, [a, "complete" if complete else "reduced"], shapes))
 
 
-def eigh(a: Array, with_vectors: bool) -> tuple[Array, ...]:
+def eigh(a: Array, upper: bool, with_vectors: bool) -> tuple[Array, ...]:
     shapes = [a.shape[:-1], a.shape if with_vectors else None]
-    return tuple(call_kernel(aten._linalg_eigh.default, [a, "L", with_vectors], shapes))
+    return tuple(call_kernel(aten._linalg_eigh.default, [a, "U" if upper else "L", with_vectors], shapes))
 
 
 def eig(a: Array) -> tuple[Array, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch_ext import _C
+from torch_ext import _torch_private as private
 
 
 class _Missing(enum.Enum):
@@ -196,10 +197,12 @@ class GradientFlag(Place):
     """Whether a real tensor requires a gradient."""
 
     def get(self, key: str) -> Any:
-        return self.holder.requires_grad
+        with private.plain_torch():  # recorded code may be given another tensor in its place
+            return self.holder.requires_grad
 
     def put(self, key: str, value: Any) -> None:
-        self.holder.requires_grad = bool(value)
+        with private.plain_torch():
+            self.holder.requires_grad = bool(value)
 
     def guard(self, guards: _C.Guards, key: Any, value: Any) -> None:
         """It is checked with the shape of each tensor that a program reads."""

@@ -336,7 +336,8 @@ def higher_order_op(name: str) -> Any:
 
 
 def is_higher_order_op(function: object) -> bool:
-    return isinstance(function, torch._ops.HigherOrderOperator)
+    """Not that by which torch's own transforms call a Function, which only dispatches further."""
+    return isinstance(function, torch._ops.HigherOrderOperator) and function.name() != "custom_function_call"
 
 
 def foreign_mode() -> str | None:
