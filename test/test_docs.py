@@ -24,3 +24,8 @@ def test_page(page, tmp_path, monkeypatch):
 def test_kalman_filter(capsys):
     runpy.run_path(str(ROOT / "examples" / "kalman_filter.py"), run_name="__main__")
     assert "speed-up" in capsys.readouterr().out
+
+
+def test_ensemble_fit(capsys):
+    runpy.run_path(str(ROOT / "examples" / "ensemble_fit.py"), run_name="__main__")
+    assert "largest error" in capsys.readouterr().out

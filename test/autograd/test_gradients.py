@@ -454,13 +454,13 @@ def test_a_history_does_not_keep_its_own_tensor_alive():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, tx.compile])
-def test_a_second_derivative_through_a_loop_is_refused(wrap):
-    def second(c, w):
-        (first,) = torch.autograd.grad(recurrence(tx, c, w).sum() + (w**3).sum(), w, create_graph=True)
+def test_a_second_derivative_through_a_loop(wrap):
+    def second(c, w, cf=tx):
+        (first,) = torch.autograd.grad(recurrence(cf, c, w).sum() + (w**3).sum(), w, create_graph=True)
         return torch.autograd.grad(first.sum(), w)
 
-    with pytest.raises(tx.Error, match="second derivative"):
-        wrap(second)(*inputs_for([[3], [3]]))
+    inputs = inputs_for([[3], [3]])
+    torch.testing.assert_close(wrap(second)(*inputs), second(*inputs, Python))
 
 
 def test_a_gradient_through_an_overwritten_start_is_refused():

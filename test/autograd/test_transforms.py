@@ -1,5 +1,6 @@
 """torch.func's transforms through loops and branches. The oracle of `vmap` is a Python loop over the batch."""
 
+import math
 import warnings
 
 import pytest
@@ -268,3 +269,36 @@ def test_outside_a_repeated_call_is_not_recorded_again():
     tx.metrics.reset()
     batched(randn(4, 3), randn(3))
     assert tx.metrics.counter("traces") == 0
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_backward_with_create_graph_in_a_training_loop():
+    def train(w, xs):
+        for x in xs:
+            w.grad = None
+            (ragged(x, w) * w).sum().backward(create_graph=True)
+            (curvature,) = torch.autograd.grad(w.grad, w, torch.ones_like(w))
+            with torch.no_grad():
+                w -= 0.01 * w.grad / (1 + curvature.abs())
+        return w.detach()
+
+    w, xs = randn(3), randn(10, 3)
+    assert_close(tx.compile(train, strict=True)(w.clone().requires_grad_(), xs), train(w.clone().requires_grad_(), xs))
+
+
+def test_a_batch_inside_a_lane_stops_with_that_lane():
+    def count(x, limit):
+        steps = 0
+        while x < limit:
+            x, steps = x * 1.5, steps + 1
+        return x + steps
+
+    def row(xs, limit):
+        return vmap(count, (0, None))(xs, limit) if limit < 50 else xs
+
+    xs, limits = 0.1 + randn(40, 40).abs(), torch.tensor([3.0, math.inf, 20, 0] * 10)
+    wanted = [
+        torch.stack([count(x, limit) for x in own]) if limit < 50 else own
+        for own, limit in zip(xs, limits, strict=True)
+    ]
+    assert_close(tx.compile(vmap(row), strict=True)(xs, limits), torch.stack(wanted))

@@ -117,10 +117,9 @@ def _grad(
 def _backward(
     recording: Recording, func: Function, tensors: Any, grad_tensors: Any = None, *, inputs: Any = None, **options: Any
 ) -> None:
-    if options.get("create_graph"):
-        raise gradient_error("backward(create_graph=True) in compiled code", "Use torch.autograd.grad.")
+    create_graph = bool(options.get("create_graph"))
     named = {_edge(recording, tensor, "inputs"): tensor for tensor in _listed(inputs)} if inputs else {}
-    for edge, gradient in _gradients_at(recording, tensors, grad_tensors, list(named) or None, False).items():
+    for edge, gradient in _gradients_at(recording, tensors, grad_tensors, list(named) or None, create_graph).items():
         tensor = named[edge] if named else _tensor_at(recording, edge)
         if tensor is None:
             edge.vertex.on_reached()
@@ -130,7 +129,8 @@ def _backward(
         real = recording.autograd.reals.get(id(tensor))
         if real is not None and not real.is_leaf:
             raise gradient_error("backward() into the history of an argument", "Detach it, or call backward outside.")
-        grad_state(recording, tensor).add(gradient)
+        state = grad_state(recording, tensor)
+        state.add_with_history(gradient) if create_graph else state.add(gradient)
         if real is not None:
             recording.autograd.has_accumulated = True
             with torch.no_grad(), FunctionMode(recording):

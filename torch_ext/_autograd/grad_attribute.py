@@ -16,7 +16,7 @@ from torch_ext._ir.dtypes import code_of
 from torch_ext._ir.sources import Source
 from torch_ext._ir.strides import Geometry
 from torch_ext._storage.cells import CPU, Cell, Scope, View
-from torch_ext._storage.history import gradient_error
+from torch_ext._storage.history import Edge, ErrorNode, edge_of, gradient_error, with_history
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._torch_private import autograd
 from torch_ext._tracing.recording import Recording
@@ -77,6 +77,7 @@ class GradState:
         handle = recording.handles.get(id(tensor))
         self._owner = handle.source if handle else None
         self._was_replaced = False
+        self._history: tuple[Edge | None, Scope] | None = None  # from `create_graph`, and where that was
         self.is_assumed_present = False  # inside a branch on `uncertain_flag`
         with private.plain_torch():
             real = recording.autograd.reals.get(id(tensor))
@@ -127,6 +128,10 @@ class GradState:
         if is_present is False:
             return None
         tensor = RecordedTensor.over(View(self._value, self._geometry, self._dtype), scope)
+        if self._history is not None:
+            edge, home = self._history
+            stale = ErrorNode("A derivative of a .grad outside the step or the branch that made it", [])
+            tensor = with_history(tensor, edge if home.is_open else Edge(stale, 0))  # type: ignore[assignment]
         if is_present is None and reader is Reader.ANY and not self.is_assumed_present:
             return self._recording.optional(scope.read(self._flag), tensor)
         return tensor
@@ -151,7 +156,7 @@ class GradState:
         self._value.tensors, self._was_replaced = [], True
 
     def set(self, gradient: torch.Tensor | None) -> None:
-        recording = self._recording
+        recording, self._history = self._recording, None
         if gradient is None:
             self._detach_old_gradients()
             return self._write(zeros(self._geometry.sizes, self._dtype), False)
@@ -168,6 +173,19 @@ class GradState:
             gradient.recorded_view = View(self._value, self._geometry, self._dtype)
             self._value.tensors = [weakref.ref(gradient)]
         return None
+
+    def add_with_history(self, gradient: Cotangent) -> None:
+        """Records `backward(create_graph=True)`. No history is carried between steps, or leaves the program."""
+        earlier = self.get(Reader.CLEARS) if self._is_present() else None
+        if self._is_present() is None:
+            raise gradient_error(
+                "backward(create_graph=True) into a .grad that an earlier step or branch may have left",
+                "Call zero_grad() before it, or use torch.autograd.grad.",
+            )
+        with torch.enable_grad():
+            total = gradient.zeroed() if earlier is None else earlier + gradient.zeroed()
+        self.add(gradient)
+        self._history = edge_of(total), self._recording.scope
 
     def add(self, gradient: Cotangent) -> None:
         scope, flag, term = self._recording.scope, self._flag.value, self._recording.read(gradient.zeroed())
