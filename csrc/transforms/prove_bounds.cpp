@@ -104,6 +104,7 @@ class BoundsProver : public Integers {
       } else if (node->regions.empty() && node->types.size() == 1) {
         if (is_in_loop) visit_access(*node);
         if (is_in_loop && node->op == Op::Eq && node->operands[0].op() == Op::Cond) inline_codes(node->operands[0]);
+        if (is_in_loop && (node->op == Op::Div || node->op == Op::Rem)) inline_divisor(node->operands[1]);
         if (node->type().dtype == DType::Int64 || node->type() == Type{DType::Float64, {}}) bound({node}, is_in_loop);
       }
     }
@@ -184,6 +185,13 @@ class BoundsProver : public Integers {
     }
   }
 
+  // Vectors have no integer division, but halving is a shift.
+  void inline_divisor(const Value& divisor) {
+    if (divisor.op() != Op::Broadcast || !is_integer(divisor.dtype())) return;
+    const Value& leaf = divisor.operand(0);
+    if (leaf.op() == Op::Data && has_own_value(leaf)) inline_if(leaf.node->attributes.number == 2, leaf);
+  }
+
   void inline_if(bool is_wanted, const Value& leaf) {
     if (!note(is_wanted)) return;
     facts_.constant_leaves.insert(leaf.node.get());
@@ -207,6 +215,9 @@ class BoundsProver : public Integers {
     if (op == Op::Not) return is_always(predicate.operand(0), !truth, depth + 1);
     if (op == (truth ? Op::And : Op::Or)) {
       return is_always(predicate.operand(0), truth, depth + 1) && is_always(predicate.operand(1), truth, depth + 1);
+    }
+    if (op == (truth ? Op::Or : Op::And)) {
+      return is_always(predicate.operand(0), truth, depth + 1) || is_always(predicate.operand(1), truth, depth + 1);
     }
     if (op != Op::Lt && op != Op::Le) return false;
     const Bounds left = range_of(predicate.operand(0)), right = range_of(predicate.operand(1));

@@ -155,8 +155,8 @@ class BatchBackward(RegionBackward):
         exits = [*self._exits, *map(edge_of, tensors.values())]
         node = BatchBackward(batch, self._scopes[0], entries, exits, is_outside)
         made = {}
-        for position, ((k, x), lane) in enumerate(zip(found.items(), results, strict=False), len(self._exits)):
-            tensor = recording.new_tensor(batch.stacked(lane), device=x.tensor.device)
+        for position, ((k, x), value) in enumerate(zip(found.items(), results, strict=False), len(self._exits)):
+            tensor = recording.new_tensor(batch.stacked(value), device=x.tensor.device)
             made[k] = Cotangent(
                 with_history(tensor, exits[position] and Edge(node, position)), batch.in_any_lane(x.present), True
             )

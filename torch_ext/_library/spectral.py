@@ -66,7 +66,7 @@ def _jacobi(a: Tensor, *, is_symmetric: bool) -> tuple[Tensor, Tensor]:
     order, precision = a.shape[-1], torch.finfo(a.dtype).eps
     own = torch.arange(order)
 
-    def rotate(step: Any, carry: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def rotate(step: Any, carry: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         a, vectors, has_moved = carry
         other = (step - own) % order
         if is_symmetric:

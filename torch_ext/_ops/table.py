@@ -89,7 +89,7 @@ class Rules:
         """
 
         def declare(function: _Function) -> _Function:
-            self.add(*ops, lowering=Lowering(function, **traits))
+            self.add(*ops, lowering=Lowering(function, **traits))  # type: ignore[arg-type]
             return function
 
         return declare
