@@ -144,7 +144,9 @@ def run(names: Sequence[str], skipped: Sequence[str], rounds: int, chart: Path |
             first_ratio=2,
         )
     if chart and (ratios := {name: ratio for name, (t, _) in results.items() if (ratio := _over_the_faster(t))}):
-        chart.write_text(speed_chart("Our speed over the faster of JAX and Inductor", ratios))
+        peers = [title for peer, title in _PEERS.items() if peer not in skipped]
+        rival = peers[0] if len(peers) == 1 else "the faster of JAX and Inductor"
+        chart.write_text(speed_chart(f"Our speed over {rival}", ratios))
 
 
 def _compare(title: str, workloads: Mapping[str, Workload], skipped: Sequence[str], rounds: int) -> None:

@@ -102,7 +102,9 @@ def test_nothing_prints_after_a_failure(capsys):
 
 def test_fallbacks_reach_the_host():
     def body(i, c):
-        return (torch.linalg.inv(c @ c.T + torch.eye(3)).half() * i).float().T + c.lgamma().tanh() * c.cummax(0)[1]
+        return (torch.linalg.inv(c @ c.T + torch.eye(3)).half() * i).float().T + torch.special.airy_ai(c) * c.cummax(0)[
+            1
+        ]
 
     assert_agrees(on_xla, lambda cf, x: cf.fori_loop(0, 3, body, x), torch.rand(3, 3) + 1, tolerance=1e-3)
     assert tx.metrics.counter("fallbacks") > 0

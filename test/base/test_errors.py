@@ -89,7 +89,7 @@ def test_a_fraction_cannot_start_an_integer_carry():
         lambda i, c: torch.arange(i),
         lambda i, c: c.roll(i),
         lambda i, c: c.repeat(i),
-        lambda i, c: c.unique(),
+        lambda i, c: c.repeat_interleave(c.long()),
     ],
 )
 def test_python_cannot_look_at_what_depends_on_the_loop(inspect):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from oracle import assert_agrees, assert_same
+from torch.special import airy_ai
 from ways import compiled, directly
 
 import torch_ext as tx
@@ -12,20 +13,20 @@ from torch_ext._ir import fallback
 
 def test_each_call_is_counted_and_reported():
     def program(cf, a, x):
-        return cf.fori_loop(0, 5, lambda i, c: torch.lgamma(c * c + i + 1) @ a, x)
+        return cf.fori_loop(0, 5, lambda i, c: airy_ai(c * c + i + 1) @ a, x)
 
     assert_agrees(directly, program, torch.rand(3, 3), torch.rand(3))
     assert tx.metrics.counter("fallbacks") == 5
-    assert "5 x aten.lgamma.default at test_fallbacks.py" in tx.metrics.report()
+    assert "5 x aten.special_airy_ai.default at test_fallbacks.py" in tx.metrics.report()
 
 
 @pytest.mark.parametrize(
     "step",
     [
-        lambda i, c: c.median(0).values + c.kthvalue(2).indices[:, None],
-        lambda i, c: torch.fft.ifft(torch.fft.fft(c).conj() * 1j * i).real,
-        lambda i, c: c.clone().digamma_().nan_to_num_().clamp(-2, 2),
-        lambda i, c: torch.cummax(c, 0, out=(c.new_empty(0), torch.empty(0, dtype=torch.long)))[0] - c,
+        lambda i, c: c + torch.histogram(c, 3).hist + torch.histogram(c, 2).bin_edges[:, None],
+        lambda i, c: torch.asin(torch.fft.fft(c + 2).conj() * (1 + 1j) * (i + 1)).real,
+        lambda i, c: (c + 1j).acos_().imag.clamp(-2, 2),
+        lambda i, c: airy_ai(c, out=c.new_empty(0)) - c,
         lambda i, c: c.view(torch.uint8).flip(0).view(torch.float32) + c.view(torch.int32).sign(),
     ],
 )
@@ -72,7 +73,7 @@ def test_float_arguments_do_not_recompile():
     x = torch.randn(5)
     for p in (1.5, 2.5):
         assert_same(
-            tx.fori_loop(0, 1, lambda i, c: c.renorm(p, 0, 0.5).lgamma(), x[None]), x[None].renorm(p, 0, 0.5).lgamma()
+            tx.fori_loop(0, 1, lambda i, c: airy_ai(c.renorm(p, 0, 0.5)), x[None]), airy_ai(x[None].renorm(p, 0, 0.5))
         )
     assert tx.metrics.counter("compiles") == 1
 
@@ -86,8 +87,8 @@ def test_an_op_is_tried_once_for_each_signature(monkeypatch):
     trials, original = [], fallback._result_slots
     monkeypatch.setattr(fallback, "_result_slots", lambda *args: trials.append(args[0]) or original(*args))
     aten_call._result_types_for.cache_clear()
-    for k, x in [(1, torch.randn(3, 4)), (1, torch.randn(3, 4)), (0, torch.randn(3, 4)), (0, torch.randn(3, 5))]:
-        assert_same(tx.compile(lambda x: x.median(k))(x), x.median(k))
+    for k, x in [(2, torch.randn(3, 4)), (2, torch.randn(3, 4)), (3, torch.randn(3, 4)), (3, torch.randn(3, 5))]:
+        assert_same(tx.compile(lambda x: x.histogram(k))(x), x.histogram(k))
     assert len(trials) == 3
 
 

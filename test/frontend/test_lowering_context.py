@@ -143,8 +143,8 @@ module @"main" {
 
 def test_an_op_that_cannot_be_exported_is_named():
     (x,) = on_device(2)
-    for context in (tx.lower(torch.lgamma, torch.ones(2)), build([x.lgamma()], [x])):
-        with pytest.raises(tx.Error, match=r"aten\.lgamma"):
+    for context in (tx.lower(torch.special.airy_ai, torch.ones(2)), build([torch.special.airy_ai(x)], [x])):
+        with pytest.raises(tx.Error, match=r"aten\.special_airy_ai"):
             context.stablehlo_text()
 
 

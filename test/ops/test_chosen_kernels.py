@@ -67,8 +67,8 @@ def test_kernels_without_a_stablehlo_form():
         return linalg.qr(a), linalg.svdvals(a), linalg.eigvalsh(a.mT @ a), linalg.pinv(a), (a.mT @ a / 9).matrix_exp()
 
     assert_agrees(compiled, with_gradients(function), *random((2, 4, 3)), tolerance=1e-9)
-    with pytest.raises(tx.Error, match=r"aten::linalg_qr at .*test_chosen_kernels.py.* has no StableHLO form"):
-        tx.lower(lambda a: linalg.qr(a), torch.randn(3, 3)).stablehlo_text()
+    with pytest.raises(tx.Error, match=r"aten::geqrf at .*test_chosen_kernels.py.* has no StableHLO form"):
+        tx.lower(lambda a: torch.geqrf(a), torch.randn(3, 3)).stablehlo_text()
 
 
 def test_stablehlo_has_its_own_ops():

@@ -25,6 +25,7 @@ OPS = [
 # Their lowerings leave some of these samples to ATen.
 PARTLY_LOWERED = {
     *((name, torch.int32) for name in ("arange", "linspace", "linspace.tensor_overload", "nn.functional.hardtanh")),
+    *((name, torch.int32) for name in ("logspace", "logspace.tensor_overload")),
     *itertools.product(
         ("nn.functional.embedding", "nn.functional.embedding_bag", "linalg.vector_norm"), (torch.float32, torch.float64)
     ),
@@ -39,7 +40,7 @@ def test_matches_eager(op, dtype):
         dtype = next(other for other in (torch.float64, torch.int64) if other in op.supported_dtypes("cpu"))
     samples = list(op.sample_inputs("cpu", dtype))
     for sample in random.Random(0).sample(samples, min(len(samples), 4)):
-        if op.name == "topk" and sample.input.unique().numel() < sample.input.numel():
+        if op.name in ("topk", "kthvalue", "mode") and sample.input.unique().numel() < sample.input.numel():
             # torch does not say which of equal elements it takes, so the input is made to have none.
             sample.input = torch.randperm(sample.input.numel()).view(sample.input.shape).to(dtype)
         leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))

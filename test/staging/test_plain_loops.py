@@ -422,11 +422,11 @@ def test_a_long_unrolled_loop_warns():
 def test_explain_lists_loops_and_fallbacks_and_changes_nothing():
     def function(x, log):
         for _ in range(50):
-            x += torch.special.zeta(x, x)
+            x += torch.special.airy_ai(x)
             log.append(x.sum())
 
     x, log = torch.full([2], 2.0), []
     text = str(tx.explain(function, x, log))
     assert f"{__file__}:{function.__code__.co_firstlineno + 1}: rolled" in text
-    assert "zeta" in text.partition("Fallbacks")[2]
+    assert "airy_ai" in text.partition("Fallbacks")[2]
     assert (x.tolist(), log) == ([2, 2], [])

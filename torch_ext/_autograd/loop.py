@@ -154,7 +154,9 @@ class LoopBackward(RegionBackward):
 
     def push(self, tangents: Tangents) -> Pushed:
         seeds, is_outside = self._from_outside(tangents)
-        initial = {k: tangents[flow.before] for k, flow in enumerate(self._flows) if flow.before and flow.before in tangents}
+        initial = {
+            k: tangents[flow.before] for k, flow in enumerate(self._flows) if flow.before and flow.before in tangents
+        }
         reached = [set(Subgraph([flow.exit], self.is_outside).exits) for flow in self._flows]
         active, fresh = set(initial), {*seeds, *(Edge(self._flows[k].entry, 0) for k in initial)}
         while found := {k for k, ends in enumerate(reached) if k not in active and not ends.isdisjoint(fresh)}:

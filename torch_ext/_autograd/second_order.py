@@ -66,9 +66,13 @@ class TransposeNode(AutogradNode):
         # This takes the second derivative for its own transpose, which that of a user's backward need not be.
         if self._region.has_python_backward():
             raise gradient_error("Forward mode over the gradient of a loop that calls a Function", "Use jacrev twice.")
-        pushed, seeds, ends = self._push({edge: tangents[edge] for edge in self._region.edges() if edge and edge in tangents})
+        pushed, seeds, ends = self._push(
+            {edge: tangents[edge] for edge in self._region.edges() if edge and edge in tangents}
+        )
         seeds += [
-            (pushed.results[k], tangents[edge]) for k, (_, edge, _) in self._gradients.items() if edge and edge in tangents
+            (pushed.results[k], tangents[edge])
+            for k, (_, edge, _) in self._gradients.items()
+            if edge and edge in tangents
         ]
         found = vjp(seeds, stopping_at(ends), set(self._targets))
         return {k: total_of(found[edge]) for k, edge in enumerate(self._targets) if edge in found}

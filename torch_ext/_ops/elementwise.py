@@ -135,7 +135,7 @@ def power(base: Operand, exponent: Operand) -> Array:
     is_number = isinstance(exponent, WeakScalar) or not isinstance(exponent, Array)
     if type(exponent) is float and exponent in (0, 1) and dtype.is_floating_point:  # as in the derivatives of a square
         return x if exponent else constant(1, dtype).expand(x.shape)
-    if (type(exponent) is int and exponent in (2, 3)) or (type(exponent) is float and exponent == 2):
+    if type(exponent) is int and exponent in (2, 3):
         square = x * x
         return square if exponent == 2 else (square.rounded() if dtype is torch.bfloat16 else square) * x
     x, y = x.rounded(), cast(exponent, dtype).rounded()

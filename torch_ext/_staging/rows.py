@@ -115,7 +115,9 @@ class _PutBackward(_Node):
         return [gradient, self._result(self._place.take(gradient.tensor), present)]
 
     def forward(self, tangents: Tangents) -> dict[int, Cotangent]:
-        made = self._place.put(*(tangents[edge].zeroed() if edge and edge in tangents else None for edge in self._edges))
+        made = self._place.put(
+            *(tangents[edge].zeroed() if edge and edge in tangents else None for edge in self._edges)
+        )
         return {0: self._result(made, any_present(tangents.values()), is_zeroed=True)}
 
 

@@ -97,7 +97,9 @@ def _unique(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Gives a result whose length is data."""
     owner, is_sorted = getattr(function, "__self__", None), function.__name__ == "unique"
     names = ["input", *["sorted"] * is_sorted, "return_inverse", "return_counts", "dim"]
-    named: dict[str, Any] = dict(zip(names, (owner, *args) if isinstance(owner, torch.Tensor) else args, strict=False)) | kwargs
+    named: dict[str, Any] = (
+        dict(zip(names, (owner, *args) if isinstance(owner, torch.Tensor) else args, strict=False)) | kwargs
+    )
     x, dim = named.get("input"), named.pop("dim", None)
     named.pop("sorted", None)
     is_plain = isinstance(x, torch.Tensor) and not isinstance(x, DynamicTensor) and named.keys() <= set(names)
