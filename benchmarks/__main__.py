@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    device_suite,
     gradient_suite,
     kernel_suite,
     layout_suite,
@@ -72,7 +73,8 @@ def main() -> None:
         # Last, so that the other suites run in a process that has no device.
         "layouts": lambda: layout_suite.run(arguments.rounds),
         "generate": length_suite.generate_on_device,
-        "recording": lambda: op_suite.recording(arguments.rounds),
+        "recording": lambda: device_suite.recording(arguments.rounds),
+        "device": lambda: device_suite.training(arguments.rounds),
     }
     if unknown := set(arguments.suites) - set(suites):
         parser.error(f"there is no suite {unknown.pop()!r}; choose from {', '.join(suites)}")

@@ -1,4 +1,4 @@
-"""Single ops: the cost of recording one on the device, top-k, and a cached call."""
+"""Single ops: top-k, and a cached call."""
 
 import functools
 from collections.abc import Callable
@@ -14,28 +14,6 @@ _REPEATS = 5000
 def _repeat(op: Callable[..., object], *operands: torch.Tensor) -> None:
     for _ in range(_REPEATS):
         op(*operands)
-
-
-def recording(rounds: int) -> None:
-    ops: dict[str, Callable[..., object]] = {
-        "x + y": lambda x, y: x + y,
-        "x + 2.0": lambda x, y: x + 2.0,
-        "x.sin()": lambda x, y: x.sin(),
-    }
-    on_cpu = torch.randn(4), torch.randn(4)
-    on_device = [x.to(tx.device()) for x in on_cpu]
-    rows = []
-    for name, op in ops.items():
-        times = median_seconds(
-            {"eager": functools.partial(_repeat, op, *on_cpu), "ours": functools.partial(_repeat, op, *on_device)},
-            rounds,
-        )
-        rows.append([name, 1e6 * times["ours"] / _REPEATS, times["ours"] / times["eager"]])
-    print_table(
-        "Recording an op on the device, beside running it on 4 floats on the CPU.",
-        ["op", "ours, µs", "time over eager's"],
-        rows,
-    )
 
 
 def top_k(rounds: int) -> None:

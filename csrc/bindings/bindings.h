@@ -15,6 +15,7 @@ using namespace py::literals;
 void bind_source_lines(py::module_& module);
 void bind_guards(py::module_& module);
 void bind_device(py::module_& module);
+void bind_device_kernels(py::module_& module);
 void bind_ir(py::module_& module);
 void bind_lowering(py::module_& module);
 void bind_runtime(py::module_& module);
@@ -45,5 +46,11 @@ inline py::object from_payload(const Payload& payload) {
 struct Effect {
   NodePtr node;
 };
+
+inline std::vector<NodePtr> nodes_of(const std::vector<Effect>& effects) {
+  std::vector<NodePtr> nodes;
+  for (const Effect& effect : effects) nodes.push_back(effect.node);
+  return nodes;
+}
 
 }  // namespace tx::bindings

@@ -1,43 +1,88 @@
+#include "bindings/python_host.h"
 #include "bindings/tensors.h"
-#include "device/quick_ops.h"
+#include "device/step.h"
+#include "runtime/committed_run.h"
+#include "runtime/invocation.h"
 
 namespace tx::bindings {
 namespace {
 
+using device::Step;
 using device::Storage;
 
-py::object to_tensor(std::shared_ptr<Storage> storage) {
-  void* tensor = nullptr;
-  if (exchange->managed_to_python(device::tensor_over(std::move(storage)), &tensor) != 0) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(tensor));
+struct StepBindings {
+  std::vector<device::Binding> all;
+};
+
+struct RunningStep {
+  std::unique_ptr<Step> step;
+  runtime::CommittedRun run;
+};
+
+std::vector<Effect> as_effects(const std::vector<NodePtr>& nodes) {
+  std::vector<Effect> effects;
+  for (const NodePtr& node : nodes) effects.push_back({node});
+  return effects;
 }
 
-std::optional<device::QuickOperand> to_operand(PyObject* object) {
-  if (PyFloat_CheckExact(object)) return PyFloat_AS_DOUBLE(object);
-  if (const std::optional<dlpack::Tensor> tensor = borrow_tensor(object)) return *tensor;
-  return std::nullopt;
-}
-
-// `self` is (op, general kernel).
-PyObject* quick_kernel(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
-  try {
-    if (count == 2 && (!keywords || PyTuple_GET_SIZE(keywords) == 0)) {
-      const auto left = to_operand(args[0]), right = to_operand(args[1]);
-      if (left && right && std::holds_alternative<dlpack::Tensor>(*left)) {
-        const auto op = static_cast<Op>(PyLong_AsLong(PyTuple_GET_ITEM(self, 0)));
-        if (auto result = device::record_quickly(op, std::get<dlpack::Tensor>(*left), *right, user_line())) {
-          return to_tensor(std::move(result)).release().ptr();
-        }
-      }
-    }
-  } catch (py::error_already_set& error) {
-    error.restore();
-    return nullptr;
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-    return nullptr;
-  }
-  return PyObject_Vectorcall(PyTuple_GET_ITEM(self, 1), args, count, keywords);
+void bind_steps(py::module_& module) {
+  py::class_<StepBindings>(module, "StepBindings");
+  py::class_<RunningStep>(module, "Step")
+      .def_static("of_pending_work",
+                  []() -> RunningStep* {
+                    std::unique_ptr<Step> step = Step::of_pending_work();
+                    return step ? new RunningStep{std::move(step)} : nullptr;
+                  })
+      .def_property_readonly("signature", [](const RunningStep& self) { return py::bytes(self.step->signature()); })
+      .def("sources",
+           [](const RunningStep& self) {
+             py::list sources, shared;
+             std::vector<Payload> payloads = self.step->sources();
+             for (const Step::Result& result : self.step->results()) {
+               if (result.overwrites < 0) continue;
+               const bool is_held = Py_REFCNT(static_cast<PyObject*>(payloads[result.overwrites].get())) > 1;
+               if (result.is_shared || is_held) shared.append(result.overwrites);
+             }
+             for (const Payload& payload : payloads) sources.append(from_payload(payload));
+             return py::make_tuple(sources, shared);
+           })
+      .def("record",
+           [](RunningStep& self) {
+             const Step::Graph graph = self.step->record();
+             py::list results;
+             for (size_t k = 0; k < graph.results.size(); ++k) {
+               const Step::Result& result = self.step->results()[k];
+               results.append(py::make_tuple(graph.results[k], result.storage->strides, result.overwrites));
+             }
+             return py::make_tuple(results, graph.sources, as_effects(graph.effects));
+           })
+      .def(
+          "bind", [](RunningStep& self, const Values& parameters) { return StepBindings{self.step->bind(parameters)}; },
+          "parameters"_a)
+      .def(
+          "start",
+          [](RunningStep& self, const runtime::Invocation& invocation, const StepBindings& bindings,
+             const Ints& symbols, const std::vector<uintptr_t>& addresses, const py::list& results, bool may_go_on) {
+            if (!self.step->is_current()) return false;
+            std::vector<Payload> payloads;
+            for (const py::handle result : results) payloads.push_back(to_payload(result));
+            const auto work = [=, pointers = self.step->begin(bindings.all, addresses, payloads)](runtime::Host& host) {
+              invocation.run(pointers, symbols, host);
+            };
+            bool is_committed = false;
+            try {
+              const ReleasedGil released;
+              is_committed = self.run.start(work, may_go_on);
+            } catch (const std::system_error&) {  // no thread could be started
+            }
+            if (!is_committed) self.step->undo();
+            return is_committed;
+          },
+          "invocation"_a, "bindings"_a, "symbols"_a, "addresses"_a, "results"_a, "may_go_on"_a)
+      .def("finish", [](RunningStep& self) {
+        const ReleasedGil released;
+        return self.run.finish();
+      });
 }
 
 // torch asks the device's guard for its type while an exception is unwinding out of a backward hook. Calling
@@ -51,8 +96,6 @@ PyObject* answer_despite_error(PyObject* self, PyObject*) {
   return Py_NewRef(PyTuple_GET_ITEM(self, 0));
 }
 
-PyMethodDef kQuickKernel = {"quick_kernel", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(quick_kernel)),
-                            METH_FASTCALL | METH_KEYWORDS, nullptr};
 PyMethodDef kAnswerDespiteError = {"answer_despite_error", answer_despite_error, METH_NOARGS, nullptr};
 
 }  // namespace
@@ -63,8 +106,12 @@ void bind_device(py::module_& module) {
       .def_static("find", &Storage::find, "address"_a)
       .def_static("pending", &Storage::pending)
       .def_property(
-          "value", [](const Storage& storage) { return storage.value; },
-          [](Storage& storage, Value value) { std::swap(storage.value, value); })
+          "value", [](Storage& storage) { return storage.value(); }, &Storage::set_value)
+      .def_property_readonly("is_computed", &Storage::is_computed)
+      .def_property_readonly("type",
+                             [](const Storage& storage) {
+                               return std::pair{static_cast<int>(storage.type().dtype), storage.type().shape};
+                             })
       .def_readwrite("strides", &Storage::strides)
       .def_property(
           "failure", [](const Storage& storage) { return from_payload(storage.failure); },
@@ -79,8 +126,21 @@ void bind_device(py::module_& module) {
           "alias", [](const Storage& storage) { return from_payload(storage.alias); },
           [](Storage& storage, py::handle alias) { storage.alias = to_payload(alias); })
       .def_property_readonly("address", &Storage::address)
-      .def("tensor", &to_tensor);
+      .def("tensor", [](const device::StoragePtr& storage) { return to_python(device::tensor_over(storage)); });
+  bind_steps(module);
+  bind_device_kernels(module);
 
+  module.def("flush_tape", &device::flush_tape);
+  module.def("take_fallible", [] {
+    py::list all;
+    for (const device::Fallible& fallible : device::take_fallible()) {
+      py::list writes;
+      for (const auto& [storage, before, after] : fallible.writes)
+        writes.append(py::make_tuple(storage, before, after));
+      all.append(py::make_tuple(as_effects(fallible.effects), fallible.products, writes));
+    }
+    return all;
+  });
   module.def("is_sync_due", &device::is_sync_due);
   module.def("note_sync", &device::note_sync);
   module.def(
@@ -92,9 +152,6 @@ void bind_device(py::module_& module) {
           throw std::runtime_error("this torch has a DLPack that torch_ext does not know");
       },
       "tensor_type"_a, "exchange_api"_a);
-  module.def(
-      "quick_kernel", [](int op, py::handle general) { return c_function(kQuickKernel, py::make_tuple(op, general)); },
-      "op"_a, "general"_a);
   module.def(
       "answer_despite_error",
       [](py::handle answer, const py::list& errors) {

@@ -7,12 +7,6 @@
 namespace tx::bindings {
 namespace {
 
-std::vector<NodePtr> nodes_of(const std::vector<Effect>& effects) {
-  std::vector<NodePtr> nodes;
-  for (const Effect& effect : effects) nodes.push_back(effect.node);
-  return nodes;
-}
-
 void bind_batch(py::module_& module) {
   using batching::Batch;
   py::class_<Batch>(module, "Batch")

@@ -108,9 +108,7 @@ void bind_lowering(py::module_& module) {
   py::class_<LoweringContext>(module, "LoweringContext")
       .def(py::init([](SpecialScalars policy, Values outputs, const std::vector<Effect>& effects, Values inputs,
                        std::vector<std::pair<Value, Value>> writes, Values last_inputs) {
-             std::vector<NodePtr> nodes;
-             for (const Effect& effect : effects) nodes.push_back(effect.node);
-             return LoweringContext(policy, {outputs, nodes, inputs, writes, last_inputs});
+             return LoweringContext(policy, {outputs, nodes_of(effects), inputs, writes, last_inputs});
            }),
            "policy"_a, "outputs"_a, "effects"_a, "inputs"_a, "writes"_a, "last_inputs"_a)
       .def("structure", [](const LoweringContext& context) { return py::bytes(context.structure()); })

@@ -18,6 +18,11 @@ inline void take_gil(PyThreadState* thread) noexcept {
   }
 }
 
+struct ReleasedGil {
+  PyThreadState* const thread = PyEval_SaveThread();
+  ~ReleasedGil() { take_gil(thread); }
+};
+
 // Lets go of the GIL for as long as it lives, except while it calls Python.
 // A handler is a Python callable: a check's raises its error, and a call's fills its results. One whose `direct`
 // is a DirectCall is called only if that fails, and is told at the end how often it did not.

@@ -17,6 +17,12 @@ inline std::optional<dlpack::Tensor> borrow_tensor(PyObject* object) {
   return std::nullopt;
 }
 
+inline py::object to_python(dlpack::ManagedTensor* owned) {
+  void* tensor = nullptr;
+  if (exchange->managed_to_python(owned, &tensor) != 0) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(tensor));
+}
+
 // Makes a function that is written against the C API, where pybind11's call would cost as much as its work.
 inline py::object c_function(PyMethodDef& definition, const py::tuple& self) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, self.ptr()));

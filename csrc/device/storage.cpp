@@ -3,9 +3,9 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <atomic>
 #include <mutex>
 
+#include "device/tape.h"
 #include "support/error.h"
 
 namespace tx::device {
@@ -13,15 +13,13 @@ namespace {
 
 // No CPU maps addresses this high, so code that reads one faults instead of reading something else.
 constexpr uintptr_t kFirstAddress = uintptr_t{1} << 62;
-constexpr int kSlotBits = 38;
-constexpr size_t kMaxSlots = size_t{1} << (62 - kSlotBits);
-// Several training steps of a large model, and about a second of compiling.
-constexpr int64_t kMaxPendingNodes = 50000;
+constexpr int kRowBits = 38;
+constexpr size_t kMaxRows = size_t{1} << (62 - kRowBits);
 
 struct Table {
   std::mutex mutex;  // torch may free a tensor on any thread, without the GIL
-  std::vector<Storage*> slots;
-  std::vector<size_t> free_slots;
+  std::vector<Storage*> rows;
+  std::vector<size_t> free_rows;
 };
 
 // Never destroyed, as tensors may outlive static objects.
@@ -29,59 +27,83 @@ Table& table = *new Table;
 // A forked child must not find the mutex held.
 [[maybe_unused]] const int fork_handlers =
     pthread_atfork([] { table.mutex.lock(); }, [] { table.mutex.unlock(); }, [] { table.mutex.unlock(); });
-std::atomic<int64_t> nodes_after_sync = 0;
+
+static_assert(std::size(dlpack::kDataTypes) == kDTypeCount);
+
+struct OwningTensor : dlpack::ManagedTensor {
+  StoragePtr storage;
+  Ints shape;
+  Ints strides;
+};
 
 }  // namespace
 
 std::shared_ptr<Storage> Storage::create(Value value, Ints strides) {
-  if (value.type().bytes() >> kSlotBits) throw RuleError("a tensor on the device must be smaller than 256 GiB");
+  if (value.type().bytes() >> kRowBits) throw RuleError("a tensor on the device must be smaller than 256 GiB");
   auto storage = std::make_shared<Storage>();
-  storage->value = std::move(value);
+  storage->value_ = std::move(value);
   storage->strides = std::move(strides);
   const std::lock_guard lock(table.mutex);
-  if (table.free_slots.empty()) {
-    TX_ASSERT(table.slots.size() < kMaxSlots, "too many tensors on the device");
-    table.free_slots.push_back(table.slots.size());
-    table.slots.push_back(nullptr);
+  if (table.free_rows.empty()) {
+    TX_ASSERT(table.rows.size() < kMaxRows, "too many tensors on the device");
+    table.free_rows.push_back(table.rows.size());
+    table.rows.push_back(nullptr);
   }
-  storage->slot_ = table.free_slots.back();
-  table.free_slots.pop_back();
-  table.slots[storage->slot_] = storage.get();
+  storage->row_ = table.free_rows.back();
+  table.free_rows.pop_back();
+  table.rows[storage->row_] = storage.get();
   return storage;
 }
 
 Storage::~Storage() {
   const std::lock_guard lock(table.mutex);
-  if (slot_ >= table.slots.size() || table.slots[slot_] != this) return;
-  table.slots[slot_] = nullptr;
-  table.free_slots.push_back(slot_);
+  if (row_ >= table.rows.size() || table.rows[row_] != this) return;
+  table.rows[row_] = nullptr;
+  table.free_rows.push_back(row_);
 }
 
-uintptr_t Storage::address() const { return kFirstAddress + (slot_ << kSlotBits); }
+uintptr_t Storage::address() const { return kFirstAddress + (row_ << kRowBits); }
 
 std::shared_ptr<Storage> Storage::find(uintptr_t address) {
-  const size_t slot = (address - kFirstAddress) >> kSlotBits;
+  const size_t row = (address - kFirstAddress) >> kRowBits;
   const std::lock_guard lock(table.mutex);
-  return slot < table.slots.size() && table.slots[slot] ? table.slots[slot]->weak_from_this().lock() : nullptr;
+  return row < table.rows.size() && table.rows[row] ? table.rows[row]->weak_from_this().lock() : nullptr;
 }
 
 std::vector<std::shared_ptr<Storage>> Storage::pending() {
   std::vector<std::shared_ptr<Storage>> storages;
   {
     const std::lock_guard lock(table.mutex);
-    for (Storage* storage : table.slots) {
+    for (Storage* storage : table.rows) {
       if (storage) storages.push_back(storage->weak_from_this().lock());
     }
   }
-  std::erase_if(storages,
-                [](const auto& storage) { return !storage || storage->failure || storage->value.op() == Op::Data; });
-  std::ranges::sort(storages, {},
-                    [](const auto& storage) { return std::pair{storage->value.node->stamp, storage->value.index}; });
+  std::erase_if(storages, [](const StoragePtr& storage) {
+    return !storage || storage->failure || storage->is_stand_in_ || storage->is_computed();
+  });
   return storages;
 }
 
-bool is_sync_due() { return live_nodes() - nodes_after_sync > kMaxPendingNodes; }
+const Value& Storage::value() {
+  if (slot_ != kNoSlot) flush_tape();
+  return value_;
+}
 
-void note_sync() { nodes_after_sync = live_nodes(); }
+dlpack::ManagedTensor* tensor_over(StoragePtr storage, Ints shape, Ints strides) {
+  auto* owner = new OwningTensor{{.major_version = 1}, std::move(storage), std::move(shape), std::move(strides)};
+  owner->deleter = [](dlpack::ManagedTensor* self) { delete static_cast<OwningTensor*>(self); };
+  owner->tensor = {.data = reinterpret_cast<void*>(owner->storage->address()),
+                   .device_type = dlpack::kExtensionDevice,
+                   .rank = static_cast<int32_t>(owner->shape.size()),
+                   .dtype = dlpack::kDataTypes[static_cast<int>(owner->storage->type().dtype)],
+                   .shape = owner->shape.data(),
+                   .strides = owner->strides.data()};
+  return owner;
+}
+
+dlpack::ManagedTensor* tensor_over(StoragePtr storage) {
+  const Shape& shape = storage->type().shape;
+  return tensor_over(storage, shape, storage->strides.empty() ? Ints(dense_strides(shape)) : storage->strides);
+}
 
 }  // namespace tx::device

@@ -65,6 +65,9 @@ enum CompositeText {
   kBackend,     // that regions[1] is for
 };
 
+// The name of a call without operands, after which a program cannot fail. No parameter is written before it.
+inline constexpr char kCommit[] = "commit";
+
 // Where a `data` leaf comes from. With the policy, this settles its device-data flag.
 enum class Origin : uint8_t {
   Tensor,        // memory whose contents are not known here

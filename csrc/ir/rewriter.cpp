@@ -57,14 +57,14 @@ Region Rewriter::rewrite_region(const Node& owner, const Region& region, const V
   builder_.open_region();
   rewrite_nodes(region);
   enclosing_.pop_back();
-  builder_.location = owner.location;
+  builder_.location = location_of(owner);
   return builder_.close_region(replacements(results));
 }
 
 void Rewriter::rewrite_nodes(const Region& region) {
   for (const NodePtr& node : region.nodes) {
     if (node->types.size() == 1 && !node->has_effects && replacements_.contains({node})) continue;
-    builder_.location = node->location;
+    builder_.location = location_of(*node);
     Values results;
     if (node->op == Op::While) {
       results = rewrite_loop(*node);

@@ -17,6 +17,7 @@ class Rewriter {
   virtual Values rewrite_loop(const Node& node);
   virtual Values rewrite_cond(const Node& node);
   virtual Values rewrite_composite(const Node& node);
+  virtual Location location_of(const Node& node) const { return node.location; }
 
   // A copy of a composite with its first `count` regions.
   Values copy_composite(const Node& node, size_t count);

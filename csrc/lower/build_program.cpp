@@ -506,10 +506,14 @@ Program build_program(const Computation& computation, const Target& target, cons
         {results[k], k < outputs ? dense(shared.writer.caller_buffer(results[k].type(), position++), results[k].shape())
                                  : shared.places.at(computation.parameters[computation.written[k - outputs]])});
   }
+  const std::vector<NodePtr>& nodes = computation.body.nodes;
+  const auto commit = std::ranges::find_if(
+      nodes, [](const NodePtr& node) { return node->op == Op::Call && node->attributes.name == kCommit; });
   // Written parameters come first, since an update in place must stay in their memory.
   for (auto move = moves.rbegin(); move != moves.rend(); ++move) {
     if (!is_dense(move->source.shape(), move->destination.strides)) continue;
-    region.own(move->destination.buffer);
+    const bool is_parameter = moves.rend() - move > static_cast<ptrdiff_t>(outputs);
+    region.own(move->destination.buffer, is_parameter && commit != nodes.end() ? (*commit)->stamp : 0);
     region.prefer(move->source, move->destination.buffer);
   }
   shared.writer.scoped([&] { region.write_steps(), region.write_moves(std::move(moves)); });

@@ -18,8 +18,10 @@ class RegionBuffers {
   RegionBuffers(const Region& region, bool is_in_loop, const Fusion& fusion, ProgramWriter& writer,
                 ValueMap<Place>& places);
 
-  // Lets the region overwrite a buffer once it has read what is in there now.
-  void own(BufferId buffer) { busy_until_[buffer] = last_reads_of_buffers_[buffer]; }
+  // Lets the region overwrite a buffer once it has read what is in there now, and has passed a node's stamp.
+  void own(BufferId buffer, uint64_t not_before = 0) {
+    busy_until_[buffer] = std::max(last_reads_of_buffers_[buffer], not_before);
+  }
   // The same for a buffer in which it reads `content` alone.
   void own_after(BufferId buffer, const Value& content) { busy_until_[buffer] = last_reads_[content]; }
   // Asks that a result be computed straight into an owned buffer.

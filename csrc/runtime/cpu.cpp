@@ -2,7 +2,10 @@
 
 #include <dlfcn.h>
 #include <sched.h>
+#include <signal.h>
 
+#include <memory>
+#include <thread>
 #include <vector>
 
 namespace tx::runtime {
@@ -24,6 +27,15 @@ uint32_t float_control() { return 0; }
 void set_float_control(uint32_t) {}
 void spin_hint() {}
 #endif
+
+void start_thread(std::function<void()> work) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<sigset_t, decltype(restore)> restored(&before, restore);
+  std::thread(std::move(work)).detach();
+}
 
 void unbind_from_openmp_place([[maybe_unused]] void* library) {
 #if defined(__linux__)

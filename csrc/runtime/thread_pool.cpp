@@ -1,7 +1,6 @@
 #include "runtime/thread_pool.h"
 
 #include <pthread.h>
-#include <signal.h>
 
 #include <algorithm>
 #include <atomic>
@@ -136,19 +135,13 @@ class ThreadPool {
 
  private:
   bool start_worker() {
-    // Signals are for the interpreter's threads.
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool started = true;
     try {
-      std::thread(&Worker::serve, &workers.emplace_back()).detach();
+      start_thread([&worker = workers.emplace_back()] { worker.serve(); });
     } catch (const std::system_error&) {
       workers.pop_back();
-      started = false;
+      return false;
     }
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    return started;
+    return true;
   }
 
   std::unordered_map<Entry, Pacer> pacers_;

@@ -84,5 +84,6 @@ def clear() -> None:
     with _lock:
         _programs.clear()
         _steady_literals.clear()
+    _C.forget_expansions()
     reasons.forget()
     families.forget()

@@ -94,12 +94,16 @@ def native_program(computation: _C.Computation, key: bytes) -> NativeProgram:
     return NativeProgram(library, library["run"], int.from_bytes(compiled[:_SIZE_BYTES]))
 
 
-def _allocator_for(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+def allocator_for(
+    shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+) -> Callable[[], torch.Tensor]:
+    make = functools.partial(torch.empty_strided, shape, strides) if strides else functools.partial(torch.empty, shape)
+    allocate = functools.partial(make, dtype=dtype, device="cpu")
     if math.prod(shape) * dtype.itemsize > _MAX_MODEL_BYTES:
-        return functools.partial(torch.empty, shape, dtype=dtype, device="cpu")
+        return allocate
     # torch takes longer to read those arguments than to allocate.
     with private.plain_torch():
-        return functools.partial(torch.empty_like, torch.empty(shape, dtype=dtype, device="cpu"))
+        return functools.partial(torch.empty_like, allocate())
 
 
 class NativeLaunch:
@@ -117,7 +121,7 @@ class NativeLaunch:
         self._allocators = self.allocators(()) if is_fixed else None
 
     def allocators(self, symbols: Sequence[int]) -> list[Callable[[], torch.Tensor]]:
-        return list(map(_allocator_for, self._shapes.at(symbols), self._dtypes))
+        return list(map(allocator_for, self._shapes.at(symbols), self._dtypes))
 
     def own_symbols(self, symbols: Sequence[int]) -> Sequence[int]:
         """Returns the values of the program's symbols, given those of the recording's."""

@@ -99,6 +99,12 @@ class MissingExtraError(UserError, ImportError):
 class LostValueError(UserError):
     """A tensor on the device has no value, because the work that was to compute it failed."""
 
+    @classmethod
+    def of_failed_work(cls, failure: str) -> Error:
+        return cls.at(
+            "This tensor has no value, because the work that was to compute it failed", f"It raised {failure}"
+        )
+
 
 class IndexRangeError(UserError, IndexError):
     pass

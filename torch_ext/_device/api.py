@@ -46,7 +46,7 @@ class _DeviceModule:
         return 0
 
     def synchronize(self, device: object = None) -> None:
-        sync()
+        sync(wait=True)
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
@@ -116,9 +116,12 @@ def device() -> torch.device:
     return storages.handle()
 
 
-def sync() -> None:
-    """Runs everything that is pending on the device."""
-    pending.sync("torch_ext.sync()")
+def sync(wait: bool = False) -> None:
+    """Runs everything that is pending on the device.
+
+    Any error is raised here. Without `wait`, what can no longer fail may go on while the next step is recorded.
+    """
+    pending.sync("torch_ext.sync()", waits=bool(wait))
 
 
 def scalar(value: bool | int | float, dtype: torch.dtype | None = None, *, device_data: bool = True) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Calls of composites on tensors of the lazy device, outside any loop."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,9 +9,21 @@ from torch_ext import _torch_private as private
 from torch_ext._base.errors import OperandError
 from torch_ext._device import pending
 from torch_ext._device.dispatch import OpRecording
+from torch_ext._device.expansions import replayed
 from torch_ext._device.storage import is_on_device
 from torch_ext._library.api import Use
 from torch_ext._storage import history as gradients
+
+
+def _record(use: Use, *operands: Any) -> Any:
+    use.operands = list(operands)
+    recording = OpRecording()
+    with recording.activated():
+        result = use.record(recording)
+        recording.commit()
+    if use.draws:
+        pending.require_real_operands()  # a replay would not tell the backward pass of that
+    return result
 
 
 class _OnDevice(torch.autograd.Function):
@@ -20,10 +33,8 @@ class _OnDevice(torch.autograd.Function):
     def forward(ctx: Any, use: Use, whole: list[Any], *operands: Any) -> tuple[torch.Tensor, ...]:
         ctx.use = use
         ctx.save_for_backward(*(operand if isinstance(operand, torch.Tensor) else None for operand in operands))
-        recording = OpRecording()
-        with recording.activated():
-            whole.append(use.record(recording))
-            recording.commit()
+        name = repr((use.definition[:2], use.structure, use.attributes, private.dtype_settings()))
+        whole.append(replayed(name, functools.partial(_record, use))(*operands))
         use.operands = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
         return tuple(leaf for leaf in private.tree_leaves(whole) if isinstance(leaf, torch.Tensor))
 

@@ -12,12 +12,12 @@ from torch_ext._base.errors import line_text
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.borrowing import MAX_PROMPT_RESULT_BYTES
+from torch_ext._device.expansions import new_seed
 from torch_ext._device.inputs import inputs_of
 from torch_ext._dispatch.aten_call import needs_values
 from torch_ext._dispatch.aten_mode import Args, AtenMode, Kwargs, Op, decomposing
 from torch_ext._ir.array import Array, Shape, literal
-from torch_ext._ir.dtypes import MASK_DTYPES, NATIVE, code_of
-from torch_ext._ir.sources import RandomState
+from torch_ext._ir.dtypes import MASK_DTYPES, NATIVE
 from torch_ext._storage.cells import CPU, View
 from torch_ext._storage.history import gradient_error
 from torch_ext._torch_private import device as private_device
@@ -55,9 +55,7 @@ class OpRecording(Recording):
         )
 
     def next_random_state(self) -> Array:
-        source = RandomState()
-        source.freeze()
-        return Array.of(self.builder.data((code_of(torch.int64), ()), _C.Origin.TENSOR, 0, (), source))
+        return Array.of(new_seed())
 
     def commit(self) -> None:
         borrowed = self._inputs.borrowed()
@@ -121,6 +119,7 @@ class _DeviceMode(AtenMode):
 
 def _run_on_host(op: Op, named: Kwargs) -> Any:
     """Runs the op now, on CPU copies."""
+    pending.require_real_operands()
     schema = private.schema_of(op)
     counters.count("fallbacks", f"{op} at {line_text(_C.user_line())}")
 

@@ -1,7 +1,8 @@
 """The device's kernels that are more than a lowering: copies to and from it, views, and changes of storage."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,7 @@ from torch_ext._base.errors import UnsupportedError
 from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import record_op, upload
+from torch_ext._device.expansions import Kernel, replayed, replayed_op
 from torch_ext._ir.array import Array, building, zeros
 from torch_ext._ir.strides import Geometry
 from torch_ext._ir.tiled import Tiled
@@ -23,7 +25,7 @@ from torch_ext._tracing.device import known_device
 rules = Rules()
 
 aten = torch.ops.aten
-Kernel = Callable[..., Any]
+_CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
 
 
 def _empty_strided(
@@ -169,11 +171,25 @@ def _can_swap_data(first: Tensor, second: Tensor) -> bool:
 
 
 def _general(op: private.OpOverload) -> Kernel:
-    return lambda *args, **kwargs: record_op(op, args, kwargs)
+    return replayed_op(op, lambda *args, **kwargs: record_op(op, args, kwargs))
+
+
+_general_once = functools.cache(_general)
 
 
 def any_op(op: private.OpOverload, *args: Any, **kwargs: Any) -> Any:
-    return record_op(op, args, kwargs)
+    return _general_once(op)(*args, **kwargs)
+
+
+def _for_each(op: private.OpOverload) -> Kernel:
+    """Returns the kernel of a `_foreach` op: torch's loop over the lists, as one expansion."""
+    loop = private_device.on_cpu_kernel(op)
+
+    def general(*args: Any, **kwargs: Any) -> Any:
+        with private_device.below_autograd():
+            return loop(*args, **kwargs)
+
+    return replayed_op(op, general)
 
 
 def refuse_sparse(op: private.OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
@@ -181,24 +197,29 @@ def refuse_sparse(op: private.OpOverload, *args: Any, **kwargs: Any) -> NoReturn
 
 
 def backend_kernels() -> dict[private.OpOverload, Kernel]:
-    """Returns the kernels to register by name. torch would otherwise split these ops before the device saw them."""
+    """Returns the kernels to register by name.
+
+    torch would otherwise split some of these ops before the device saw them, and reach the others more slowly.
+    """
     whole = [
         op
         for op in private_device.ops_with_default_kernels()
         if op_info(op).lowering or private_device.is_primitive_on_cpu(op)
     ]
-    return {op: _general(op) for op in whole} | kernels_from_table("device_kernel")
+    general = {op: _general(op) for op in [*whole, *_CONVOLUTIONS, *private_device.ops_with_only_backend_kernels()]}
+    return general | {op: _for_each(op) for op in private_device.foreach_ops()} | kernels_from_table("device_kernel")
 
 
 def kernels_from_table(field: str) -> dict[private.OpOverload, Kernel]:
     return {op: getattr(op_info(op), field) for op in ops_with(field)}
 
 
-for _op in (aten.convolution.default, aten.convolution_backward.default):
-    rules.add(_op, device_kernel=_general(_op))
-for _name in ("add", "sub", "mul", "div"):
-    _op = getattr(aten, _name).Tensor
-    rules.add(_op, device_kernel=_C.quick_kernel(_C.OP_NAMES.index(_name), _general(_op)))
+for _name in (
+    *("add", "sub", "rsub", "mul", "div", "addcmul", "addcdiv", "lerp", "clamp_min", "clamp_max", "maximum", "minimum"),
+):
+    rules.add(_name, f"_foreach_{_name}", numbers_are_data=True)
+rules.add("eq", "ne", "lt", "le", "gt", "ge", "clamp", "masked_fill", numbers_are_data=True)
+rules.add("fill", "full", "full_like", "new_full", "scalar_tensor", numbers_are_data=True)
 # These look only at sizes and strides, so the CPU's code serves.
 for _name in (
     *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"),
@@ -206,9 +227,9 @@ for _name in (
 ):
     _op = private.aten_op(_name)
     rules.add(_op, device_kernel=private_device.on_cpu_kernel(_op))
-rules.add("empty_strided.", device_kernel=_empty_strided)
-rules.add("_to_copy.", device_kernel=_to_copy)
-rules.add("copy_.", device_kernel=_copy)
+rules.add("empty_strided.", device_kernel=replayed("empty_strided", _empty_strided))
+rules.add("_to_copy.", device_kernel=replayed("_to_copy", _to_copy))
+rules.add("copy_.", device_kernel=replayed("copy_", _copy))
 rules.add("_local_scalar_dense.", device_kernel=_item)
 rules.add("resize_.", device_kernel=_resize)
 rules.add("set_.source_Storage", "set_.source_Storage_storage_offset", device_kernel=_set_storage)

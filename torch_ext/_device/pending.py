@@ -15,6 +15,7 @@ from torch_ext._base.errors import CapacityError, line_text
 from torch_ext._base.limits import physical_bytes
 from torch_ext._base.locks import fork_safe
 from torch_ext._base.options import current_options
+from torch_ext._device import steps
 from torch_ext._device import storage as storages
 from torch_ext._device.borrowing import Borrowed
 from torch_ext._ir.array import Array, building
@@ -49,7 +50,35 @@ class _Pending:
         self.uploaded_bytes = 0
 
 
+class _Expanding(threading.local):
+    """What an op on stand-ins has done. Both are None outside one."""
+
+    effects: list[_C.Effect] | None = None
+    seeds: list[_C.Value] | None = None
+
+
+class NeedsValues(BaseException):
+    """An op on stand-ins cannot go on without the values of its operands."""
+
+
 _pending = _Pending()
+expanding = _Expanding()
+
+
+def require_real_operands() -> None:
+    if expanding.effects is not None:
+        raise NeedsValues
+
+
+def _flush() -> None:
+    """Gives the ops on the tape their nodes."""
+    _C.flush_tape()
+    _take_flushed()
+
+
+def _take_flushed() -> None:
+    for effects, products, writes in _C.take_fallible():
+        _pending.fallible.append(_Fallible(effects, products, [Write(*write) for write in writes], False))
 
 
 def commit(
@@ -59,12 +88,17 @@ def commit(
     with _pending.lock:
         for write in writes:
             write.storage.value = write.after
-        if effects or is_loop:
+        if expanding.effects is not None:
+            expanding.effects += effects
+        elif effects or is_loop:
+            _flush()
             _pending.fallible.append(_Fallible(effects, [*made, *(write.after for write in writes)], writes, is_loop))
 
 
 def side_effects() -> list[_C.Effect]:
     """Returns the pending composites that have one, and the loops and branches around such."""
+    with _pending.lock:
+        _flush()
     return [effect for fallible in _pending.fallible for effect in fallible.effects if effect.has_side_effect()]
 
 
@@ -73,24 +107,41 @@ def note_upload(buffer: torch.Tensor) -> None:
 
 
 def sync_if_due() -> None:
+    if expanding.effects is not None:
+        return
+    if _C.is_sync_due():
+        _C.flush_tape()
     if _C.is_sync_due() or _pending.uploaded_bytes > _MAX_UPLOADED_BYTES:
         sync("too much pending work", is_forced=True)
 
 
-def sync(why: str, *, is_forced: bool = False) -> None:
+def sync(why: str, *, is_forced: bool = False, waits: bool = True) -> None:
     """Runs everything, so that no call into ATen and no shared value is ever computed twice."""
+    require_real_operands()
+    reason = f"sync for {why} at {line_text(_C.user_line())}"
     with _pending.lock, private.plain_torch():
-        _compute_all(why, is_forced)
+        _take_flushed()
+        if is_forced or _pending.fallible or not steps.try_step(reason, waits=waits):
+            steps.finish()
+            _compute_all(reason, is_forced)
+        else:
+            counters.debug(reason)
         _pending.fallible, _pending.uploaded_bytes = [], 0
         # Only now has the graph that ran been freed.
         _C.note_sync()
 
 
-def _compute_all(why: str, is_forced: bool) -> None:
-    waiting = [(storage, storage.value) for storage in _C.Storage.pending()]
+def _waiting() -> list[_C.Storage]:
+    """Returns the storages that have yet to be computed, the oldest value first."""
+    _flush()
+    return sorted(_C.Storage.pending(), key=lambda storage: storage.value.stamp)
+
+
+def _compute_all(reason: str, is_forced: bool) -> None:
+    waiting = [(storage, storage.value) for storage in _waiting()]
     effects = [effect for fallible in _pending.fallible for effect in fallible.effects]
     if waiting or effects:
-        for (storage, value), result in zip(waiting, _run(waiting, effects, why), strict=True):
+        for (storage, value), result in zip(waiting, _run(waiting, effects, reason), strict=True):
             # Another thread may have written to it meanwhile.
             if storage.value.is_same(value):
                 _store(storage, result, is_forced)
@@ -109,12 +160,12 @@ def _store(storage: _C.Storage, result: torch.Tensor | Resident, is_forced: bool
 
 
 def _as_stored(storage: _C.Storage) -> Array:
-    value = storages.in_storage_order(storage)
+    value = storages.in_order_of(storage.strides, Array.of(storage.value))
     return value if storage.layout is None or current_options().backend == "xla" else raw_of(value, storage.layout)
 
 
 def _run(
-    waiting: list[tuple[_C.Storage, _C.Value]], effects: list[_C.Effect], why: str
+    waiting: list[tuple[_C.Storage, _C.Value]], effects: list[_C.Effect], reason: str
 ) -> Sequence[torch.Tensor | Resident]:
     with building(_C.Builder()):
         outputs = [_as_stored(storage) for storage, _ in waiting]
@@ -130,10 +181,10 @@ def _run(
     except Exception as error:
         _lose(_C.larger_than(roots, physical_bytes()), error)
         raise
-    runner.reason = f"sync for {why} at {line_text(_C.user_line())}"
-    counters.debug(runner.reason)
-    failed: list[object] = []
-    runner.handlers = [_Watched(handler, failed) for handler in runner.handlers]
+    runner.reason = reason
+    counters.debug(reason)
+    failed: list[int] = []
+    runner.handlers = [_Watched(handler, k, failed) for k, handler in enumerate(runner.handlers)]
     try:
         if not runner.is_on_xla:
             return runner(())
@@ -144,15 +195,15 @@ def _run(
         elif not failed and isinstance(error, Exception) and (huge := _C.larger_than(roots, physical_bytes())):
             _lose(huge, error)  # it would fail every later sync too
         else:
-            _abandon(failed, error)
+            _abandon(_culprit(context.handlers(), failed[0]) if failed else None, error)
         raise
 
 
 class _Watched:
     """A handler that says so when it raises."""
 
-    def __init__(self, handler: Any, failed: list[object]) -> None:
-        self._handler = handler
+    def __init__(self, handler: Any, position: int, failed: list[int]) -> None:
+        self._handler, self._position = handler, position
         self._failed = failed
 
     def __getattr__(self, name: str) -> Any:
@@ -162,23 +213,28 @@ class _Watched:
         try:
             self._handler(argument)
         except BaseException:
-            self._failed.append(self._handler)
+            self._failed.append(self._position)
             raise
 
 
-def _has_handler(fallible: _Fallible, handler: object) -> bool:
-    context = _C.LoweringContext(_C.SpecialScalars.device_data, [], fallible.effects, [], [], [])
-    return any(own is handler for own in context.handlers())
+def _culprit(handlers: list[Any], position: int) -> _Fallible:
+    """Returns the op that has the program's handler at this position. Replays of one expansion share theirs."""
+    handler = handlers[position]
+    owners = [
+        fallible
+        for fallible in _pending.fallible
+        for own in _C.LoweringContext(_C.SpecialScalars.device_data, [], fallible.effects, [], [], []).handlers()
+        if own is handler
+    ]
+    return owners[sum(earlier is handler for earlier in handlers[:position])]
 
 
-def _abandon(failed: list[object], error: BaseException) -> None:
+def _abandon(failed: _Fallible | None, error: BaseException) -> None:
     """Drops the op that failed and all that depends on it. The rest stays pending, so nothing else is lost.
 
     An interrupt has no such op. Any pending loop may be the endless one, so all are dropped.
     """
-    culprits = [fallible for fallible in _pending.fallible if fallible.is_loop]
-    if failed:
-        culprits = [next(fallible for fallible in _pending.fallible if _has_handler(fallible, failed[0]))]
+    culprits = [failed] if failed else [fallible for fallible in _pending.fallible if fallible.is_loop]
     for culprit in reversed(culprits):
         for write in culprit.writes:
             if write.storage.value.is_same(write.after):
@@ -189,7 +245,7 @@ def _abandon(failed: list[object], error: BaseException) -> None:
 
 def _lose(lost: list[_C.Value], error: BaseException) -> None:
     """Drops the pending work that depends on these."""
-    waiting = _C.Storage.pending()
+    waiting = _waiting()
     nodes = [fallible.nodes() for fallible in _pending.fallible]
     is_lost = iter(
         _C.depend_on([*(storage.value for storage in waiting), *(node for group in nodes for node in group)], lost)
@@ -208,7 +264,7 @@ def computed(tensor: torch.Tensor, why: str) -> torch.Tensor:
         with private.plain_torch():
             tensor = tensor.detach().clone()
     storage = storages.storage_of(tensor)
-    while not storage.value.is_leaf:
+    while not storage.is_computed:
         sync(why)
         storages.storage_of(tensor)
     return storages.on_host(tensor, storage)

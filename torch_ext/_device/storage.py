@@ -1,7 +1,7 @@
 """A tensor on the device is a plain tensor whose storage stands for a value of the graph.
 
-Once computed, the value is a leaf over a CPU buffer with the storage's very bytes. A buffer never changes: a write
-gives the storage a new value, so whatever still sees the old one is safe.
+Once computed, the value is a leaf over a CPU buffer with the storage's very bytes. A write gives the storage a
+new value. That takes over the old buffer only if nothing else can see it.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch_ext import _torch_private as private
 from torch_ext._base.errors import LostValueError, UnsupportedError
 from torch_ext._ir.array import Array, Shape, emit
 from torch_ext._ir.dtypes import DTYPES, NATIVE, code_of
-from torch_ext._ir.sources import Lifted, geometry_of
+from torch_ext._ir.sources import Lifted, Source, geometry_of
 from torch_ext._ir.strides import Geometry, dense_strides, strides_after
 from torch_ext._ir.tiled import Tiled
 from torch_ext._torch_private import device as private_device
@@ -38,14 +38,12 @@ def storage_of(tensor: torch.Tensor, *, needs_value: bool = True) -> _C.Storage:
     if storage is None:
         raise UnsupportedError.at("This tensor's storage was not made by the ext device")
     if needs_value and storage.failure is not None:
-        raise LostValueError.at(
-            "This tensor has no value, because the work that was to compute it failed", f"It raised {storage.failure}"
-        )
+        raise LostValueError.of_failed_work(storage.failure)
     return storage
 
 
 def geometry_of_storage(storage: _C.Storage) -> Geometry:
-    sizes = tuple(storage.value.shape)
+    sizes = tuple(storage.type[1])
     return Geometry(sizes, tuple(storage.strides) or dense_strides(sizes))
 
 
@@ -74,7 +72,7 @@ def give_buffer(storage: _C.Storage, buffer: torch.Tensor) -> None:
 
 def give_source(storage: _C.Storage, source: Lifted) -> None:
     """Sets the storage's value to a source that holds it row-major."""
-    storage.value = _leaf((storage.value.dtype, storage.value.shape), (), source)
+    storage.value = leaf((storage.value.dtype, storage.value.shape), (), source)
 
 
 def give_tiles(storage: _C.Storage, stored: torch.Tensor) -> None:
@@ -82,7 +80,7 @@ def give_tiles(storage: _C.Storage, stored: torch.Tensor) -> None:
     storage.value = Tiled(stored, storage.value.shape, storage.layout).leaf()
 
 
-def _leaf(kind: tuple[int, Sequence[int]], strides: Shape, source: Lifted) -> _C.Value:
+def leaf(kind: tuple[int, Sequence[int]], strides: Shape, source: Source) -> _C.Value:
     _leaf_builder.set_line(_C.user_line())
     return _leaf_builder.data(kind, _C.Origin.TENSOR, 0, strides, source)
 
@@ -90,7 +88,7 @@ def _leaf(kind: tuple[int, Sequence[int]], strides: Shape, source: Lifted) -> _C
 def _leaf_over(buffer: torch.Tensor) -> _C.Value:
     if buffer.ndim == 0 and buffer.dtype in NATIVE:
         return scalar_leaf(buffer.item(), buffer.dtype)
-    return _leaf((code_of(buffer.dtype), buffer.shape), buffer.stride(), Lifted(buffer))
+    return leaf((code_of(buffer.dtype), buffer.shape), buffer.stride(), Lifted(buffer))
 
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
@@ -109,10 +107,10 @@ def tensor_over(buffer: torch.Tensor) -> torch.Tensor:
     return new_tensor(_leaf_over(buffer), buffer.stride())
 
 
-def buffer_of(leaf: _C.Value) -> torch.Tensor:
-    if leaf.source is None:
-        return torch.tensor(leaf.number, dtype=DTYPES[leaf.dtype], device="cpu")
-    buffer: torch.Tensor = leaf.source.fetch(())
+def buffer_of(value: _C.Value) -> torch.Tensor:
+    if value.source is None:
+        return torch.tensor(value.number, dtype=DTYPES[value.dtype], device="cpu")
+    buffer: torch.Tensor = value.source.fetch(())
     return buffer
 
 
@@ -147,7 +145,5 @@ def as_own_value(value: Array, *, is_shared: bool) -> _C.Value:
     return emit("reshape", [value], shape=value.shape).value if is_shared else node
 
 
-def in_storage_order(storage: _C.Storage) -> Array:
-    value = Array.of(storage.value)
-    strides = storage.strides
+def in_order_of(strides: Sequence[int], value: Array) -> Array:
     return value.transpose(sorted(range(value.ndim), key=lambda dim: -strides[dim])) if strides else value

@@ -54,7 +54,7 @@ def own_layout(tensor: torch.Tensor) -> Layout | None:
     with private.plain_torch():
         storage = storages.storage_of(tensor, needs_value=False)
         alias, geometry = storage.alias, geometry_of(tensor)
-    if tensor.dtype is not DTYPES[storage.value.dtype]:
+    if tensor.dtype is not DTYPES[storage.type[0]]:
         return None
     if alias is not None:
         return alias.layout_view.layout if geometry == alias.geometry else None
@@ -88,7 +88,7 @@ def raw(t: torch.Tensor) -> torch.Tensor:
 def _raw_on_device(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     storage = storages.storage_of(tensor)
     if storage.layout is layout:
-        if not storage.value.is_leaf:
+        if not storage.is_computed:
             pending.sync("raw")
         if isinstance(source := storages.storage_of(tensor).value.source, Tiled):
             return Tiled.of(source.stored, Layout()).stored

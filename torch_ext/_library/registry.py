@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch_ext import _C
 from torch_ext._base.errors import ArgumentError, CompositeError
 from torch_ext._base.locks import fork_safe
 from torch_ext._base.options import check_option
@@ -82,3 +83,4 @@ def register_lowering(name: str, fn: Function, *, backend: str = "native", prior
     with registry.lock:
         registry.offers[name, backend] += (Offer(fn, priority),)
         registry.offer_count += 1
+    _C.forget_expansions()

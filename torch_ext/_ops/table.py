@@ -16,7 +16,7 @@ from torch_ext._ops.lowering import Lowering
 
 Function = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Function)
-_INHERITED = ("dynamic_rule", "dynamic_rule_writes", "takes_complex", "complex_lowering")
+_INHERITED = ("dynamic_rule", "dynamic_rule_writes", "takes_complex", "complex_lowering", "numbers_are_data")
 
 
 class Kind(enum.Enum):
@@ -56,6 +56,7 @@ class OpInfo:
     dynamic_rule_writes: bool = False  # that rule also serves the in-place and `out=` forms
     dynamic_decomposition: Function | None = None
     dynamic_view_rule: Function | None = None
+    numbers_are_data: bool = False  # its lowering only casts them, so the device's replays take any value
     autocast: Autocast = Autocast.FLOAT32
     device_kernel: Function | None = None  # the lazy device's own, in place of recording the op
     device_composite: Function | None = None  # the same above autograd, which differentiates the ops that it calls

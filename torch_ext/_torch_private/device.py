@@ -13,6 +13,7 @@ from torch_ext._torch_private import (
     has_own_dispatch,
     hidden_from_dynamo,
     is_composite,
+    schema_of,
     tree_leaves,
 )
 
@@ -35,7 +36,13 @@ def below_autograd() -> Iterator[None]:
 
 
 def on_cpu_kernel(op: OpOverload) -> Callable[..., Any]:
-    return functools.partial(op.redispatch, _CPU_KEYS)
+    return functools.partial(op._handle.redispatch_boxed, _CPU_KEYS)
+
+
+def has_memory_alone(tensor: torch.Tensor) -> bool:
+    """Returns whether no other tensor, and no C++ code, holds this one or its storage."""
+    # The storage's Python object holds it too.
+    return tensor._use_count() == 1 and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2
 
 
 def without_device_autocast() -> contextlib.AbstractContextManager[Any]:
@@ -57,6 +64,18 @@ def ops_with_default_kernels() -> list[OpOverload]:
     """Returns the ATen ops, views aside, that have a kernel for every device that registers none."""
     ops = _ops_registered_for("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     return [op for op in ops if not (op.is_view or torch.Tag.inplace_view in op.tags or is_composite(op))]
+
+
+def ops_with_only_backend_kernels() -> list[OpOverload]:
+    """Returns the ATen ops that have a kernel for the CPU, and none for a device that registers none."""
+    keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd"
+    served = set(_ops_registered_for(*keys))
+    return [op for op in _ops_registered_for("CPU") if op not in served]
+
+
+def foreach_ops() -> list[OpOverload]:
+    ops = _ops_registered_for("CompositeExplicitAutograd")
+    return [op for op in ops if op.name().startswith("aten::_foreach_") and not schema_of(op).outs]
 
 
 def is_primitive_on_cpu(op: OpOverload) -> bool:

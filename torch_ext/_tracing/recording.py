@@ -117,6 +117,7 @@ def required_gradient(present: Array, gradient: torch.Tensor) -> torch.Tensor:
 
 class Recording:
     def __init__(self, *, is_reused: bool, specialisation: Specialisation | None = None) -> None:
+        _C.flush_tape()  # so that the device's earlier ops have earlier nodes
         # A recording that runs again must not rely on what captured tensors hold now.
         self.is_reused = is_reused
         self.builder = _C.Builder()

@@ -1,0 +1,132 @@
+#include "device/step.h"
+
+#include <utility>
+
+#include "ir/structure.h"
+#include "support/error.h"
+
+namespace tx::device {
+namespace {
+
+bool lies_like(const Storage& storage, const Value& leaf) {
+  return storage.type() == leaf.type() && std::ranges::equal(storage.strides, Ints(leaf.node->attributes.steps));
+}
+
+}  // namespace
+
+std::unique_ptr<Step> Step::of_pending_work() {
+  const Tape& recorded = tape();
+  if (recorded.entries.empty() || recorded.needs_host) return nullptr;
+  auto step = std::make_unique<Step>();
+  for (const StoragePtr& storage : Storage::pending()) {
+    if (storage->slot() == kNoSlot || !storage->is_plain()) return nullptr;
+    step->results_.push_back({storage, storage->slot()});
+  }
+  if (step->results_.empty()) return nullptr;
+  std::ranges::sort(step->results_, {}, &Result::slot);
+
+  std::vector<int> source_at(recorded.slots.size(), -1);
+  for (int slot = 0; slot < std::ssize(recorded.slots); ++slot) {
+    const NodePtr& input = recorded.slots[slot].input.node;
+    if (!input || !input->payload) continue;
+    source_at[slot] = static_cast<int>(step->source_slots_.size());
+    step->source_slots_.push_back(slot);
+  }
+  step->signature_ = recorded.signature;
+  append_number(step->signature_, 0);
+  for (Result& result : step->results_) {
+    append_number(step->signature_, result.slot);
+    const Tape::Slot& slot = recorded.slots[result.slot];
+    // What is written before the commit would need a copy for the way back.
+    if (slot.replaces == kNoSlot || slot.first_write < recorded.last_fallible) continue;
+    const Value& old = recorded.slots[slot.replaces].input;
+    if (old.shape().empty() || !lies_like(*result.storage, old)) continue;
+    result.overwrites = std::exchange(source_at[slot.replaces], -1);
+    result.is_shared = old.node.use_count() > 1;
+  }
+  return step;
+}
+
+void Step::require_current() const {
+  if (!is_current()) throw std::runtime_error("another thread has recorded since the step was closed");
+}
+
+std::vector<Payload> Step::sources() const {
+  require_current();
+  std::vector<Payload> payloads;
+  for (const int slot : source_slots_) payloads.push_back(tape().slots[slot].input.node->payload);
+  return payloads;
+}
+
+Step::Graph Step::record() {
+  require_current();
+  const Tape& recorded = tape();
+  Graph graph;
+  Values values = recorded.input_values();
+  for (int slot = 0; slot < std::ssize(values); ++slot) {
+    if (values[slot].node) bindings_[values[slot]] = {Binding::Kind::Slot, slot, values[slot].dtype()};
+  }
+  for (const int slot : source_slots_) {
+    bindings_[values[slot]] = {Binding::Kind::Memory, std::ssize(graph.sources)};
+    graph.sources.push_back(values[slot]);
+  }
+  std::vector<int> wanted;
+  for (const Result& result : results_) wanted.push_back(result.slot);
+  if (recorded.last_fallible < 0) graph.effects.push_back(commit_node());
+  recorded.replay(wanted, values, recorded.last_fallible, [&](const Tape::Entry& entry, Instance& instance) {
+    graph.effects.insert(graph.effects.end(), instance.effects.begin(), instance.effects.end());
+    for (const auto& [leaf, number] : instance.leaves) {
+      bindings_[leaf] = number < 0 ? Binding{Binding::Kind::Fixed, leaf.node->attributes.number, leaf.dtype()}
+                                   : Binding{Binding::Kind::Number, entry.first_number + number, leaf.dtype()};
+    }
+  });
+  for (const int slot : wanted) graph.results.push_back(values[slot]);
+  return graph;
+}
+
+std::vector<Binding> Step::bind(const Values& parameters) {
+  std::vector<Binding> bindings;
+  for (const Value& leaf : parameters) bindings.push_back(bindings_.at(leaf));
+  bindings_.clear();
+  return bindings;
+}
+
+std::vector<uintptr_t> Step::begin(const std::vector<Binding>& bindings, const std::vector<uintptr_t>& addresses,
+                                   const std::vector<Payload>& payloads) {
+  TX_ASSERT(is_current() && payloads.size() == results_.size(), "a step begins after its tape has changed");
+  tape_ = take_tape();
+  std::vector<uintptr_t> pointers;
+  scalars_.reserve(bindings.size());
+  for (const auto& [kind, position, dtype] : bindings) {
+    if (kind == Binding::Kind::Memory) {
+      pointers.push_back(addresses[position]);
+      continue;
+    }
+    const Bits bits = kind == Binding::Kind::Slot     ? tape_.slots[position].input.node->attributes.number
+                      : kind == Binding::Kind::Number ? bits_of(tape_.numbers[position], dtype)
+                                                      : position;
+    pointers.push_back(reinterpret_cast<uintptr_t>(&scalars_.emplace_back(stored_form(bits, dtype))));
+  }
+  pointers.insert(pointers.end(), addresses.begin() + std::ssize(source_slots_), addresses.end());
+
+  Builder builder;
+  builder.location = tape_.entries.back().line;
+  for (size_t k = 0; k < results_.size(); ++k) {
+    Storage& storage = *results_[k].storage;
+    storage.set_value(
+        leaves_.emplace_back(builder.data(storage.type(), Origin::Tensor, 0, storage.strides, payloads[k])));
+  }
+  return pointers;
+}
+
+void Step::undo() {
+  std::vector<std::pair<StoragePtr, int>> storages;
+  for (size_t k = 0; k < results_.size(); ++k) {
+    const StoragePtr& storage = results_[k].storage;
+    // Another thread may have written to it meanwhile.
+    if (storage->is_computed() && storage->value() == leaves_[k]) storages.emplace_back(storage, results_[k].slot);
+  }
+  flush(tape_, storages);
+}
+
+}  // namespace tx::device
