@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
         register_lowering,
         scalar,
         scan,
+        scan_layers,
         sync,
         while_loop,
     )
@@ -61,6 +62,7 @@ __all__ = [
     "register_lowering",
     "scalar",
     "scan",
+    "scan_layers",
     "sharding",
     "sync",
     "while_loop",

@@ -1,6 +1,7 @@
 """Meshes, and the marks that become Shardy's annotations."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from torch_ext._base.errors import ArgumentError
 from torch_ext._device import storage as storages
 from torch_ext._device.dispatch import OpRecording
+from torch_ext._ir import shardy
 from torch_ext._ir.sources import geometry_of, shardings
 from torch_ext._storage.cells import Sharding
 from torch_ext._storage.tensor import RecordedTensor
@@ -40,24 +42,24 @@ class Mesh:
         object.__setattr__(self, "axis_names", names)
 
 
-def _sharding(shape: Sequence[int], mesh: Mesh, spec: Sequence[str | None]) -> Sharding:
+def _sharding(shape: Sequence[int], mesh: Mesh, spec: Sequence[shardy.Axes]) -> Sharding:
     if not isinstance(mesh, Mesh) or not isinstance(spec, tuple | list) or len(spec) != len(shape):
         raise ArgumentError.at(
             f"mark_sharding takes a Mesh, and an axis name or None for each dimension of {list(shape)}, "
             f"but received {spec!r}"
         )
     sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
-    for extent, name in zip(shape, spec, strict=True):
-        if name is not None and (name not in mesh.axis_names or spec.count(name) > 1):
+    named = [name for axes in spec for name in shardy.names_in(axes)]
+    if any(name not in mesh.axis_names or named.count(name) > 1 for name in named):
+        raise ArgumentError.at(
+            f"{spec!r} must name each axis at most once, and only those of the mesh: {mesh.axis_names}"
+        )
+    for extent, names in zip(shape, map(shardy.names_in, spec), strict=True):
+        if extent % (count := math.prod(sizes[name] for name in names)):
             raise ArgumentError.at(
-                f"{spec!r} must name each axis at most once, and only those of the mesh: {mesh.axis_names}"
+                f"A dimension of size {extent} cannot be divided over {' and '.join(names)}, which has {count} devices"
             )
-        if name is not None and extent % sizes[name]:
-            raise ArgumentError.at(
-                f"A dimension of size {extent} cannot be divided over {name}, which has {sizes[name]} devices"
-            )
-    axes = ", ".join(f'"{name}"={size}' for name, size in sizes.items())
-    return Sharding(f"[{axes}]", "[" + ", ".join("{}" if name is None else f'{{"{name}"}}' for name in spec) + "]")
+    return Sharding(shardy.mesh_text(sizes), shardy.dimensions_text(spec))
 
 
 def _mark_value(recording: Recording, tensor: torch.Tensor, sharding: Sharding) -> None:
@@ -68,10 +70,10 @@ def _mark_value(recording: Recording, tensor: torch.Tensor, sharding: Sharding) 
         view.write(recording.scope, sharding.mark(view.read(recording.scope)))
 
 
-def mark_sharding(tensor: torch.Tensor, mesh: Mesh, spec: Sequence[str | None]) -> torch.Tensor:
+def mark_sharding(tensor: torch.Tensor, mesh: Mesh, spec: Sequence[shardy.Axes]) -> torch.Tensor:
     """Marks the tensor as divided over the mesh, and returns it. No value changes, and the native back end ignores it.
 
-    `spec` has, for each dimension, the name of the axis that divides it, or None.
+    `spec` has, for each dimension, the name of the axis that divides it, a tuple of such names, or None.
     """
     if not isinstance(tensor, torch.Tensor):
         raise ArgumentError.at(f"mark_sharding takes a tensor, but received a {type(tensor).__name__}")

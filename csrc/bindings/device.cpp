@@ -96,6 +96,17 @@ PyObject* answer_despite_error(PyObject* self, PyObject*) {
   return Py_NewRef(PyTuple_GET_ITEM(self, 0));
 }
 
+// Both are set once, and never freed.
+newfunc plain_new = nullptr;
+PyObject* make_instead = nullptr;
+
+PyObject* intercepted_new(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+  PyObject* const made = PyObject_Call(make_instead, args, keywords);
+  if (made != Py_None) return made;
+  Py_DECREF(made);
+  return plain_new(type, args, keywords);
+}
+
 PyMethodDef kAnswerDespiteError = {"answer_despite_error", answer_despite_error, METH_NOARGS, nullptr};
 
 }  // namespace
@@ -130,6 +141,14 @@ void bind_device(py::module_& module) {
   bind_steps(module);
   bind_device_kernels(module);
 
+  // A type that is written in C has no other hook. `make` returns None to leave a call to the type.
+  module.def(
+      "intercept_new",
+      [](const py::type& type, py::object make) {
+        plain_new = std::exchange(reinterpret_cast<PyTypeObject*>(type.ptr())->tp_new, intercepted_new);
+        make_instead = make.release().ptr();
+      },
+      "type"_a, "make"_a);
   module.def("flush_tape", &device::flush_tape);
   module.def("take_fallible", [] {
     py::list all;

@@ -170,6 +170,8 @@ void bind_ir(py::module_& module) {
       .def_property_readonly("is_constant", [](const Value& value) { return value.op() == Op::Constant; })
       .def_property_readonly("origin", [](const Value& value) { return value.node->origin; })
       .def_property_readonly("stamp", [](const Value& value) { return std::pair{value.node->stamp, value.index}; })
+      .def_property_readonly(
+          "line", [](const Value& value) { return value.node->location ? *value.node->location : SourceLine{}; })
       .def_property_readonly("op", [](const Value& value) { return name_of(value.op()); })
       .def_property_readonly("operands", [](const Value& value) { return value.node->operands; })
       .def("attribute_key",

@@ -87,9 +87,23 @@ void bind_lowering(py::module_& module) {
       .def("specialised", &specialise, "values"_a)
       .def("dot", &to_dot)
       .def("outline", &outline)
-      .def("for_xla", &stablehlo::export_for_backend, "callback_target"_a, "is_for_cpu"_a, "is_exact"_a,
-           py::call_guard<py::gil_scoped_release>())
-      .def("stablehlo", &stablehlo::export_text, "inline_composites"_a, py::call_guard<py::gil_scoped_release>())
+      .def(
+          "for_xla",
+          [](const Computation& computation, std::string callback_target, std::string precision, bool is_for_cpu,
+             bool is_exact, bool keeps_shardings, std::string mesh,
+             std::vector<std::pair<int64_t, std::string>> parameter_shardings) {
+            return stablehlo::export_for_backend(computation, {callback_target, precision, is_for_cpu, is_exact,
+                                                               keeps_shardings, mesh, parameter_shardings});
+          },
+          "callback_target"_a, "precision"_a, "is_for_cpu"_a, "is_exact"_a, "keeps_shardings"_a, "mesh"_a,
+          "parameter_shardings"_a, py::call_guard<py::gil_scoped_release>())
+      .def(
+          "stablehlo",
+          [](const Computation& computation, bool inline_composites, std::string precision,
+             std::vector<std::string> names) {
+            return stablehlo::export_text(computation, {inline_composites, precision, names});
+          },
+          "inline_composites"_a, "precision"_a, "names"_a, py::call_guard<py::gil_scoped_release>())
       .def("to_kernels", &compile_to_kernels, "target"_a, "log"_a.none(true), "policy"_a.none(true),
            py::call_guard<py::gil_scoped_release>());
 

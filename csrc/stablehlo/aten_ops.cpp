@@ -49,8 +49,7 @@ class AtenOpWriter {
             layout(form.result), ">, window_strides = ", int_array(form.strides), ", padding = dense<[", padding,
             "]> : tensor<", axes.size(), "x2xi64>, lhs_dilation = ", int_array(form.left_dilation),
             ", rhs_dilation = ", int_array(form.right_dilation), ", feature_group_count = ", form.feature_groups,
-            " : i64, batch_group_count = ", form.batch_groups,
-            " : i64, precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"));
+            " : i64, batch_group_count = ", form.batch_groups, " : i64, ", out_.precision_config(left.type.dtype)));
   }
 
   Name convolution() {

@@ -4,8 +4,10 @@
 #include <span>
 
 #include "ir/resize.h"
+#include "ir/rewriter.h"
 #include "ir/verifier.h"
 #include "stablehlo/cpu_faults.h"
+#include "stablehlo/half_products.h"
 #include "stablehlo/interruptible_loops.h"
 #include "stablehlo/legalise.h"
 #include "stablehlo/primitives.h"
@@ -19,17 +21,19 @@ namespace {
 
 class Exporter : private OpWriter {
  public:
-  // Without a `callback_target`, a call is an error.
-  Exporter(bool inline_composites, std::string callback_target)
-      : inline_composites_(inline_composites), callback_target_(std::move(callback_target)) {}
+  // Without `backend`, a call is an error.
+  Exporter(ExportOptions options, const BackendOptions* backend) : options_(std::move(options)), backend_(backend) {
+    precision_ = options_.precision;
+  }
 
   BackendModule run(const Computation& original) {
-    const Computation computation = legalise(original, inline_composites_);
+    const Computation computation = legalise(original, options_.inline_composites);
     verify(computation);
     note_shardings(computation);
     text_ = "module @" + string_literal(computation.name) + " {\n";
     if (!module_.mesh.empty()) text_ += "  sdy.mesh @mesh = <" + module_.mesh + ">\n";
-    write_function("public @main", computation.parameters, computation.body, nullptr, symbol_count(computation));
+    if (backend_ && !module_.mesh.empty()) text_ += "  sdy.mesh @first = <[], device_ids=[0]>\n";
+    write_function("public @main", computation.parameters, computation.body, nullptr, &computation);
     // Writing one decomposition may add others.
     for (size_t k = 0; k < decompositions_.size(); ++k) {
       const Node& node = *decompositions_[k];
@@ -57,25 +61,47 @@ class Exporter : private OpWriter {
   // An empty `dimensions` means that every device has all of it.
   std::string sharding_attribute(const Type& type, std::string dimensions) const {
     if (dimensions.empty()) dimensions = "[" + join(type.shape, [](const Size&) { return "{}"; }) + "]";
-    return " {sdy.sharding = #sdy.sharding<@mesh, " + dimensions + ">}";
+    return "sdy.sharding = #sdy.sharding<@mesh, " + dimensions + ">";
   }
 
-  // `composite` is null for @main.
+  // All that follows the type of one of @main's parameters.
+  std::string about_parameter(const Computation& main, int64_t k) const {
+    std::vector<std::string> attributes;
+    if (!module_.mesh.empty())
+      attributes.push_back(sharding_attribute(main.parameters[k].type(), module_.parameter_shardings[k]));
+    if (const auto written = std::ranges::find(main.written, k); !backend_ && written != main.written.end())
+      attributes.push_back(
+          str("tf.aliasing_output = ", main.output_count() + (written - main.written.begin()), " : i32"));
+    const std::string name = k < std::ssize(options_.names) ? string_literal(options_.names[k]) : "";
+    if (!name.empty()) attributes.push_back("torch_ext.name = " + name);
+    const auto as_it_is = [](const std::string& text) { return text; };
+    return (attributes.empty() ? "" : " {" + join(attributes, as_it_is) + "}") +
+           (name.empty() ? "" : " loc(" + name + ")");
+  }
+
+  std::string about_result(const Value& result) const {
+    const bool keeps = backend_ && backend_->keeps_shardings;
+    if (module_.mesh.empty() || (keeps && result.op() != Op::Shard && !result.shape().empty())) return "";
+    return " {" +
+           sharding_attribute(result.type(),
+                              keeps && result.op() == Op::Shard ? result.node->attributes.texts[1] : "") +
+           "}";
+  }
+
+  // It has either a `composite` or `main`.
   void write_function(const std::string& name, const Values& inputs, const Region& body, const Node* composite,
-                      int64_t symbols = 0) {
+                      const Computation* main = nullptr) {
     const Names parameters = fresh(types_of(inputs));
     bind(inputs, parameters);
-    const bool is_sharded = !composite && !module_.mesh.empty();
     const std::string takes = join(count_up(std::ssize(inputs)), [&](int64_t k) {
-      return declared({parameters[k]}) +
-             (is_sharded ? sharding_attribute(parameters[k].type, module_.parameter_shardings[k]) : "");
+      return declared({parameters[k]}) + (main ? about_parameter(*main, k) : "");
     });
-    const std::string gives = join(types_of(body.results), [&](const Type& type) {
-      return tensor_type(type) + (is_sharded ? sharding_attribute(type, "") : "");
+    const std::string gives = join(body.results, [&](const Value& result) {
+      return tensor_type(result.type()) + (main ? about_result(result) : "");
     });
     text_ += str("  func.func ", name, "(", takes, ") -> (", gives, ") {\n");
     indent_ = "    ";
-    bind_symbols(parameters, symbols);
+    bind_symbols(parameters, main ? symbol_count(*main) : 0);
     if (composite) write_side_effect(*composite, parameters);
     write_nodes(body);
     terminate("func.return", names(body.results));
@@ -92,7 +118,7 @@ class Exporter : private OpWriter {
   Names write_composite(const Node& node) {
     const Attributes& attributes = node.attributes;
     const Names operands = names(node.operands);
-    if (inline_composites_) {
+    if (options_.inline_composites) {
       write_side_effect(node, operands);
       bind(node.arguments, operands);
       write_nodes(node.regions[0]);
@@ -111,10 +137,11 @@ class Exporter : private OpWriter {
   }
 
   Names write_call(const Node& node) {
-    if (callback_target_.empty() || !module_.mesh.empty()) {
+    const bool is_sharded = !module_.mesh.empty();
+    if (!backend_ || (is_sharded && node.attributes.number != kPollHandler)) {
       const std::string where = node.location ? str(" at ", node.location->file, ":", node.location->line) : "";
       throw RuleError(str(node.attributes.name, where, " runs on the host, and has no ",
-                          module_.mesh.empty() ? "StableHLO" : "sharded", " form"));
+                          is_sharded ? "sharded" : "StableHLO", " form"));
     }
     const auto row_major = [](const Type& type) {
       Ints order = count_up(type.rank());
@@ -124,10 +151,12 @@ class Exporter : private OpWriter {
     module_.call_handlers.push_back(node.attributes.number);
     return write(
         "stablehlo.custom_call", names(node.operands), node.types,
-        str("call_target_name = ", string_literal(callback_target_),
+        str("call_target_name = ", string_literal(backend_->callback_target),
             ", has_side_effect = true, api_version = 4 : i32, backend_config = {index = ",
             module_.call_handlers.size() - 1, " : ui64}, operand_layouts = [", join(types_of(node.operands), row_major),
-            "], result_layouts = [", join(node.types, row_major), "]"));
+            "], result_layouts = [", join(node.types, row_major), "]",
+            // One device asks the host, and XLA tells the others.
+            is_sharded ? ", sdy.sharding = #sdy.sharding_per_value<[<@first, []>]>" : ""));
   }
 
   void bind(std::span<const Value> values, const Names& made) {
@@ -141,8 +170,10 @@ class Exporter : private OpWriter {
   }
 
   void write_nodes(const Region& region) {
+    const HalfProducts halves(region);
     for (const NodePtr& node : region.nodes) {
       location_ = node->location;
+      if (halves.is_unread(*node)) continue;
       if (node->op == Op::While) {
         bind(results_of(node), write_loop(*node));
       } else if (node->op == Op::Cond) {
@@ -152,7 +183,7 @@ class Exporter : private OpWriter {
       } else if (node->op == Op::Call) {
         bind(results_of(node), write_call(*node));
       } else if (node->op != Op::Parameter) {
-        names_[{node}] = write_primitive(*this, *node, names(node->operands)).text;
+        names_[{node}] = write_primitive(*this, *node, names(halves.operands_of(*node))).text;
       }
     }
   }
@@ -195,35 +226,49 @@ class Exporter : private OpWriter {
     return write("stablehlo.if", names(std::span(node.operands).first(1)), node.types, "", branches);
   }
 
-  const bool inline_composites_;
-  const std::string callback_target_;
+  const ExportOptions options_;
+  const BackendOptions* const backend_;
   BackendModule module_;
   std::vector<const Node*> decompositions_;
   std::unordered_set<std::string> symbols_;
   ValueMap<std::string> names_;
 };
 
+class ParameterMarker : public Rewriter {
+ public:
+  Computation mark(const Computation& computation, const BackendOptions& options) {
+    bool can_keep = true;
+    for_each_node(computation.body, [&](const NodePtr& node) {
+      can_keep &= node->op != Op::Call && (node->op != Op::Shard || node->attributes.texts[0] == options.mesh);
+    });
+    if (!can_keep || options.parameter_shardings.empty()) return computation;
+    for (const Value& parameter : computation.parameters) replacements_[parameter] = parameter;
+    for (const auto& [id, dimensions] : options.parameter_shardings) {
+      const Value& parameter = computation.parameters.at(id);
+      replacements_[parameter] = builder_.emit(Op::Shard, {parameter}, {.texts = {options.mesh, dimensions}});
+    }
+    return {computation.name, computation.parameters, rewrite_body(computation.body), computation.written};
+  }
+};
+
 }  // namespace
 
-std::string export_text(const Computation& computation, bool inline_composites) {
-  return Exporter(inline_composites, "").run(computation).text;
+std::string export_text(const Computation& computation, const ExportOptions& options) {
+  return Exporter(options, nullptr).run(computation).text;
 }
 
-BackendModules export_for_backend(const Computation& original, const std::string& callback_target, bool is_for_cpu,
-                                  bool is_exact) {
+BackendModules export_for_backend(const Computation& original, const BackendOptions& options) {
   const auto write = [&](const Computation& computation) {
     const bool has_status = computation.body.has_effects();
-    BackendModule module =
-        Exporter(true, callback_target).run(has_status ? simplify(thread_status(computation)) : computation);
+    BackendModule module = Exporter({true, options.precision}, &options)
+                               .run(has_status ? simplify(thread_status(computation)) : computation);
     module.has_status = has_status;
     return module;
   };
   // Hoisting is left to XLA, which would store in full a broadcast that it finds outside the loop.
-  Computation computation = simplify(resolve_composites(original, "xla"));
-  if (is_for_cpu) computation = avoid_cpu_faults(computation, is_exact);
-  bool is_sharded = false;
-  for_each_node(computation.body, [&](const NodePtr& node) { is_sharded |= node->op == Op::Shard; });
-  if (!is_for_cpu || is_sharded) return {write(computation)};
+  Computation computation = simplify(ParameterMarker().mark(resolve_composites(original, "xla"), options));
+  if (!options.is_for_cpu) return {write(computation)};
+  computation = avoid_cpu_faults(computation, options.is_exact);
 
   BackendModules modules{write(make_loops_interruptible(computation, false)), {}, counted_work(computation)};
   if (!modules.counted.empty()) modules.for_long_runs = write(make_loops_interruptible(computation, true));

@@ -122,6 +122,13 @@ Name OpWriter::vector_of(const Sizes& sizes) {
   return vector_of(scalars);
 }
 
+// Without HIGHEST, GPUs and TPUs multiply float32 at a lower precision.
+std::string OpWriter::precision_config(DType dtype) const {
+  const bool is_half = dtype == DType::Float16 || dtype == DType::BFloat16;
+  const std::string level = is_half ? "DEFAULT" : dtype == DType::Float32 ? precision_ : "HIGHEST";
+  return str("precision_config = [#stablehlo<precision ", level, ">, #stablehlo<precision ", level, ">]");
+}
+
 Name OpWriter::iota(const Type& type, int64_t dim) {
   const std::string attribute = str("iota_dimension = ", dim, " : i64");
   return type.shape.is_symbolic() ? write_one("dynamic_iota", {vector_of(type.shape)}, type, attribute)

@@ -44,7 +44,12 @@ class OpWriter {
   Name reshape(const Name& operand, const Type& type);
   Name broadcast(const Name& operand, const Type& type, const Ints& dims);
 
+  // The attribute of a product whose operands have this dtype.
+  std::string precision_config(DType dtype) const;
+
  protected:
+  std::string precision_;  // for float32
+
   // Reads the symbols from the dimensions of a function's parameters.
   void bind_symbols(const Names& parameters, int64_t count);
 

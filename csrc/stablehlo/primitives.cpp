@@ -81,13 +81,11 @@ Name write_pad(OpWriter& out, const Node& node, Names operands) {
   return out.write_one("dynamic_pad", operands, node.type());
 }
 
-// Without HIGHEST, GPUs and TPUs multiply float32 at a lower precision.
 std::string dot_attributes(int64_t rank) {
   const std::string batch = bracketed(count_up(rank - 2));
   return str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", batch,
              ", rhs_batching_dimensions = ", batch, ", lhs_contracting_dimensions = [", rank - 1,
-             "], rhs_contracting_dimensions = [", rank - 2,
-             "]>, precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]");
+             "], rhs_contracting_dimensions = [", rank - 2, "]>, ");
 }
 
 // Each window reaches back to the start of its row.
@@ -213,7 +211,8 @@ Name write_primitive(OpWriter& out, const Node& node, Names operands) {
     case Op::Concat: return plain("concatenate", str("dimension = ", attributes.dims[0], " : i64"));
     case Op::Slice: return write_slice(out, operands[0], attributes);
     case Op::Pad: return write_pad(out, node, operands);
-    case Op::Dot: return plain("dot_general", dot_attributes(type.rank()));
+    case Op::Dot:
+      return plain("dot_general", dot_attributes(type.rank()) + out.precision_config(operands[0].type.dtype));
     case Op::Aten: return write_aten_op(out, node, operands);
     case Op::Order: return write_order(out, node, operands[0]);
     case Op::Shard:

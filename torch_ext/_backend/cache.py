@@ -10,7 +10,7 @@ from typing import Any
 from torch_ext import _C
 from torch_ext._backend import families, reasons
 from torch_ext._backend.native import NativeProgram, native_program
-from torch_ext._backend.xla_backend import XlaProgram
+from torch_ext._backend.xla_backend import XlaProgram, XlaSettings
 from torch_ext._base import counters
 from torch_ext._base.errors import line_text, user_line
 from torch_ext._base.locks import fork_safe
@@ -28,7 +28,11 @@ _steady_literals: dict[bytes, Constants] = {}
 
 
 def program_for(
-    context: _C.LoweringContext, what: str, family: Hashable = None, symbols: Sequence[int] | None = None
+    context: _C.LoweringContext,
+    what: str,
+    family: Hashable = None,
+    symbols: Sequence[int] | None = None,
+    on_xla: XlaSettings | None = None,
 ) -> Program | None:
     """Finds or compiles the program. Under the default policy, it may make more of the literals parameters.
 
@@ -37,9 +41,9 @@ def program_for(
     structure = context.structure()
     options = current_options()
     adapts = options.special_scalars == "unless_parameter"
-    is_native = options.backend == "native"
+    is_native = on_xla is None
     facts = context.prove_bounds() if is_native else _C.Facts()
-    settings = options.backend, options.loop_allocations, local_capacity(), options.checks_memory, options.exact
+    settings = on_xla, options.loop_allocations, local_capacity(), options.checks_memory, options.exact
     with _lock:
         earlier = _steady_literals.get(structure)
         if adapts and earlier is not None:
@@ -53,7 +57,7 @@ def program_for(
 
     def compile_program(computation: _C.Computation, key: bytes) -> Any:
         start = time.perf_counter()
-        program = native_program(computation, key) if is_native else XlaProgram(computation)
+        program = native_program(computation, key) if on_xla is None else XlaProgram(computation, on_xla)
         site = f"{what} at {line_text(user_line())}"
         reason = f"{site}: {reasons.explain(site, computation)}"
         counters.count("compiles", reason)

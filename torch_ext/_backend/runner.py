@@ -1,6 +1,7 @@
 """Runs a closed graph on real tensors, on the back end that the options name."""
 
 import copy
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch_ext import _C
 from torch_ext._backend import xla
 from torch_ext._backend.cache import program_for
 from torch_ext._backend.native import NativeLaunch, NativeProgram
-from torch_ext._backend.xla_backend import XlaLaunch
+from torch_ext._backend.xla_backend import XlaLaunch, XlaSettings
 from torch_ext._base import counters
 from torch_ext._base.errors import ArgumentError
 from torch_ext._base.options import current_options
@@ -19,6 +20,11 @@ from torch_ext._ir.overlaps import refuse_clashes
 from torch_ext._ir.sources import Lifted, Source
 
 _MAX_LAUNCHES = 256
+_HOST = torch.device("cpu")
+
+
+def _from_xla(array: xla.Array, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return xla.to_tensor(array, dtype) if device == _HOST else torch.from_dlpack(array)  # type: ignore[attr-defined]
 
 
 class Runner:
@@ -29,10 +35,16 @@ class Runner:
         written: Sequence[Source],
         what: str,
         family: Hashable = None,
+        *,
+        devices: Sequence[torch.device] = (),
+        keeps_results_on_xla: bool = False,
     ) -> None:
-        self._program = program_for(context, what, family)
+        """`devices` are those of the outputs, and last of the program, if that is not the CPU."""
         self._context, self._outputs, self._what = context, outputs, what
+        self._devices, self._keeps_results = devices, keeps_results_on_xla
         self.is_on_xla = current_options().backend == "xla"
+        self._settings = self._xla_settings()
+        self._program = program_for(context, what, family, None, self._settings)
         self.sources: list[Source] = [source for leaf in context.parameters() if (source := leaf.source) is not None]
         self._written = [self.sources.index(source) for source in written]
         self._dtypes = [output.dtype for output in outputs]
@@ -41,22 +53,32 @@ class Runner:
         if not self.is_on_xla:
             self.sources = [source.for_native_code() for source in self.sources]
         # One launch serves all values of the symbols, or else each has its own.
-        self._only_launch = self._new_launch(()) if isinstance(self._program, NativeProgram) else None
-        self._launches: dict[tuple[int, ...], NativeLaunch | XlaLaunch] = {}
+        is_native = isinstance(self._program, NativeProgram)
+        self._only_launch = self._new_launch((), None) if is_native else None
+        self._launches: dict[Hashable, NativeLaunch | XlaLaunch] = {}
 
-    def _new_launch(self, symbols: Sequence[int]) -> NativeLaunch | XlaLaunch:
-        program = self._program or program_for(self._context, self._what, None, symbols)
+    def _xla_settings(self) -> XlaSettings | None:
+        if not self.is_on_xla:
+            return None
+        settings = XlaSettings.current(self._devices[-1] if self._devices else _HOST)
+        return settings.keeping_shardings(self._context.parameters()) if self._keeps_results else settings
+
+    def _new_launch(self, symbols: Sequence[int], settings: XlaSettings | None) -> NativeLaunch | XlaLaunch:
+        program = self._program if settings == self._settings else None
+        program = program or program_for(self._context, self._what, None, symbols, settings)
         if isinstance(program, NativeProgram):
             return NativeLaunch(program, self._context.parameters(), self._outputs)
         assert program is not None
         return XlaLaunch(program, self._context.parameters(), symbols)
 
     def launch(self, symbols: Sequence[int]) -> NativeLaunch | XlaLaunch:
-        launch = self._only_launch or self._launches.get(tuple(symbols))
-        if launch is None:
+        if self._only_launch:
+            return self._only_launch
+        key = tuple(symbols), self._settings if self._keeps_results else self._xla_settings()
+        if (launch := self._launches.get(key)) is None:
             if len(self._launches) >= _MAX_LAUNCHES:
                 self._launches.clear()
-            launch = self._launches[tuple(symbols)] = self._new_launch(symbols)
+            launch = self._launches[key] = self._new_launch(*key)
         return launch
 
     def __call__(
@@ -93,8 +115,8 @@ class Runner:
     def _run_on_xla(self, launch: XlaLaunch, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         results = launch.run(self.sources, inputs, self.handlers)
         for k, result in zip(self._written, results[len(self._dtypes) :], strict=True):
-            inputs[k].detach().copy_(xla.to_tensor(result, inputs[k].dtype))
-        return [xla.to_tensor(result, dtype) for result, dtype in zip(results, self._dtypes, strict=False)]
+            inputs[k].detach().copy_(_from_xla(result, inputs[k].dtype, inputs[k].device))
+        return list(map(_from_xla, results, self._dtypes, self._devices or itertools.repeat(_HOST)))
 
     def run_leaving_results_on_xla(self) -> list[xla.Array]:
         """Runs a graph of the device, which has no arguments and writes nothing, and returns XLA's arrays."""

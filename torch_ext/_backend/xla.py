@@ -9,6 +9,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 
 from torch_ext import _C
 from torch_ext._base.errors import ArgumentError, MissingExtraError
+from torch_ext._ir import shardy
 
 Array = Any  # jax's
 
@@ -24,6 +26,7 @@ Array = Any  # jax's
 def _jax() -> Any:
     try:
         import jax
+        import jax.dlpack
         import jax.extend.backend
     except ImportError as error:
         raise MissingExtraError.at(
@@ -32,14 +35,27 @@ def _jax() -> Any:
     return jax
 
 
-def hlo_text(stablehlo: str) -> str:
+def _as_hlo(stablehlo: str) -> Any:
     _jax()
     from jaxlib import _jax as jaxlib
 
-    text: str = jaxlib.mlir.mlir_module_to_xla_computation(
-        stablehlo, use_tuple_args=False, return_tuple=True
-    ).as_hlo_text()
-    return text
+    return jaxlib.mlir.mlir_module_to_xla_computation(stablehlo, use_tuple_args=False, return_tuple=True)
+
+
+def hlo_text(stablehlo: str) -> str:
+    return str(_as_hlo(stablehlo).as_hlo_text())
+
+
+def hlo_proto(stablehlo: str) -> bytes:
+    return bytes(_as_hlo(stablehlo).as_serialized_hlo_module_proto())
+
+
+def library_path() -> Path:
+    """Returns the shared library that holds XLA."""
+    _jax()
+    import jaxlib
+
+    return next(Path(jaxlib.__file__).parent.glob("libjax_common.*"))
 
 
 def portable_artifact(text: str, target: str | None) -> bytes:
@@ -70,12 +86,45 @@ def portable_artifact(text: str, target: str | None) -> bytes:
     return artifact
 
 
-def is_on_cpu() -> bool:
-    return bool(_jax().default_backend() == "cpu")
+def default_device() -> Any:
+    """Returns the device that `jax.default_device` has chosen, or else this process's first."""
+    chosen = _jax().config.jax_default_device
+    return _first_device(chosen) if chosen is None or isinstance(chosen, str) else chosen
 
 
-def callback_target() -> str:
-    return "xla_ffi_python_cpu_callback" if is_on_cpu() else "xla_ffi_python_gpu_callback"
+@functools.cache
+def _first_device(platform: str | None) -> Any:
+    return _jax().local_devices(backend=platform)[0]
+
+
+def cuda_device(index: int) -> Any:
+    try:
+        return _jax().local_devices(backend="cuda")[index]
+    except (RuntimeError, IndexError) as error:
+        advice = 'Install the CUDA plugin of jax, as in: pip install "jax[cuda13]"'
+        raise MissingExtraError.at(f"XLA has no device for cuda:{index}", advice) from error
+
+
+def is_one_process() -> bool:
+    return bool(_jax().process_count() == 1)
+
+
+def callback_target(device: Any) -> str:
+    return "xla_ffi_python_cpu_callback" if device.platform == "cpu" else "xla_ffi_python_gpu_callback"
+
+
+def through_dlpack(tensor: torch.Tensor) -> Array:
+    """Returns an array over the tensor's own memory. The protocol makes XLA's stream wait for torch's."""
+    with _jax().enable_x64(True):
+        return _jax().dlpack.from_dlpack(tensor.detach().resolve_conj().resolve_neg().contiguous())
+
+
+def sharding_of(array: Array) -> tuple[str, str] | None:
+    """Returns the mesh and the axes of each dimension in Shardy's syntax, unless every device has all of it."""
+    if array.sharding.is_fully_replicated:
+        return None
+    spec = [*array.sharding.spec, *[None] * (array.ndim - len(array.sharding.spec))]
+    return shardy.mesh_text(array.sharding.mesh.shape), shardy.dimensions_text(spec)
 
 
 @functools.cache
@@ -106,15 +155,23 @@ def _abstract(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return _jax().core.ShapedArray(shape, dtype)
 
 
+def _joined(shards: Sequence[Array], placement: Any) -> Array:
+    counts = [math.prod(placement.mesh.shape[name] for name in shardy.names_in(axes)) for axes in placement.spec]
+    shape = [size * count for size, count in zip(shards[0].shape, [*counts, *[1] * shards[0].ndim], strict=False)]
+    return _jax().make_array_from_single_device_arrays(tuple(shape), placement, list(shards))
+
+
 class Executable:
-    def __init__(self, module: _C.XlaModule, callbacks: Sequence[Callable[..., Any]]) -> None:
+    def __init__(
+        self, module: _C.XlaModule, callbacks: Sequence[Callable[..., Any]], device: Any, keeps_shardings: bool
+    ) -> None:
         jax = _jax()
         from jax.interpreters import mlir
         from jaxlib import _jax as jaxlib
 
-        axes = {name: int(size) for name, size in re.findall(r'"(\w+)"=(\d+)', module.mesh)}
+        axes = shardy.axes_in(module.mesh)
         count = math.prod(axes.values())
-        devices = jax.devices()[:count] if axes else jax.local_devices()[:1]
+        devices = jax.devices(device.client.platform)[:count] if axes else [device]
         if len(devices) < count:
             raise ArgumentError.at(
                 f"The mesh needs {count} devices, but XLA has {len(devices)}",
@@ -124,6 +181,9 @@ class Executable:
         options.executable_build_options.use_spmd_partitioning = (
             options.executable_build_options.use_shardy_partitioner
         ) = bool(axes)
+        # Otherwise XLA may skip a rounding to float16 or bfloat16.
+        options.env_option_overrides = [*options.env_option_overrides, ("xla_allow_excess_precision", False)]
+        options.executable_build_options.allow_spmd_sharding_propagation_to_output = [keeps_shardings]
         self._is_sharded = bool(axes)
         self._devices = devices
         self._put = jaxlib.batched_device_put
@@ -131,7 +191,7 @@ class Executable:
         self._placements: dict[int, Any] = {}  # of a sharded program's parameters
         if axes:
             mesh = jax.sharding.Mesh(np.array(devices).reshape(tuple(axes.values())), tuple(axes))
-            specs = ([name or None for name in re.findall(r'{"?(\w*)"?}', text)] for text in module.parameter_shardings)
+            specs = map(shardy.spec_in, module.parameter_shardings)
             self._placements = {
                 k: jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)) for k, spec in enumerate(specs)
             }
@@ -140,13 +200,17 @@ class Executable:
             self._loaded = devices[0].client.compile_and_load(
                 parsed, jaxlib.DeviceList(tuple(devices)), options, host_callbacks=list(callbacks)
             )
+        self._result_placements: list[Any] | None = None
+        if axes and keeps_shardings:
+            from jax._src.sharding_impls import parse_flatten_op_sharding
+
+            chosen = self._loaded.get_output_shardings()
+            self._result_placements = [
+                jax.sharding.NamedSharding(mesh, parse_flatten_op_sharding(sharding, mesh)[0]) for sharding in chosen
+            ]
 
     def is_in_place(self, position: int, array: Array) -> bool:
         return bool(array.sharding == self._placements.get(position, self._placement))
-
-    def can_place(self, position: int, array: Array) -> bool:
-        """Returns whether `place` can do without the host: the array is there already, or is whole on one device."""
-        return self.is_in_place(position, array) or len(array.sharding.device_set) == 1
 
     def place(self, position: int, value: np.ndarray | Array) -> Array:
         """Puts the value on the devices of parameter `position`. Every process holds all of it."""
@@ -158,18 +222,24 @@ class Executable:
         if not is_on_host and self.is_in_place(position, value):
             return value
         with jax.enable_x64(True):
-            if self._is_sharded:
+            if not placement.is_fully_addressable:
                 return jax.make_array_from_callback(value.shape, placement, value.__getitem__)
             return jax.device_put(value, placement)
 
     def run(self, arguments: Sequence[Array], types: Sequence[tuple[np.dtype[Any], tuple[int, ...]]]) -> list[Array]:
-        """Returns when all is done, so the arguments' memory may then change. Each result is whole, on one device."""
+        """Returns when all is done, so the arguments' memory may then change.
+
+        Each result is whole and on one device, unless shardings are kept.
+        """
         if [(argument.dtype, argument.shape) for argument in arguments] != list(types):
             raise _C.InternalError("bug in torch_ext: XLA's arguments have other types than its parameters")
         with _jax().enable_x64(True):
-            results = [
-                shards[0] for shards in self._loaded.execute_sharded(arguments).disassemble_into_single_device_arrays()
-            ]
+            parts = self._loaded.execute_sharded(arguments).disassemble_into_single_device_arrays()
+            results = (
+                [shards[0] for shards in parts]
+                if self._result_placements is None
+                else list(map(_joined, parts, self._result_placements))
+            )
         for result in results:
             result.block_until_ready()
         return results

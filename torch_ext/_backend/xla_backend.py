@@ -6,7 +6,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,15 +25,52 @@ _run_numbers = itertools.count(1)
 
 
 class Resident(Lifted):
-    """A result that stays on XLA's device until the host asks for it."""
+    """A result that stays on XLA's devices until the host asks for it."""
 
     def __init__(self, array: xla.Array, dtype: torch.dtype) -> None:
-        self.on_xla = self._whole = array
+        self.on_xla = self._array = array
         self._dtype = dtype
+        self.sharding = xla.sharding_of(array)
+        self.strides: Sequence[int] = ()  # that the host is to see
 
     @functools.cached_property
     def tensor(self) -> torch.Tensor:  # type: ignore[override]
-        return xla.to_tensor(self._whole, self._dtype)
+        dense = xla.to_tensor(self._array, self._dtype)
+        return dense.new_empty_strided(dense.shape, self.strides).copy_(dense) if self.strides else dense
+
+
+class XlaSettings(NamedTuple):
+    """All that sets a program for XLA, besides its graph and our options."""
+
+    device: Any
+    precision: str
+    keeps_shardings: bool = False
+    mesh: str = ""  # of the parameters that are sharded already
+    parameter_shardings: tuple[tuple[int, str], ...] = ()
+
+    @staticmethod
+    def current(device: torch.device) -> "XlaSettings":
+        chosen = xla.cuda_device(device.index) if device.type == "cuda" else xla.default_device()
+        return XlaSettings(chosen, matmul_precision())
+
+    def keeping_shardings(self, parameters: Sequence[_C.Value]) -> "XlaSettings":
+        # Reading a sharded result would need every process, where one alone may want it.
+        if not xla.is_one_process():
+            return self
+        sources = ((k, leaf.source) for k, leaf in enumerate(parameters))
+        sharded = {k: source.sharding for k, source in sources if isinstance(source, Resident) and source.sharding}
+        mesh = next((mesh for mesh, _ in sharded.values()), "")
+        kept = tuple((k, dimensions) for k, (own, dimensions) in sharded.items() if own == mesh)
+        return self._replace(keeps_shardings=True, mesh=mesh, parameter_shardings=kept)
+
+
+def matmul_precision() -> str:
+    """Returns torch's setting as StableHLO spells it."""
+    try:
+        level = torch.get_float32_matmul_precision()
+    except RuntimeError:  # torch's back ends have been given different ones
+        level = "highest"
+    return {"highest": "HIGHEST", "high": "HIGH", "medium": "DEFAULT"}[level]
 
 
 class _Run:
@@ -87,29 +124,37 @@ def _interruptibly(execute: Callable[[], list[xla.Array]], run: _Run) -> list[xl
 
 
 class _Compiled:
-    def __init__(self, module: _C.XlaModule) -> None:
+    def __init__(self, module: _C.XlaModule, settings: XlaSettings) -> None:
         self.has_status = module.has_status
         self.has_calls = bool(module.call_handlers)
         calls = [_poll if k == _C.POLL_HANDLER else functools.partial(_call_handler, k) for k in module.call_handlers]
-        self.executable = xla.Executable(module, calls)
+        self.executable = xla.Executable(module, calls, settings.device, settings.keeps_shardings)
 
 
 class XlaProgram:
-    def __init__(self, computation: _C.Computation) -> None:
+    def __init__(self, computation: _C.Computation, settings: XlaSettings) -> None:
+        self._settings = settings
+        device, precision, *shardings = settings
         try:
-            self._modules = computation.for_xla(xla.callback_target(), xla.is_on_cpu(), current_options().exact)
+            self._modules = computation.for_xla(
+                xla.callback_target(device),
+                precision,
+                device.platform == "cpu",
+                current_options().exact,
+                *shardings,  # type: ignore[arg-type]
+            )
         except _C.RuleError as error:
             raise UnsupportedError.at(f"The program cannot run on XLA: {error}") from None
         if "complex<f16>" in self._modules.usual.text:
             raise UnsupportedError.at("The program cannot run on XLA, which has no complex32")
-        self.usual = _Compiled(self._modules.usual)
+        self.usual = _Compiled(self._modules.usual, settings)
         self._counted = [(loop.work, loop.factors) for loop in self._modules.counted]
         self.bound_ids = {k for _, factors in self._counted for ids in factors for k in ids}
 
     @functools.cached_property
     def _for_long_runs(self) -> _Compiled:
         assert self._modules.for_long_runs is not None
-        return _Compiled(self._modules.for_long_runs)
+        return _Compiled(self._modules.for_long_runs, self._settings)
 
     def form_for(self, bounds: Mapping[int, float]) -> _Compiled:
         """Chooses the module to run, given the value of each of `bound_ids`."""
@@ -149,13 +194,11 @@ class XlaLaunch:
         place = self._executable.place
         if isinstance(source, Lifted):
             # It never changes, so it is sent once for as long as programs want it in the same place.
-            held = source.on_xla
-            if held is None or not self._executable.can_place(position, held):
-                held = xla.to_numpy(source.tensor)
-            source.on_xla = place(position, held)
+            source.on_xla = place(position, xla.to_numpy(source.tensor) if source.on_xla is None else source.on_xla)
             return source.on_xla
         assert tensor is not None
-        return place(position, xla.to_numpy(as_parameter(tensor, self._types[position][1])))
+        tensor = as_parameter(tensor, self._types[position][1])
+        return place(position, xla.to_numpy(tensor) if tensor.is_cpu else xla.through_dlpack(tensor))
 
     def run(
         self, sources: Sequence[Source], tensors: Sequence[torch.Tensor | None], handlers: Sequence[Any]
@@ -184,5 +227,7 @@ class XlaLaunch:
         if run.error is not None:
             raise run.error
         if failed := int(np.asarray(code)):
+            if failed == _CALL_FAILED:  # in the process that asks the host for all
+                raise KeyboardInterrupt
             handlers[failed - 1](int(np.asarray(detail)))
         return results

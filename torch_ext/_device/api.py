@@ -12,7 +12,7 @@ from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import ArgumentError, UnsupportedError
 from torch_ext._base.locks import fork_safe
-from torch_ext._device import autocast, kernels, pending
+from torch_ext._device import autocast, collectives, kernels, pending
 from torch_ext._device import storage as storages
 from torch_ext._device.lazy import LazyDevice
 from torch_ext._ir.array import building
@@ -62,6 +62,22 @@ class _DeviceModule:
         pass
 
 
+class _Generator(torch.Generator):
+    """The CPU's generator under the device's name. Its draws run on the host."""
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return storages.handle()
+
+    def clone_state(self) -> torch.Generator:
+        return _Generator().set_state(self.get_state())
+
+
+def _new_generator(device: Any = None) -> torch.Generator | None:
+    is_ours = isinstance(device, str | torch.device) and torch.device(device).type == storages.NAME
+    return _Generator() if is_ours else None
+
+
 def _new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
     return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
 
@@ -86,6 +102,7 @@ def _register() -> list[torch.library.Library]:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     private_device.register_device(storages.NAME, _DeviceModule(), _C.answer_despite_error)
     private_device.intercept_new_storage(storages.NAME, _new_storage)
+    _C.intercept_new(torch.Generator, _new_generator)
     private_device.print_from_cpu(storages.is_on_device)
     private_device.register_control_flow(FORMS)
     register_device(LazyDevice())
@@ -103,7 +120,11 @@ def _register() -> list[torch.library.Library]:
     for op, kernel in autocast.kernels().items():
         by_name.impl(op, kernel, "AutocastPrivateUse1")
     fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    return [by_name, fallback]
+    groups = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that torch's own kernel is replaced
+        for op, kernel in collectives.kernels().items():
+            groups.impl(op, kernel, "PrivateUse1", allow_override=True)
+    return [by_name, fallback, groups]
 
 
 def device() -> torch.device:

@@ -164,6 +164,12 @@ def _split_at_tensor(tensor: Tensor, sections: Tensor, dim: int = 0) -> Any:
     return aten.tensor_split.tensor_indices_or_sections.decompose(tensor, sections.cpu(), dim)
 
 
+def _densely(op: private.OpOverload) -> Kernel:
+    """Returns the backward op of an embedding, which takes no notice of `sparse`."""
+    position = private.schema_of(op).parameters.index("sparse")
+    return lambda *args, **kwargs: op.decompose(*args[:position], False, *args[position + 1 :], **kwargs)
+
+
 def _can_swap_data(first: Tensor, second: Tensor) -> bool:
     """Returns whether `.data` may be swapped. If not, `Module.to` makes new parameters, and so unties tied ones."""
     are_dense = all(x.layout is torch.strided and x.device.type in ("cpu", storages.NAME) for x in (first, second))
@@ -237,4 +243,5 @@ rules.add("set_.", device_kernel=lambda tensor: tensor.set_(tensor.new_empty(0))
 rules.add("_thnn_fused_lstm_cell.", device_composite=_lstm_cell)
 rules.add("_thnn_fused_gru_cell.", device_composite=_gru_cell)
 rules.add("tensor_split.tensor_indices_or_sections", device_composite=_split_at_tensor)
+rules.add("embedding_backward.", device_composite=_densely(aten.embedding_backward.default))
 rules.add("_has_compatible_shallow_copy_type.", device_composite=_can_swap_data)

@@ -10,8 +10,8 @@ from torch_ext._device import composites, pending
 from torch_ext._device import storage as storages
 from torch_ext._device.deferral import defer
 from torch_ext._device.inputs import inputs_of
-from torch_ext._ir.sources import Lifted, Source
-from torch_ext._storage.cells import View
+from torch_ext._ir.sources import Lifted, Source, geometry_of
+from torch_ext._storage.cells import Sharding, View
 from torch_ext._tracing.device import Device, Executable, Program
 from torch_ext._tracing.recording import Recording
 
@@ -23,8 +23,17 @@ class LazyDevice(Device):
         self.handle = storages.handle()
 
     def view_of(self, recording: Recording, tensor: torch.Tensor) -> View:
+        if self.is_read_as_memory(recording) and storages.storage_of(tensor).alias is None:
+            return recording.capture(tensor)
         recording.device = self
         return inputs_of(recording).view_of(tensor)
+
+    def is_read_as_memory(self, recording: Recording) -> bool:
+        return recording.is_exported
+
+    def sharding_of(self, tensor: torch.Tensor) -> Sharding | None:
+        storage = storages.storage_of(tensor)
+        return storage.sharding if geometry_of(tensor) == storages.geometry_of_storage(storage) else None
 
     def read(self, tensor: torch.Tensor, why: str) -> torch.Tensor:
         return pending.computed(tensor, why)

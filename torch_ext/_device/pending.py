@@ -48,6 +48,7 @@ class _Pending:
         self.lock = fork_safe(threading.RLock())
         self.fallible: list[_Fallible] = []
         self.uploaded_bytes = 0
+        self.syncs = 0  # that were not forced
 
 
 class _Expanding(threading.local):
@@ -102,6 +103,10 @@ def side_effects() -> list[_C.Effect]:
     return [effect for fallible in _pending.fallible for effect in fallible.effects if effect.has_side_effect()]
 
 
+def sync_count() -> int:
+    return _pending.syncs
+
+
 def note_upload(buffer: torch.Tensor) -> None:
     _pending.uploaded_bytes += buffer.nbytes
 
@@ -127,6 +132,7 @@ def sync(why: str, *, is_forced: bool = False, waits: bool = True) -> None:
         else:
             counters.debug(reason)
         _pending.fallible, _pending.uploaded_bytes = [], 0
+        _pending.syncs += not is_forced
         # Only now has the graph that ran been freed.
         _C.note_sync()
 
@@ -148,20 +154,26 @@ def _compute_all(reason: str, is_forced: bool) -> None:
 
 
 def _store(storage: _C.Storage, result: torch.Tensor | Resident, is_forced: bool) -> None:
-    if storage.layout is not None and not isinstance(result, Resident):
-        storages.give_tiles(storage, result)
-    elif isinstance(result, Resident) and storage.value.shape and not storage.strides:
+    # Under "inline", a computed scalar must be known by its value.
+    if isinstance(result, Resident) and (storage.type[1] or current_options().special_scalars != "inline"):
+        result.strides = storage.strides
         storages.give_source(storage, result)
+    elif isinstance(result, Resident):
+        storages.give_buffer(storage, result.tensor)
+    elif storage.layout is not None:
+        storages.give_tiles(storage, result)
     else:
-        buffer = result.tensor if isinstance(result, Resident) else result
-        storages.give_buffer(storage, buffer.as_strided(*storages.geometry_of_storage(storage)))
+        storages.give_buffer(storage, result.as_strided(*storages.geometry_of_storage(storage)))
     if storage.value.source is not None:
         storage.value.source.is_spilled = is_forced
 
 
 def _as_stored(storage: _C.Storage) -> Array:
-    value = storages.in_order_of(storage.strides, Array.of(storage.value))
-    return value if storage.layout is None or current_options().backend == "xla" else raw_of(value, storage.layout)
+    value = Array.of(storage.value)
+    if current_options().backend == "xla":
+        return value if storage.sharding is None else storage.sharding.mark(value)  # type: ignore[no-any-return]
+    value = storages.in_order_of(storage.strides, value)
+    return value if storage.layout is None else raw_of(value, storage.layout)
 
 
 def _run(
@@ -173,7 +185,7 @@ def _run(
     context = _C.LoweringContext(policy, [output.value for output in outputs], effects, [], [], [])
     roots = [*(value for _, value in waiting), *(effect.as_dependency() for effect in effects)]
     try:
-        runner = Runner(context, outputs, [], "sync", family="the device")
+        runner = Runner(context, outputs, [], "sync", family="the device", keeps_results_on_xla=True)
     except CapacityError as error:
         in_l1 = [value for storage, value in waiting if storage.layout is not None and storage.layout.memory == "l1"]
         _lose([*in_l1, *_C.layout.in_local_memory(roots)], error)

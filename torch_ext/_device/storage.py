@@ -71,8 +71,8 @@ def give_buffer(storage: _C.Storage, buffer: torch.Tensor) -> None:
 
 
 def give_source(storage: _C.Storage, source: Lifted) -> None:
-    """Sets the storage's value to a source that holds it row-major."""
-    storage.value = leaf((storage.value.dtype, storage.value.shape), (), source)
+    """Sets the storage's value to a source that holds it at the storage's strides."""
+    storage.value = leaf(storage.type, tuple(storage.strides), source)
 
 
 def give_tiles(storage: _C.Storage, stored: torch.Tensor) -> None:

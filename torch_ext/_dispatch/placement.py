@@ -6,6 +6,7 @@ import torch
 
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import OperandError, UnsupportedError
+from torch_ext._base.options import current_options
 from torch_ext._ir.array import Array, Shape
 from torch_ext._ir.strides import Geometry, dense_strides, strides_after
 from torch_ext._ops.lowering import Lowering
@@ -46,7 +47,7 @@ def result_device(op: private.OpOverload, args: tuple[Any, ...], kwargs: dict[st
         raise UnsupportedError.at(f"Compiled code cannot make a {kwargs['layout']} tensor")
     if (named := kwargs.get("device")) is not None:
         return known_device(named).handle
-    if private.custom_device_name() is None:
+    if private.custom_device_name() is None and current_options().backend == "native":
         return CPU
     schema = private.schema_of(op)
     tensors = [

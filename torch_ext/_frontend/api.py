@@ -5,6 +5,7 @@ from torch_ext._frontend.compile import compile
 from torch_ext._frontend.control_flow import cond, fori_loop, scan, while_loop
 from torch_ext._frontend.explain import explain
 from torch_ext._frontend.lowering_context import LoweringContext, lower
+from torch_ext._frontend.scan_layers import scan_layers
 from torch_ext._ir.layout import Layout
 from torch_ext._layout.inspection import layout_of, raw, transfers
 from torch_ext._layout.ops import empty, stream_layout, to_layout, view_layout
@@ -32,6 +33,7 @@ __all__ = [
     "register_lowering",
     "scalar",
     "scan",
+    "scan_layers",
     "stream_layout",
     "sync",
     "to_layout",

@@ -17,6 +17,7 @@ from torch_ext._base import counters
 from torch_ext._base.errors import ArgumentError, CaptureError, CaptureWarning, UnsupportedError, line_text, user_line
 from torch_ext._base.locks import fork_safe
 from torch_ext._base.options import current_options
+from torch_ext._device import pending
 from torch_ext._frontend.repeated_calls import RepeatedCalls
 from torch_ext._frontend.symbolic_calls import SizeHistory
 from torch_ext._frontend.transformed_calls import TransformedCalls, is_under_transform
@@ -41,6 +42,7 @@ _Result = TypeVar("_Result")
 
 _MAX_SIGNATURES = 256
 _MAX_VARIANTS = 64
+_MANY_PENDING_CALLS = 20
 
 Signature = tuple[Hashable, tuple[int, ...]]  # all but the ints, sizes and strides; and those
 # As `compile` takes it, or a function that names each number of the first call which is a symbol from the start.
@@ -52,6 +54,8 @@ class _ListIsRead(BaseException):
 
 
 class _Recordings:
+    _has_warned_of_syncs = False
+
     def __init__(self, function: Callable[..., Any], *, strict: bool, dynamic: Dynamic) -> None:
         self._function, self._strict, self._dynamic = function, strict, dynamic
         self._name = getattr(function, "__name__", type(function).__name__)
@@ -64,6 +68,7 @@ class _Recordings:
         self._by_signature: collections.OrderedDict[Hashable, list[Variant]] = collections.OrderedDict()
         self._growing: dict[int, bool] = {}  # by the position of a list argument that has grown: whether it is unread
         self._capacity_scale = 1
+        self._calls_since_sync = 0, 0  # on the device: the number of that sync, and the calls
         self._minimal: set[Hashable] = set()  # the signatures for which Python has succeeded where a program failed
 
     def _with_growing_lists(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -174,6 +179,16 @@ class _Recordings:
 
     def _call_on_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the function itself, as the device records and caches its ops."""
+        syncs, calls = self._calls_since_sync
+        self._calls_since_sync = pending.sync_count(), calls + 1 if syncs == pending.sync_count() else 1
+        if self._calls_since_sync[1] == _MANY_PENDING_CALLS and not _Recordings._has_warned_of_syncs:
+            _Recordings._has_warned_of_syncs, line = True, user_line()
+            message = (
+                f"{self._name} has been called {_MANY_PENDING_CALLS} times on the device with no sync, so the calls "
+                "become one large program. Unlike torch_xla.compile, compile does not sync: call torch_ext.sync() "
+                "after each step."
+            )
+            warnings.warn_explicit(message, UserWarning, line.file, line.line)
         return private.tree_map(
             lambda x: clone_in_layout(x) if isinstance(x, torch.Tensor) else x, self._function(*args, **kwargs)
         )

@@ -9,7 +9,9 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._backend import xla
+from torch_ext._backend.hlo_json import hlo_json
 from torch_ext._backend.native import to_kernels
+from torch_ext._backend.xla_backend import matmul_precision
 from torch_ext._base import counters
 from torch_ext._base.errors import ArgumentError, UnsupportedError
 from torch_ext._base.options import check_option, current_options
@@ -17,6 +19,7 @@ from torch_ext._device import storage as storages
 from torch_ext._device.api import device
 from torch_ext._device.closing import Pending, close_graph
 from torch_ext._frontend.dynamic_shapes import record_with_dims
+from torch_ext._frontend.parameter_names import argument_names, captured_names, parameter_names
 from torch_ext._ir.dtypes import DTYPES
 from torch_ext._ir.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
 from torch_ext._planner.memory_plan import MemoryPlan, memory_plan_of
@@ -60,6 +63,8 @@ class LoweringContext:
         self._built: _C.LoweringContext | None = None
         self._arguments: Sequence[Any] = ()  # of the function that was lowered
         self._symbols: Sequence[int] = ()  # their values in those arguments
+        self._argument_names: Sequence[str] = ()
+        self._captured_names: dict[int, str] = {}
         self._inputs: list[torch.Tensor] = []  # declared on the device
         self.set_name_string(name)
 
@@ -71,6 +76,10 @@ class LoweringContext:
 
     def _computation(self) -> _C.Computation:
         return self._context.computation(self._name.encode(errors="backslashreplace").decode())
+
+    def _parameter_names(self) -> list[str]:
+        names = parameter_names(self._context.parameters(), self._argument_names, self._captured_names)
+        return [*(f"inputs[{k}]" for k in range(len(self._inputs))), *names[len(self._inputs) :]]
 
     def _kernels(self, *, keeps_symbols: bool) -> _C.Program:
         computation = self._context.computation("", self._context.prove_bounds())
@@ -120,7 +129,7 @@ class LoweringContext:
         if isinstance(leaf.source, RandomState):
             leaf.source.freeze()
         tensor = leaf.source.fetch(self._arguments).detach()
-        return as_parameter(tensor, leaf.shape).clone(memory_format=torch.contiguous_format)
+        return as_parameter(tensor, leaf.shape).to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def device_parameter_id_tensor_mapping(self) -> dict[int, torch.Tensor]:
         """Returns the value of every parameter, as a tensor on the device."""
@@ -171,8 +180,9 @@ class LoweringContext:
         `@main` takes the parameters in id order. It returns the outputs, then the final value of each parameter that
         is written. An index that is out of range is clamped.
         """
+        names = [name.encode(errors="backslashreplace") for name in self._parameter_names()]
         try:
-            return self._computation().stablehlo(bool(inline_composites))
+            return self._computation().stablehlo(bool(inline_composites), matmul_precision(), names)
         except (_C.RuleError, _C.sizes.NeedsFixedSizeError) as error:
             raise UnsupportedError.at(f"The program cannot be exported: {error}") from None
 
@@ -188,6 +198,14 @@ class LoweringContext:
     def hlo_text(self) -> str:
         """Returns the module as XLA's HLO. It needs the `xla` extra."""
         return xla.hlo_text(self.stablehlo_text())
+
+    def hlo(self) -> bytes:
+        """Returns the module as a serialised HloModuleProto. It needs the `xla` extra."""
+        return xla.hlo_proto(self.stablehlo_text())
+
+    def hlo_json(self) -> str:
+        """Returns that proto as JSON. It needs the `xla` extra."""
+        return hlo_json(self.hlo())
 
 
 def _is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -214,6 +232,7 @@ def lower(fn: Callable[..., Any], *example_args: Any, dynamic_shapes: Any = None
     staged.changes.keep_logs()
     context = LoweringContext()
     context._built, context._arguments = staged.trace.context, call.arguments
+    context._argument_names, context._captured_names = argument_names(fn, example_args), captured_names(staged.snapshot)
     context._symbols = staged.recording.symbols.values
     return context
 

@@ -38,10 +38,10 @@ def as_parameter(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     )
 
 
-def strided_copy(tensor: torch.Tensor) -> torch.Tensor:
+def strided_copy(tensor: torch.Tensor, device: str | None = None) -> torch.Tensor:
     """Copies with the same strides, gaps included, and with any lazy conjugation or negation carried out."""
     stretch = tensor.detach().as_strided((geometry_of(tensor).span,), (1,))
-    return stretch.clone().as_strided(tensor.shape, tensor.stride())
+    return stretch.clone().to(device).as_strided(tensor.shape, tensor.stride())
 
 
 class Source:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from torch_ext._ir.arithmetic import copysign
-from torch_ext._ir.array import Array, NotLoweredError, WeakScalar, complex_of, parts_of, where
+from torch_ext._ir.array import Array, NotLoweredError, WeakScalar, complex_of, constant, parts_of, where
 from torch_ext._ir.dtypes import COMPLEX
 from torch_ext._ops import products, reductions
 from torch_ext._ops.promotion import Operand, cast, promote, require_same_dtype, result_type
@@ -83,8 +83,13 @@ def magnitude(z: Array) -> Array:
     a, b = parts_of(z)
     if a.dtype is torch.float64:
         return hypot(a, b)
-    a, b = a.to(torch.float64), b.to(torch.float64)
-    return where(abs(a).eq(math.inf) | abs(b).eq(math.inf), math.inf, sqrt(a * a + b * b)).to(torch.float32)
+    # A power of two keeps the squares in range, and needs no division.
+    larger = abs(a).max(abs(b))
+    is_large, is_small = larger > 2.0**50, larger < 2.0**-50
+    down = where(is_large, 2.0**-80, where(is_small, constant(2.0**100, a.dtype), 1))
+    up = where(is_large, 2.0**80, where(is_small, constant(2.0**-100, a.dtype), 1))
+    x, y = a * down, b * down
+    return where(abs(a).eq(math.inf) | abs(b).eq(math.inf), math.inf, sqrt(x * x + y * y) * up)
 
 
 @_on_complex("sgn")

@@ -101,12 +101,25 @@ def arange(*bounds: Operand, dtype: torch.dtype | None = None) -> Array:
         or not (are_integers or dtype.is_floating_point)
     ):
         raise NotLoweredError
-    wide = torch.float64 if dtype.is_floating_point else torch.int64
     count: Any = -((start - end) // step) if are_integers else math.ceil((end - start) / step)
+    largest = 0 if are_integers else max(abs(start), abs(end), abs(step))
+    if dtype is not torch.float64 and 2.0**-60 < largest < 2.0**60 and not symbolic.is_symbolic(count):
+        return _fixed_point_range(start, step, count, largest).to(dtype)
+    wide = torch.int64 if are_integers else torch.float64
     values = iota([count], 0).to(wide)
     if len(bounds) == 3:
         values = values * cast(step, wide)
     return (values if len(bounds) == 1 else values + cast(start, wide)).to(dtype)
+
+
+def _fixed_point_range(start: float, step: float, count: int, largest: float) -> Array:
+    """torch computes a range in float64. int64 has the bits for that, and every accelerator has int64."""
+    shift = 61 - math.frexp(largest)[1]
+    first, stride = (cast(round(math.ldexp(number, shift)), torch.int64) for number in (start, step))
+    values = iota([count], 0) * stride + first
+    # What float64 would round away beside the largest term, as where the range passes through zero.
+    values = where((abs(values) < 2**9) & (iota([count], 0) > 0), 0, values)
+    return values.to(torch.float32) * cast(2.0**-shift, torch.float32)
 
 
 @rules.lowers("linspace")

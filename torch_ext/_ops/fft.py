@@ -46,8 +46,8 @@ def _along_each(x: Array, dims: Sequence[int], kind: _Kind) -> Array:
 def _scaled(x: Array, lengths: Sequence[int], normalization: int) -> Array:
     if normalization == 0:
         return x
-    count = constant(math.prod(lengths), torch.float64)
-    factor = (1 / (sqrt(count) if normalization == 1 else count)).to(x.dtype.to_real())
+    count = constant(math.prod(lengths), x.dtype.to_real())
+    factor = 1 / (sqrt(count) if normalization == 1 else count)
     return complex_of(*(part * factor for part in parts_of(x))) if x.dtype in COMPLEX else x * factor
 
 

@@ -4,6 +4,7 @@ import torch
 
 from torch_ext._base.errors import OperandError
 from torch_ext._ir.array import Array, NotLoweredError, check, constant, iota, where
+from torch_ext._ir.dtypes import computed_as
 from torch_ext._ops.indexing import checked_index, gather
 from torch_ext._ops.promotion import cast, promote, require_float
 from torch_ext._ops.reductions import mean
@@ -30,7 +31,7 @@ def mse_loss(x: Array, target: Array, reduction: int = _MEAN) -> Array:
 def _error_and_share(grad: Array, x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
     """Returns each element's error, and the gradient of its loss."""
     grad, x, target = promote(grad, x, target)
-    return x - target, grad * (1 / constant(max(x.size, 1), torch.float64)).to(
+    return x - target, grad * (1 / constant(max(x.size, 1), computed_as(grad.dtype))).to(
         grad.dtype
     ) if reduction == _MEAN else grad
 

@@ -25,7 +25,7 @@ from torch_ext._ir.dtypes import INDEX_DTYPES, computed_as
 from torch_ext._ops.ordering import first_in_order, searchsorted
 from torch_ext._ops.promotion import Operand, cast, require_float
 from torch_ext._ops.reductions import position_of_extreme
-from torch_ext._ops.special import cos, exp, log, sin, sqrt
+from torch_ext._ops.special import cos, exp, log, log1p, sin, sqrt
 from torch_ext._ops.table import Rules
 from torch_ext._tracing.recording import current
 
@@ -92,10 +92,16 @@ def _uniform(size: Sequence[int], dtype: torch.dtype) -> Array:
     return _top_bits(_words(size), bits).to(dtype) * 2.0**-bits
 
 
+def _both_ways(size: Sequence[int], dtype: torch.dtype) -> tuple[Array, Array]:
+    """Draws a uniform value above 0 and below 1. Returns it and its distance from 1, each as exact as the dtype is."""
+    odd = _top_bits(_words(size), 53) | 1
+    return odd.to(dtype) * 2.0**-53, (2**53 - odd).to(dtype) * 2.0**-53
+
+
 def _exponential(size: Sequence[int], dtype: torch.dtype) -> Array:
     """Draws exponential variates, never zero or infinite. The tail reaches as far as 52 bits allow."""
-    odd = (_top_bits(_words(size), 53) | 1).to(torch.float64) * 2.0**-53
-    return (-log(odd)).to(dtype)
+    uniform, rest = _both_ways(size, computed_as(dtype))
+    return (-log(uniform) if dtype is torch.float64 else -where(uniform < 0.5, log(uniform), log1p(-rest))).to(dtype)
 
 
 def _normal(size: Sequence[int], dtype: torch.dtype) -> Array:
@@ -168,21 +174,34 @@ def log_normal(x: Array, mean: float = 1.0, std: float = 2.0) -> Array:
 def cauchy(x: Array, median: float = 0.0, sigma: float = 1.0) -> Array:
     if not (sigma > 0 and x.dtype.is_floating_point):
         raise NotLoweredError
-    angle = (_uniform(x.shape, torch.float64) - 0.5) * math.pi
-    return (cast(median, torch.float64) + cast(sigma, torch.float64) * sin(angle) / cos(angle)).to(x.dtype)
+    dtype = computed_as(x.dtype)
+    uniform, rest = _both_ways(x.shape, dtype)
+    angle = uniform.min(rest) * math.pi
+    size = cos(angle) / sin(angle)
+    return (cast(median, dtype) + cast(sigma, dtype) * where(uniform < rest, -size, size)).to(x.dtype)
 
 
 @rules.lowers("geometric", keeps_strides=True)
 def geometric(x: Array, p: float) -> Array:
     if not 0 < p < 1 or x.dtype is torch.bool:
         raise NotLoweredError
-    return apply("ceil", _exponential(x.shape, torch.float64) / cast(-math.log1p(-p), torch.float64)).to(x.dtype)
+    # float32 holds every count that such a p can give.
+    dtype = torch.float32 if p > 1e-3 else torch.float64
+    return apply("ceil", _exponential(x.shape, dtype) / cast(-math.log1p(-p), dtype)).to(x.dtype)
 
 
 def _bernoulli(size: Sequence[int], probability: Operand) -> Array:
-    chance = cast(probability, torch.float64)
-    check((chance >= 0) & (chance <= 1), OperandError, "bernoulli needs probabilities between 0 and 1")
-    return _uniform(size, torch.float64) < chance.expand(tuple(size))
+    cause = "bernoulli needs probabilities between 0 and 1"
+    if isinstance(probability, Array):
+        chance = probability.widened() if probability.dtype.is_floating_point else probability.to(torch.float32)
+        check((chance >= 0) & (chance <= 1), OperandError, cause)
+        limit = apply("ceil", chance * 2.0**53).to(torch.int64)
+    else:
+        is_valid = 0 <= probability <= 1
+        if not is_valid:
+            check(constant(False, torch.bool), OperandError, cause)
+        limit = cast(math.ceil(probability * 2.0**53) if is_valid else 0, torch.int64)
+    return _top_bits(_words(size), 53) < limit.expand(tuple(size))
 
 
 @rules.lowers("bernoulli", needs_valid_padding=True)
@@ -252,13 +271,13 @@ def multinomial(weights: Array, num_samples: int, replacement: bool = False) -> 
         "multinomial needs weights that are finite and not negative",
     )
     check(weights.reduce("max", [last]) > 0, OperandError, "multinomial needs a positive weight in each row")
-    weights = weights.to(torch.float64)
     if replacement and num_samples > 1:
-        ends = emit("cumulative", [weights], dims=[last], combiner="add")
+        ends = emit("cumulative", [weights.to(torch.float64)], dims=[last], combiner="add")
         total = ends.narrow(last, weights.shape[last] - 1, 1)
         return searchsorted(ends / total, _uniform((*weights.shape[:-1], num_samples), torch.float64), right=True)
     # The categories whose exponential clocks, each running at its weight, ring first.
-    speeds = weights / _exponential(weights.shape, torch.float64)
+    weights = weights.widened()
+    speeds = weights / weights.reduce("max", [last], keepdim=True) / _exponential(weights.shape, weights.dtype)
     if num_samples == 1:
         return position_of_extreme("max", speeds, last, True)
     return first_in_order(speeds, last, num_samples, descending=True)[1]

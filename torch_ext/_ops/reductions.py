@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_ext._base.errors import IndexRangeError, OperandError
-from torch_ext._ir.array import Array, NotLoweredError, apply, emit, ignores_padding, iota, where
+from torch_ext._ir.array import Array, NotLoweredError, apply, constant, emit, ignores_padding, iota, where
 from torch_ext._ops.promotion import Operand, cast, float_type, require_float, wrap_dim, wrap_dims
 from torch_ext._ops.special import exp, log, sqrt
 from torch_ext._ops.table import Rules
@@ -107,18 +107,36 @@ _register_truth("_is_any_true", "max")
 _register_truth("_is_all_true", "min")
 
 
+def _scale_of(x: Array, dims: Sequence[int]) -> Array:
+    """Returns a power of two near the largest of some float32 values, which keeps their squares in range."""
+    largest = abs(x).reduce("max", dims, keepdim=True, may_drop_nan=True).bitcast(torch.int32)
+    return (largest & (0xFF << 23)).max(1 << 23).min(0xFD << 23).bitcast(torch.float32)
+
+
+def _moments(x: Array, dim: Dims, correction: Operand | None, keepdim: bool) -> tuple[Array, Array, Array]:
+    """Returns the variance and the mean of `x / scale`, and that scale."""
+    dims, x = wrap_dims(dim, x.ndim), x.widened()
+    scale = _scale_of(x, dims) if x.dtype is torch.float32 else constant(1, x.dtype)
+    x, count = x * (1 / scale), x.count(dims, x.dtype)
+    # torch accumulates in float64. Here the second pass takes out what the first has left of the mean, so nothing is
+    # lost when the spread is small beside it (Chan, Golub and LeVeque, 1983).
+    centre = x.reduce("add", dims, keepdim=True) / count
+    centred = x - centre
+    rest = centred.reduce("add", dims, keepdim=True) / count
+    squares = ((centred * centred).reduce("add", dims, keepdim=True) - rest * rest * count).max(0)
+    variance = squares / (count - cast(1 if correction is None else correction, x.dtype)).max(0)
+    shape = [size for k, size in enumerate(variance.shape) if keepdim or k not in dims]
+    parts = variance, where(rest.eq(rest), centre + rest, centre), scale.expand(variance.shape)
+    return tuple(part.reshape(shape) for part in parts)  # type: ignore[return-value]
+
+
 @rules.lowers("var_mean.correction")
 def var_mean(
     x: Array, dim: Dims = None, *, correction: Operand | None = None, keepdim: bool = False
 ) -> tuple[Array, Array]:
     require_float("var", x)
-    dims = wrap_dims(dim, x.ndim)
-    # torch accumulates in float64, and so loses nothing when the spread is small beside the mean.
-    wide = x.to(torch.float64)
-    centred = wide - mean(wide, dims, True)
-    freedom = (x.count(dims, torch.float64) - cast(1 if correction is None else correction, torch.float64)).max(0)
-    variance = (centred * centred).reduce("add", dims, keepdim=keepdim) / freedom
-    return variance.to(x.dtype), mean(wide, dims, keepdim).to(x.dtype)
+    variance, centre, scale = _moments(x, dim, correction, keepdim)
+    return (variance * scale * scale).to(x.dtype), (centre * scale).to(x.dtype)
 
 
 @rules.lowers("var.correction", "var.correction_out")
@@ -131,8 +149,8 @@ def std_mean(
     x: Array, dim: Dims = None, *, correction: Operand | None = None, keepdim: bool = False
 ) -> tuple[Array, Array]:
     require_float("std", x)
-    variance, centre = var_mean(x.to(torch.float64), dim, correction=correction, keepdim=keepdim)
-    return sqrt(variance).to(x.dtype), centre.to(x.dtype)
+    variance, centre, scale = _moments(x, dim, correction, keepdim)
+    return (sqrt(variance) * scale).to(x.dtype), (centre * scale).to(x.dtype)
 
 
 @rules.lowers("std.correction", "std.correction_out")

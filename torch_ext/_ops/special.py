@@ -69,7 +69,17 @@ _real("exp2")(lambda x: apply("pow", 2, x))
 def _log_to_base(x: Array, base: int) -> Array:
     """Takes a logarithm that is exact at the powers of the base, since people take the floor of it."""
     if x.dtype is not torch.float64:
-        return (log(x.to(torch.float64)) / math.log(base)).to(x.dtype)
+        is_subnormal = x < 2.0**-126
+        bits = where(is_subnormal, x * 2.0**24, x).bitcast(torch.int32)
+        # x is 2**exponent times a number between the square roots of 1/2 and of 2.
+        field = (bits - 0x3F3504F3) >> 23
+        exponent = field.to(x.dtype) - where(is_subnormal, constant(24, x.dtype), 0)
+        # The first part has so few bits that its product is exact.
+        high = round(math.log(2, base) * 2**12) / 2**12
+        low = log((bits - (field << 23)).bitcast(x.dtype)) * (1 / math.log(base)) + exponent * (
+            math.log(2, base) - high
+        )
+        return where((x > 0) & (x < math.inf), exponent * high + low, log(x))
     result = log(x) / math.log(base)
     whole = apply("round", result)
     return where(apply("pow", base, whole).eq(x), whole, result)

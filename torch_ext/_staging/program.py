@@ -73,7 +73,7 @@ class _Session(Session):
 
 def _stand_in(recording: Recording, position: int, tensor: torch.Tensor, geometry: Geometry | None) -> torch.Tensor:
     with private.plain_torch():
-        require_recordable(tensor)
+        require_recordable(tensor, recording)
         geometry = geometry or geometry_of(tensor)._replace(offset=0)
     source = TensorArgument(position)
     return recording.stand_in(tensor, recording.add_input(source, tensor, geometry), source)
@@ -92,6 +92,7 @@ class StagedCall:
     def __init__(self, call: Call, snapshot: Snapshot, plan: Plan, *, is_reused: bool) -> None:
         self.plan, self.snapshot = plan, snapshot
         self.recording = Recording(is_reused=is_reused, specialisation=plan)
+        self.recording.is_exported = plan.is_exported
         self.session = _Session(self.recording, plan)
         self.session.snapshot = snapshot
         self.state = StateInputs(plan.inputs, snapshot)

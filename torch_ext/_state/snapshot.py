@@ -41,6 +41,7 @@ class Node(NamedTuple):
     value: Any
     places: list[Place]
     children: list[Any]  # those that it always has
+    name: str  # by which it was first reached
 
 
 @functools.lru_cache(maxsize=4096)
@@ -89,7 +90,7 @@ class Snapshot:
         while self._pending:
             name, value, is_library = self._pending.popleft()
             if type(value) not in PLAIN_TYPES and id(value) not in self.nodes:
-                self._node = self.nodes[id(value)] = Node(value, [], [])
+                self._node = self.nodes[id(value)] = Node(value, [], [], name)
                 self._visit(name, value, is_library)
 
     def __contains__(self, value: Any) -> bool:

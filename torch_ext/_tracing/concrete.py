@@ -10,7 +10,7 @@ from torch_ext._backend.runner import Runner
 from torch_ext._base.errors import DataDependenceError
 from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array
-from torch_ext._ir.sources import Captured, Lifted, NumberArgument, have_same_bytes
+from torch_ext._ir.sources import Captured, Lifted, NumberArgument, have_same_bytes, strided_copy
 from torch_ext._tracing.recording import Recording
 from torch_ext._tracing.retrace import Retrace
 
@@ -65,10 +65,11 @@ def evaluate(recording: Recording, value: Array, purpose: str, advice: str = BRA
             if source is None:
                 return torch.scalar_tensor(value.value.number, dtype=value.dtype)
             if source.tensor.shape == value.shape:
-                tensor: torch.Tensor = source.tensor.detach().clone()
+                tensor: torch.Tensor = source.tensor.detach().clone().cpu()
                 return tensor
         context = _C.LoweringContext(_C.SpecialScalars.device_data, [value.value], [], [], [], [])
-        return Runner(context, [value], [], purpose)(())[0]
+        fetched = {x: strided_copy(x.tensor, "cpu") for x in sources if isinstance(x, Captured) and not x.tensor.is_cpu}
+        return Runner(context, [value], [], purpose)((), fetched)[0]  # type: ignore[arg-type]
 
 
 def _assume_unchanged(recording: Recording, tensor: torch.Tensor) -> None:

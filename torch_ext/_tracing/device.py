@@ -1,4 +1,4 @@
-"""What a recording needs of the place where tensors live. The CPU is one implementation, the lazy device the other."""
+"""What a recording needs of the place where tensors live. The lazy device is one more implementation."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -9,10 +9,11 @@ import torch
 from torch_ext import _C
 from torch_ext._backend.runner import Runner
 from torch_ext._base.errors import ArgumentError, UnsupportedError
+from torch_ext._base.options import current_options
 from torch_ext._ir.array import Array
 from torch_ext._ir.layout import Layout
-from torch_ext._ir.sources import Source
-from torch_ext._storage.cells import CPU, View
+from torch_ext._ir.sources import Source, shardings
+from torch_ext._storage.cells import CPU, Sharding, View
 
 Executable = Callable[[Sequence[Any], Mapping[Source, torch.Tensor] | None, Sequence[int]], list[torch.Tensor]]
 
@@ -60,6 +61,14 @@ class Device(abc.ABC):
     def call_composite(self, use: Any, run_body: Callable[[], Any]) -> Any:
         """Runs one use of a composite on its real tensors. `run_body` calls the plain function."""
 
+    def is_read_as_memory(self, recording: Any) -> bool:
+        """Returns whether the recording takes one of its real tensors as it takes a CPU tensor."""
+        return True
+
+    def sharding_of(self, tensor: torch.Tensor) -> Sharding | None:
+        """Returns how `mark_sharding` has marked one of its real tensors."""
+        return shardings.get(tensor) if shardings else None
+
     def finish_side_effects(self, why: str) -> None:  # noqa: B027
         """Runs any side effect that it has put off."""
 
@@ -88,7 +97,22 @@ class _Cpu(Device):
         return run_body()
 
 
-HOST = _Cpu()
+class _Cuda(_Cpu):
+    """torch's current GPU, which only XLA can compute on."""
+
+    @property
+    def handle(self) -> torch.device:  # type: ignore[override]
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def read(self, tensor: torch.Tensor, why: str) -> torch.Tensor:
+        return tensor.cpu()
+
+    def load(self, recording: Any, program: Program) -> Executable:
+        outputs, devices = [x.value for x in program.outputs], [*(x.device for x in program.outputs), self.handle]
+        return Runner(program.close(), outputs, program.written, program.name, recording.family, devices=devices)
+
+
+HOST, _CUDA = _Cpu(), _Cuda()
 _devices: dict[str, Device] = {CPU.type: HOST}
 
 
@@ -97,6 +121,8 @@ def register_device(device: Device) -> None:
 
 
 def find_device(handle: torch.device) -> Device | None:
+    if handle.type == "cuda" and current_options().backend == "xla" and torch.cuda.is_available():
+        return _CUDA if handle.index in (None, _CUDA.handle.index) else None
     return _devices.get(handle.type)
 
 
@@ -111,6 +137,6 @@ def known_device(handle: torch.device) -> Device:
     device = find_device(handle)
     if device is None:
         raise UnsupportedError.at(f"Compiled code cannot make a tensor on {handle}")
-    if handle.index and device is not HOST:
+    if handle.index and device.is_lazy:
         raise ArgumentError.at(f"There is no device {handle}", f"The only one is {device.handle}.")
     return device

@@ -14,14 +14,14 @@ from torch_ext._base.errors import AliasError, ArgumentError, StateError, Unsupp
 from torch_ext._ir import overlaps, symbolic
 from torch_ext._ir.array import Array, Shape, check, concat, constant, graph, literal
 from torch_ext._ir.dtypes import NATIVE, code_of
-from torch_ext._ir.sources import Captured, Lifted, RandomState, Source, geometry_of, shardings
+from torch_ext._ir.sources import Captured, Lifted, RandomState, Source, geometry_of
 from torch_ext._ir.strides import Geometry, dense_strides
 from torch_ext._storage.cells import CPU, Cell, Scope, View, escaped_error
 from torch_ext._storage.history import Edge, History, InputNode, edge_of, gradient_error, replace_history, with_history
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._torch_private import autograd
 from torch_ext._tracing.autograd_state import AutogradState
-from torch_ext._tracing.device import HOST, Device, device_of, known_device
+from torch_ext._tracing.device import HOST, Device, device_of, find_device, known_device
 from torch_ext._tracing.retrace import Retrace, RunEagerly, Specialisation
 
 _MAX_CONSTANTS = 1024
@@ -66,9 +66,11 @@ def current() -> "Recording":
     return active.recording
 
 
-def require_plain(tensor: torch.Tensor) -> None:
-    if tensor.device.type != "cpu":
-        raise ArgumentError.at(f"Compiled code cannot read a tensor on {tensor.device}", "Move it to the CPU.")
+def require_plain(tensor: torch.Tensor, recording: "Recording | None" = None) -> None:
+    device = find_device(tensor.device) if recording else None
+    if tensor.device.type != "cpu" and not (device and device.is_read_as_memory(recording)):
+        advice = 'Move it to the CPU, or use backend="xla" on its GPU.' if tensor.is_cuda else "Move it to the CPU."
+        raise ArgumentError.at(f"Compiled code cannot read a tensor on {tensor.device}", advice)
     if tensor.layout is not torch.strided or tensor.is_nested or private.has_own_dispatch(tensor):
         kind = (
             "nested" if tensor.is_nested else type(tensor).__name__ if tensor.layout is torch.strided else tensor.layout
@@ -76,10 +78,10 @@ def require_plain(tensor: torch.Tensor) -> None:
         raise UnsupportedError.at(f"Compiled code cannot read a {kind} tensor", "Make it a dense tensor first.")
 
 
-def require_recordable(tensor: torch.Tensor) -> None:
+def require_recordable(tensor: torch.Tensor, recording: "Recording") -> None:
     if private.has_own_torch_function(type(tensor)) and not private.has_own_dispatch(tensor):
         raise RunEagerly(f"a {type(tensor).__name__} has its own __torch_function__")
-    require_plain(tensor)
+    require_plain(tensor, recording)
 
 
 @contextlib.contextmanager
@@ -131,6 +133,7 @@ class Recording:
         self.optional: Callable[[Array, torch.Tensor], torch.Tensor | None] = required_gradient
         self.session: Any = None  # what carries Python's own state and control flow, where they are staged
         self.op_count = 0  # of the ATen ops so far
+        self.is_exported = False  # it never runs
         self.is_closed = False  # it may have no parameter but those declared, as a decomposition
         self.device_inputs: Any = None  # what its device keeps of the tensors that it has met
         # While this is false the modes let ops through, so torch_ext's own code sees plain torch.
@@ -337,7 +340,10 @@ class Recording:
         value = self.builder.data((code_of(like.dtype), stored.sizes), origin, number, stored.strides, source)
         leaf = Array(value, like.dtype, stored.sizes)
         cell = Cell(leaf, stored, self.scopes[0])
-        cell.sharding = shardings.get(like) if shardings and stored is geometry else None
+        home = device_of([like])
+        cell.sharding = home.sharding_of(like) if stored is geometry else None
+        if home is not HOST:
+            self.device, cell.device = home, home.handle
         if stored.repeats or like.is_conj() or like.is_neg():
             cell.why_read_only = ("An expanded or lazily conjugated input is written in place", "Clone it first.")
         self.inputs.append(Input(cell, leaf, source))
@@ -365,10 +371,10 @@ class Recording:
         return tensor.cell if isinstance(tensor, RecordedTensor) else self.view_of(tensor).cell
 
     def capture(self, tensor: torch.Tensor) -> View:
-        """Makes a CPU tensor an input."""
+        """Makes a tensor's memory an input."""
         if autograd.is_transformed(tensor) and (reason := self.specialisation.why_torch_transforms):
             raise UnsupportedError.at(f"A transform of torch.func cannot pass through this loop or branch, as {reason}")
-        require_recordable(tensor)
+        require_recordable(tensor, self)
         geometry = geometry_of(tensor)
         whole = next((cover for cover in self.specialisation.covers if overlaps.lies_inside(tensor, cover)), tensor)
         # `p` and `p.data` are one input.
