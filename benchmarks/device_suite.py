@@ -7,6 +7,7 @@ import gc
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -126,7 +127,9 @@ def _peak_growth(name: str, way: str) -> str:
 def _print_peak_growth(name: str, way: str) -> None:
     """Counts from after a first model has been trained and freed, so that code and libraries are left out."""
     device = torch.device("cpu") if way == "cpu" else tx.device()
-    trainer(*MODELS[name](), device)(3)
+    # On a thread of its own, whose arena ends with it.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: trainer(*MODELS[name](), device)(3)).result()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")

@@ -81,7 +81,7 @@ void bind_steps(py::module_& module) {
           "invocation"_a, "bindings"_a, "symbols"_a, "addresses"_a, "results"_a, "may_go_on"_a)
       .def("finish", [](RunningStep& self) {
         const ReleasedGil released;
-        return self.run.finish();
+        self.run.finish();
       });
 }
 

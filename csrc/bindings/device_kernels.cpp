@@ -38,6 +38,7 @@ struct Kernel {
   py::object general, expand;
   Ints number_positions;  // of the parameters whose numbers are data
   py::set number_names;
+  py::object on_write;  // unless it is None, it gets the first argument after each call
 };
 
 // All are guarded by the GIL, and never destroyed, as they outlive the interpreter.
@@ -55,8 +56,14 @@ Shared& shared_state() {
 }
 thread_local bool is_in_python = false;
 
+py::object result_of(py::handle function) {
+  PyObject* const result = PyObject_CallNoArgs(function.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 int64_t number_of_options() {
-  if (const py::object options = shared_state().current_options(); !options.is(shared_state().last_options)) {
+  if (const py::object options = result_of(shared_state().current_options); !options.is(shared_state().last_options)) {
     shared_state().last_number =
         shared_state().option_numbers.attr("setdefault")(options, shared_state().option_numbers.size()).cast<int64_t>();
     shared_state().last_options = options;
@@ -78,7 +85,8 @@ class Arguments {
   bool read(const Kernel& kernel, PyObject* const* args, Py_ssize_t count, PyObject* keywords, bool takes_numbers) {
     key.reserve(256), objects.reserve(8), roles.reserve(8);
     key = kernel.name;
-    add(number_of_options()), add(reinterpret_cast<intptr_t>(shared_state().default_dtype().ptr())), add(count);
+    add(number_of_options()), add(reinterpret_cast<intptr_t>(result_of(shared_state().default_dtype).ptr())),
+        add(count);
     for (Py_ssize_t k = 0; k < count; ++k) {
       if (!read(args[k], takes_numbers && contains(kernel.number_positions, k))) return false;
     }
@@ -247,10 +255,10 @@ py::object record(const Kernel& kernel, PyObject* const* args, Py_ssize_t count,
 // `self` holds a capsule of the kernel.
 PyObject* run_kernel(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   try {
-    return record(*static_cast<Kernel*>(PyCapsule_GetPointer(PyTuple_GET_ITEM(self, 0), nullptr)), args, count,
-                  keywords)
-        .release()
-        .ptr();
+    const Kernel& kernel = *static_cast<Kernel*>(PyCapsule_GetPointer(PyTuple_GET_ITEM(self, 0), nullptr));
+    py::object result = record(kernel, args, count, keywords);
+    if (!kernel.on_write.is_none()) kernel.on_write(py::handle(args[0]));
+    return result.release().ptr();
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (const std::exception& error) {
@@ -282,12 +290,13 @@ void bind_device_kernels(py::module_& module) {
            "inputs"_a, "products"_a, "effects"_a, "probes"_a, "results"_a, "container"_a, "seeds"_a);
   module.def(
       "device_kernel",
-      [](const std::string& name, py::object general, py::object expand, Ints positions, py::set names) {
-        const py::capsule kernel(new Kernel{name + '\0', general, expand, std::move(positions), names},
+      [](const std::string& name, py::object general, py::object expand, Ints positions, py::set names,
+         py::object on_write) {
+        const py::capsule kernel(new Kernel{name + '\0', general, expand, std::move(positions), names, on_write},
                                  [](void* held) { delete static_cast<Kernel*>(held); });
         return c_function(kRunKernel, py::make_tuple(kernel));
       },
-      "name"_a, "general"_a, "expand"_a, "number_positions"_a, "number_names"_a);
+      "name"_a, "general"_a, "expand"_a, "number_positions"_a, "number_names"_a, "on_write"_a = py::none());
   module.def(
       "connect_device_kernels",
       [](py::object current_options, py::object default_dtype, py::object new_seed, py::tuple hashed_types) {

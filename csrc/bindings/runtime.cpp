@@ -6,6 +6,7 @@
 #include "runtime/fft.h"
 #include "runtime/invocation.h"
 #include "runtime/pacer.h"
+#include "runtime/view_kernels.h"
 
 namespace tx::bindings {
 namespace {
@@ -51,6 +52,7 @@ void bind_direct_calls(py::module_& module) {
 
 void bind_runtime(py::module_& module) {
   module.def("connect_aten", &runtime::connect_aten, "library_path"_a, "max_threads"_a);
+  module.def("register_view_kernels", &runtime::register_view_kernels);
   module.def("allow_planned_fft", &runtime::allow_planned_fft, "is_allowed"_a);
   bind_direct_calls(module);
 

@@ -7,21 +7,14 @@
 namespace tx::device {
 namespace {
 
-// A factorisation may not converge. A convolution can only run out of memory, as anything can.
-bool can_fail(const Node& node) {
-  return node.has_effects || (node.op == Op::Aten && !node.attributes.name.starts_with("aten::convolution"));
-}
-
 class Instantiator : public Rewriter {
  public:
   Instantiator(const Expansion& expansion, const double* numbers, const Location& line)
       : expansion_(expansion), numbers_(numbers), line_(line) {}
 
-  Instance copy(const Values& operands, bool commits) {
+  Instance copy(const Values& operands) {
     for (size_t k = 0; k < operands.size(); ++k) replacements_.emplace(expansion_.inputs[k], operands[k]);
-    rewrite_nodes(expansion_.fallible);
-    if (commits) builder_.keep_effect(commit_node());
-    rewrite_nodes(expansion_.rest);
+    rewrite_nodes(expansion_.body);
     for (const Expansion::Product& product : expansion_.products)
       instance_.products.push_back(replacement(product.value));
     instance_.effects = builder_.take_effects();
@@ -54,10 +47,10 @@ std::shared_ptr<const Expansion> Expansion::create(Values inputs, std::vector<Pr
   auto made = std::make_shared<Expansion>(Expansion{++count, std::move(inputs), std::move(products)});
   Values values;
   for (const Product& product : made->products) values.push_back(product.value);
-  const std::vector<NodePtr> nodes = collect_region(values, effects, 0).nodes;
+  made->body = collect_region(values, effects, 0);
 
   std::set<int> used;
-  for (const NodePtr& node : nodes) {
+  for (const NodePtr& node : made->body.nodes) {
     made->has_effects |= node->has_effects;
     made->needs_host |= has_side_effect(*node) || is_or_holds(*node, [](const Node& inner) {
                           return inner.op == Op::Call || inner.op == Op::While;
@@ -70,13 +63,7 @@ std::shared_ptr<const Expansion> Expansion::create(Values inputs, std::vector<Pr
     if (!is_float(dtype) && dtype != DType::Int64) return nullptr;
     used.insert(made->numbers[node.get()] = static_cast<int>(probe - probes.begin()));
   }
-  if (used.size() < probes.size()) return nullptr;
-
-  const auto last =
-      std::find_if(nodes.rbegin(), nodes.rend(), [](const NodePtr& node) { return is_or_holds(*node, can_fail); });
-  made->fallible.nodes.assign(nodes.begin(), last.base());
-  made->rest.nodes.assign(last.base(), nodes.end());
-  return made;
+  return used.size() < probes.size() ? nullptr : made;
 }
 
 Bits Expansion::bits_of_leaf(const Node& leaf, const double* given) const {
@@ -84,11 +71,8 @@ Bits Expansion::bits_of_leaf(const Node& leaf, const double* given) const {
   return number == numbers.end() ? leaf.attributes.number : bits_of(given[number->second], leaf.type().dtype);
 }
 
-Instance instantiate(const Expansion& expansion, const Values& operands, const double* numbers, const Location& line,
-                     bool commits) {
-  return Instantiator(expansion, numbers, line).copy(operands, commits);
+Instance instantiate(const Expansion& expansion, const Values& operands, const double* numbers, const Location& line) {
+  return Instantiator(expansion, numbers, line).copy(operands);
 }
-
-NodePtr commit_node() { return Builder().effect(Op::Call, {}, {}, {.name = kCommit}, nullptr); }
 
 }  // namespace tx::device

@@ -22,12 +22,11 @@ struct Expansion {
   uint64_t id = 0;  // no other has it
   Values inputs;
   std::vector<Product> products;
-  Region fallible, rest;  // the nodes up to the last that can fail, and the others
+  Region body;
   std::unordered_map<const Node*, int> numbers;
   bool has_effects = false;
   bool needs_host = false;  // to call Python, or to hear Ctrl-C in a loop
 
-  int64_t node_count() const { return std::ssize(fallible.nodes) + std::ssize(rest.nodes); }
   // The bits of one of its leaves, in a call with these numbers.
   Bits bits_of_leaf(const Node& leaf, const double* given) const;
 };
@@ -39,10 +38,6 @@ struct Instance {
   std::vector<std::pair<Value, int>> leaves;  // each with the number that it holds, if it holds one
 };
 
-// With `commits`, the commit follows the last node that can fail.
-Instance instantiate(const Expansion& expansion, const Values& operands, const double* numbers, const Location& line,
-                     bool commits);
-
-NodePtr commit_node();
+Instance instantiate(const Expansion& expansion, const Values& operands, const double* numbers, const Location& line);
 
 }  // namespace tx::device

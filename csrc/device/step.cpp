@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "ir/rewriter.h"
 #include "ir/structure.h"
 #include "support/error.h"
 
@@ -11,6 +12,32 @@ namespace {
 bool lies_like(const Storage& storage, const Value& leaf) {
   return storage.type() == leaf.type() && std::ranges::equal(storage.strides, Ints(leaf.node->attributes.steps));
 }
+
+// A factorisation may not converge. A convolution can only run out of memory, as anything can.
+bool can_fail(const Node& node) {
+  return node.has_effects || (node.op == Op::Aten && !node.attributes.name.starts_with("aten::convolution"));
+}
+
+// Puts first what can fail, and what that needs. Most checks need only indices, so little comes before the commit.
+class EarlyCommitter : public Rewriter {
+ public:
+  void reorder(Step::Graph& graph) {
+    Region all = collect_region(graph.results, graph.effects, 0);
+    std::vector<NodePtr> fallible;
+    for (const NodePtr& node : all.nodes) {
+      if (node->op == Op::Data) replacements_[{node}] = {node};
+      if (is_or_holds(*node, can_fail)) fallible.push_back(node);
+    }
+    const Region first = collect_region({}, fallible, 0);
+    rewrite_nodes(first);
+    builder_.effect(Op::Call, {}, {}, {.name = kCommit}, nullptr);
+    const std::unordered_set<NodePtr> done(first.nodes.begin(), first.nodes.end());
+    std::erase_if(all.nodes, [&](const NodePtr& node) { return done.contains(node); });
+    rewrite_nodes(all);
+    graph.results = replacements(graph.results);
+    graph.effects = builder_.take_effects();
+  }
+};
 
 }  // namespace
 
@@ -37,8 +64,7 @@ std::unique_ptr<Step> Step::of_pending_work() {
   for (Result& result : step->results_) {
     append_number(step->signature_, result.slot);
     const Tape::Slot& slot = recorded.slots[result.slot];
-    // What is written before the commit would need a copy for the way back.
-    if (slot.replaces == kNoSlot || slot.first_write < recorded.last_fallible) continue;
+    if (slot.replaces == kNoSlot) continue;
     const Value& old = recorded.slots[slot.replaces].input;
     if (old.shape().empty() || !lies_like(*result.storage, old)) continue;
     result.overwrites = std::exchange(source_at[slot.replaces], -1);
@@ -72,8 +98,7 @@ Step::Graph Step::record() {
   }
   std::vector<int> wanted;
   for (const Result& result : results_) wanted.push_back(result.slot);
-  if (recorded.last_fallible < 0) graph.effects.push_back(commit_node());
-  recorded.replay(wanted, values, recorded.last_fallible, [&](const Tape::Entry& entry, Instance& instance) {
+  recorded.replay(wanted, values, [&](const Tape::Entry& entry, Instance& instance) {
     graph.effects.insert(graph.effects.end(), instance.effects.begin(), instance.effects.end());
     for (const auto& [leaf, number] : instance.leaves) {
       bindings_[leaf] = number < 0 ? Binding{Binding::Kind::Fixed, leaf.node->attributes.number, leaf.dtype()}
@@ -81,6 +106,7 @@ Step::Graph Step::record() {
     }
   });
   for (const int slot : wanted) graph.results.push_back(values[slot]);
+  EarlyCommitter().reorder(graph);
   return graph;
 }
 

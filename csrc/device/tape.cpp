@@ -33,7 +33,7 @@ int Tape::slot_of(const Value& input) {
   } else if (const auto [known, is_new] = leaf_slots_.emplace(&node, next); !is_new) {
     return known->second;
   }
-  slots.push_back({input, next, INT32_MAX});
+  slots.push_back({input, next});
   append_number(signature, 0);
   append_number(signature, 2 * static_cast<int>(node.origin) + bool(node.payload));
   append_number(signature, std::ssize(node.attributes.steps));
@@ -51,7 +51,6 @@ std::vector<StoragePtr> Tape::append(const std::shared_ptr<const Expansion>& exp
     results.push_back(product.input < 0 ? Storage::create(product.value, product.strides) : storages[product.input]);
 
   ++version;
-  const int position = static_cast<int>(entries.size());
   Entry entry{expansion, std::move(line), static_cast<int>(operands.size()), static_cast<int>(numbers.size())};
   append_number(signature, static_cast<int64_t>(expansion->id));
   auto leaf = leaves.begin();
@@ -72,8 +71,7 @@ std::vector<StoragePtr> Tape::append(const std::shared_ptr<const Expansion>& exp
     const Expansion::Product& product = expansion->products[k];
     Slot slot;
     if (product.input >= 0) {
-      const Slot& before = slots[operands[entry.first_operand + product.input]];
-      slot = {{}, before.replaces, std::min(before.first_write, position)};
+      slot.replaces = slots[operands[entry.first_operand + product.input]].replaces;
       results[k]->strides = product.strides;
     }
     if (expansion->has_effects) entry.written.emplace_back(product.input >= 0 ? results[k] : nullptr);
@@ -87,9 +85,8 @@ std::vector<StoragePtr> Tape::append(const std::shared_ptr<const Expansion>& exp
           builder.data(node.type(), node.origin, expansion->bits_of_leaf(node, given.data()), {}, nullptr));
     }
   }
-  node_count += expansion->node_count();
+  node_count += std::ssize(expansion->body.nodes);
   needs_host |= expansion->needs_host;
-  if (!expansion->fallible.nodes.empty()) last_fallible = position;
   entries.push_back(std::move(entry));
   return results;
 }
@@ -100,7 +97,7 @@ Values Tape::input_values() const {
   return values;
 }
 
-void Tape::replay(const std::vector<int>& wanted, Values& values, int commit,
+void Tape::replay(const std::vector<int>& wanted, Values& values,
                   const std::function<void(const Entry&, Instance&)>& visit) const {
   const auto operands_of = [&](const Entry& entry) {
     return std::span(operands).subspan(entry.first_operand, entry.expansion->inputs.size());
@@ -110,7 +107,7 @@ void Tape::replay(const std::vector<int>& wanted, Values& values, int commit,
   for (int k = static_cast<int>(entries.size()) - 1; k >= 0; --k) {
     const Entry& entry = entries[k];
     const auto products = std::span(is_read).subspan(entry.first_product, entry.expansion->products.size());
-    is_needed[k] = k == commit || entry.expansion->has_effects || std::ranges::count(products, true);
+    is_needed[k] = entry.expansion->has_effects || std::ranges::count(products, true);
     for (const int slot : operands_of(entry)) is_read[slot] |= is_needed[k];
   }
   for (int k = 0; k < std::ssize(entries); ++k) {
@@ -118,8 +115,7 @@ void Tape::replay(const std::vector<int>& wanted, Values& values, int commit,
     const Entry& entry = entries[k];
     Values given;
     for (const int slot : operands_of(entry)) given.push_back(values[slot]);
-    Instance instance =
-        instantiate(*entry.expansion, given, numbers.data() + entry.first_number, entry.line, k == commit);
+    Instance instance = instantiate(*entry.expansion, given, numbers.data() + entry.first_number, entry.line);
     std::ranges::copy(instance.products, values.begin() + entry.first_product);
     visit(entry, instance);
   }
@@ -138,7 +134,7 @@ void flush(const Tape& earlier, const std::vector<std::pair<StoragePtr, int>>& s
   std::vector<int> wanted;
   for (const auto& [storage, slot] : storages) wanted.push_back(slot);
   Values values = earlier.input_values();
-  earlier.replay(wanted, values, -1, [&](const Tape::Entry& entry, Instance& instance) {
+  earlier.replay(wanted, values, [&](const Tape::Entry& entry, Instance& instance) {
     if (instance.effects.empty()) return;
     Fallible fallible{std::move(instance.effects), instance.products};
     for (size_t k = 0; k < entry.written.size(); ++k) {

@@ -27,7 +27,6 @@ struct Tape {
   struct Slot {
     Value input;
     int replaces = kNoSlot;  // the input that its storage held at first
-    int first_write = 0;     // the entry that ended that
   };
 
   struct Entry {
@@ -43,8 +42,8 @@ struct Tape {
                                  const std::vector<double>& given, Location line);
 
   // Makes the nodes of the entries that the `wanted` slots or an effect need. `values` has those of the inputs, and
-  // gets the others. `visit` sees each entry's instance. The commit is in the entry at `commit`.
-  void replay(const std::vector<int>& wanted, Values& values, int commit,
+  // gets the others. `visit` sees each entry's instance.
+  void replay(const std::vector<int>& wanted, Values& values,
               const std::function<void(const Entry&, Instance&)>& visit) const;
   Values input_values() const;
 
@@ -55,7 +54,6 @@ struct Tape {
   // Equal for two tapes that one program serves.
   std::string signature;
   int64_t node_count = 0;
-  int last_fallible = -1;  // entry
   bool needs_host = false;
 
  private:

@@ -11,11 +11,14 @@ namespace {
 
 constexpr int64_t kMaxKeptBytes = int64_t{256} << 20;
 
-thread_local Arena::Block kept;
-
 }  // namespace
 
-Arena::Arena(int64_t bytes) : block_(std::exchange(kept, {})) {
+Arena::Block& Arena::kept() {
+  thread_local Block block;
+  return block;
+}
+
+Arena::Arena(int64_t bytes) : block_(std::exchange(kept(), {})) {
   if (block_.bytes >= bytes) return;
   block_ = {};
   // A huge page is contiguous in the cache too, so buffers in it do not evict each other by chance.
@@ -30,7 +33,7 @@ Arena::Arena(int64_t bytes) : block_(std::exchange(kept, {})) {
 }
 
 Arena::~Arena() {
-  if (block_.bytes <= kMaxKeptBytes) kept = std::move(block_);
+  if (block_.bytes <= kMaxKeptBytes) kept() = std::move(block_);
 }
 
 }  // namespace tx::runtime

@@ -34,6 +34,8 @@ class Arena {
     std::unique_ptr<void, decltype(&std::free)> memory{nullptr, std::free};
     int64_t bytes = 0;
   };
+  // The calling thread's.
+  static Block& kept();
 
  private:
   Block block_;

@@ -36,10 +36,9 @@ struct {
   int max_threads;
 } aten;
 
-using Tensor = std::unique_ptr<void, int32_t (*)(void*)>;
+thread_local int own_limit = INT32_MAX;
 
-// The release of torch, 2.11, whose conventions for a stack of arguments are followed here.
-constexpr uint64_t kStackVersion = uint64_t{2} << 56 | uint64_t{11} << 48;
+using Tensor = std::unique_ptr<void, int32_t (*)(void*)>;
 
 void require_success(int32_t status) {
   if (status != 0) throw std::runtime_error("ATen failed, most likely for lack of memory");
@@ -145,37 +144,41 @@ std::vector<Tensor> results_on(const std::vector<uint64_t>& stack, size_t count)
 void connect_aten(const std::string& library_path, int max_threads) {
   void* const library = dlopen(library_path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (!library) throw std::runtime_error(str("torch has not loaded ", library_path));
-  const auto find = [&]<class Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(dlsym(library, name));
-    if (!function) throw std::runtime_error(str("this torch lacks ", name, "; torch_ext needs torch 2.11 or later"));
-  };
   aten.library = library;
   aten.max_threads = max_threads;
-  find(aten.from_blob, "aoti_torch_create_tensor_from_blob");
-  find(aten.release, "aoti_torch_delete_tensor_object");
-  find(aten.mm_out, "aoti_torch_cpu_mm_out");
-  find(aten.thread_count, "torch_get_num_threads");
-  find(aten.dispatch, "torch_call_dispatcher");
-  find(aten.new_list, "torch_new_list_reserve_size");
-  find(aten.append, "torch_list_push_back");
-  find(aten.new_string, "torch_new_string_handle");
-  find(aten.rank_of, "aoti_torch_get_dim");
-  find(aten.sizes_of, "aoti_torch_get_sizes");
-  find(aten.copy, "aoti_torch_copy_");
-  find(aten.dtype_of, "aoti_torch_get_dtype");
-  find(aten.is_contiguous, "aoti_torch_is_contiguous");
-  find(aten.memory_of, "aoti_torch_get_data_ptr");
+  find_in_aten(aten.from_blob, "aoti_torch_create_tensor_from_blob");
+  find_in_aten(aten.release, "aoti_torch_delete_tensor_object");
+  find_in_aten(aten.mm_out, "aoti_torch_cpu_mm_out");
+  find_in_aten(aten.thread_count, "torch_get_num_threads");
+  find_in_aten(aten.dispatch, "torch_call_dispatcher");
+  find_in_aten(aten.new_list, "torch_new_list_reserve_size");
+  find_in_aten(aten.append, "torch_list_push_back");
+  find_in_aten(aten.new_string, "torch_new_string_handle");
+  find_in_aten(aten.rank_of, "aoti_torch_get_dim");
+  find_in_aten(aten.sizes_of, "aoti_torch_get_sizes");
+  find_in_aten(aten.copy, "aoti_torch_copy_");
+  find_in_aten(aten.dtype_of, "aoti_torch_get_dtype");
+  find_in_aten(aten.is_contiguous, "aoti_torch_is_contiguous");
+  find_in_aten(aten.memory_of, "aoti_torch_get_data_ptr");
   for (int k = 0; k < kDTypeCount; ++k)
-    find(aten.dtypes[k], str("aoti_torch_dtype_", name_of(static_cast<DType>(k))).c_str());
-  find(aten.cpu, "aoti_torch_device_type_cpu");
+    find_in_aten(aten.dtypes[k], str("aoti_torch_dtype_", name_of(static_cast<DType>(k))).c_str());
+  find_in_aten(aten.cpu, "aoti_torch_device_type_cpu");
 }
 
 int aten_thread_count() {
   uint32_t count = 1;
-  return aten.thread_count(&count) == 0 ? std::min(static_cast<int>(count), aten.max_threads) : 1;
+  return aten.thread_count(&count) == 0 ? std::min({static_cast<int>(count), aten.max_threads, own_limit}) : 1;
 }
 
+void limit_threads(int count) { own_limit = count; }
+
 void* aten_library() { return aten.library; }
+
+void* aten_symbol(const char* name, bool is_required) {
+  void* const symbol = dlsym(aten.library, name);
+  if (symbol || !is_required) return symbol;
+  throw std::runtime_error(str("this torch lacks ", name, "; torch_ext needs torch 2.11 or later"));
+}
 
 void aten_multiply(void* const* buffers, const int64_t* description) {
   const auto dtype = static_cast<DType>(description[0]);

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <thread>
 
 #include "runtime/aten.h"
 #include "runtime/cpu.h"
@@ -10,7 +11,9 @@
 namespace tx::runtime {
 namespace {
 
-// It stays, as it has an arena and OpenMP's threads of its own. It does one job at a time.
+constexpr auto kSpinBeforeSleep = std::chrono::milliseconds(2);
+
+// It stays, as it has OpenMP's threads of its own. It does one job at a time.
 class Background {
  public:
   // ATen tells a thread only once how many to use, and a forked child has no thread but its own.
@@ -22,19 +25,19 @@ class Background {
   }
 
   void give(std::function<void()> job) {
+    if (job) thread_.keep_off_this_core();
     const std::lock_guard lock(mutex_);
     job_ = std::move(job), has_job_ = true;
     given_.notify_one();
   }
 
  private:
-  Background() {
-    start_thread([this] {
-      unbind_from_openmp_place(aten_library());
-      while (const std::function<void()> job = take()) job();
-      delete this;
-    });
-  }
+  Background()
+      : thread_([this] {
+          // The caller's core is busy with recording.
+          limit_threads(std::max(1, std::min(threads_, usable_cores_ - 1)));
+          while (const std::function<void()> job = take()) job();
+        }) {}
 
   std::function<void()> take() {
     std::unique_lock lock(mutex_);
@@ -49,6 +52,8 @@ class Background {
   std::condition_variable given_;
   std::function<void()> job_;
   bool has_job_ = false;
+  const int usable_cores_ = usable_cores();
+  DetachedThread thread_;
 };
 
 }  // namespace
@@ -56,30 +61,31 @@ class Background {
 bool CommittedRun::start(Work work, bool may_go_on) {
   Background* const background = may_go_on ? &Background::current() : nullptr;
   state_ = State::Running;
-  if (!background) return run(work), is_committed_;
+  if (!background) return run(work), reach(State::Ended), is_committed_;
+  std::swap(arena_, Arena::kept());
   background->give([this, work = std::move(work), control = float_control()] {
     set_float_control(control);
+    std::swap(arena_, Arena::kept());
     run(work);
+    std::swap(arena_, Arena::kept());
+    reach(State::Ended);
   });
   wait_for(State::Committed);
   return is_committed_;
 }
 
-double CommittedRun::finish() {
+void CommittedRun::finish() {
   wait_for(State::Ended);
+  if (arena_.bytes > Arena::kept().bytes) std::swap(arena_, Arena::kept());
   if (failure_) std::rethrow_exception(failure_);
-  return seconds_;
 }
 
 void CommittedRun::run(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
   try {
     work(*this);
   } catch (...) {
     failure_ = std::current_exception();
   }
-  seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  reach(State::Ended);
 }
 
 void CommittedRun::reach(State state) {
@@ -89,6 +95,9 @@ void CommittedRun::reach(State state) {
 }
 
 void CommittedRun::wait_for(State state) {
+  // A thread that sleeps tends to be woken on the core of the one that wakes it.
+  const auto end = std::chrono::steady_clock::now() + kSpinBeforeSleep;
+  while (state_ < state && std::chrono::steady_clock::now() < end) std::this_thread::yield();
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return state_ >= state; });
 }

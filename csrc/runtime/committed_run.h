@@ -1,11 +1,13 @@
 // A run of a program that needs no Python, and that says by its one call when it can no longer fail.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <functional>
 #include <mutex>
 
+#include "runtime/arena.h"
 #include "runtime/run.h"
 
 namespace tx::runtime {
@@ -18,8 +20,8 @@ class CommittedRun : private Host {
 
   // Returns whether it has got to its commit. With `may_go_on`, the rest then runs on another thread.
   bool start(Work work, bool may_go_on);
-  // Returns the seconds that it took, or throws what ended it after its commit.
-  double finish();
+  // Waits for its end. Throws what ended it after its commit.
+  void finish();
 
  private:
   enum class State : uint8_t { Running, Committed, Ended };
@@ -34,10 +36,10 @@ class CommittedRun : private Host {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  State state_ = State::Ended;
+  std::atomic<State> state_ = State::Ended;
   bool is_committed_ = false;
   std::exception_ptr failure_;
-  double seconds_ = 0;
+  Arena::Block arena_;  // the caller's, which the other thread borrows
 };
 
 }  // namespace tx::runtime

@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace tx::runtime {
@@ -28,14 +29,34 @@ void set_float_control(uint32_t) {}
 void spin_hint() {}
 #endif
 
-void start_thread(std::function<void()> work) {
+DetachedThread::DetachedThread(std::function<void()> work) {
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
   const std::unique_ptr<sigset_t, decltype(restore)> restored(&before, restore);
-  std::thread(std::move(work)).detach();
+  std::thread thread(std::move(work));
+  handle_ = thread.native_handle();
+  thread.detach();
 }
+
+#if defined(__linux__)
+int usable_cores() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+}
+
+void DetachedThread::keep_off_this_core() {
+  const int core = sched_getcpu();
+  cpu_set_t allowed;
+  if (core < 0 || std::exchange(avoided_, core) == core || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  CPU_CLR(core, &allowed);
+  if (CPU_COUNT(&allowed) > 0) pthread_setaffinity_np(handle_, sizeof allowed, &allowed);
+}
+#else
+int usable_cores() { return static_cast<int>(std::thread::hardware_concurrency()); }
+void DetachedThread::keep_off_this_core() {}
+#endif
 
 void unbind_from_openmp_place([[maybe_unused]] void* library) {
 #if defined(__linux__)

@@ -1,6 +1,8 @@
 // What threads need of the processor and of the operating system.
 #pragma once
 
+#include <pthread.h>
+
 #include <cstdint>
 #include <functional>
 
@@ -13,8 +15,20 @@ void set_float_control(uint32_t control);
 // Tells the processor that the thread is spinning.
 void spin_hint();
 
-// Starts a detached thread that gets no signals, which are for the interpreter's. Throws std::system_error.
-void start_thread(std::function<void()> work);
+// The cores that the calling thread may run on.
+int usable_cores();
+
+// It gets no signals, which are for the interpreter's threads. Throws std::system_error.
+class DetachedThread {
+ public:
+  explicit DetachedThread(std::function<void()> work);
+  // Lets it run on the calling thread's cores, except for the one that this is on now.
+  void keep_off_this_core();
+
+ private:
+  pthread_t handle_;
+  int avoided_ = -1;
+};
 
 // Lets the calling thread run on every core that OpenMP may use. Under OMP_PROC_BIND, OpenMP binds the main thread to
 // one core, and a new thread would inherit that. `library` is the handle of a library that links OpenMP.

@@ -136,7 +136,7 @@ class ThreadPool {
  private:
   bool start_worker() {
     try {
-      start_thread([&worker = workers.emplace_back()] { worker.serve(); });
+      DetachedThread([&worker = workers.emplace_back()] { worker.serve(); });
     } catch (const std::system_error&) {
       workers.pop_back();
       return false;

@@ -465,3 +465,24 @@ def test_cpu_code_still_works(backward_first):
         print(torch.compile(lambda x: x.cos() + 1, backend=backend)(torch.zeros(1)).item())
     """)
     assert output == ["7", "8.0", "3", "2.0"]
+
+
+def test_a_generator_on_the_device(device):
+    generator = torch.Generator(device=device).manual_seed(3)
+    assert isinstance(generator, torch.Generator) and generator.device == device
+    assert torch.Generator().device.type == "cpu"
+    state = generator.get_state()
+    first = torch.randn(4, device=device, generator=generator), torch.ones(4).to(device).uniform_(generator=generator)
+    generator.set_state(state)
+    assert_same(first, (torch.randn(4, generator=generator), torch.ones(4).uniform_(generator=generator)), 0)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_sparse_embedding_has_a_dense_gradient(kind):
+    def program(device):
+        table = kind(5, 3, sparse=True).to(device)
+        table(torch.tensor([[1, 1, 4]]).to(device)).square().sum().backward()
+        assert table.weight.grad.is_sparse == (device.type == "cpu")
+        return table.weight.grad.to_dense()
+
+    same_on_both(program)

@@ -109,8 +109,13 @@ class Jit:
 
 
 @functools.cache
-def host_jit() -> Jit:
+def connect_aten() -> None:
     _C.connect_aten(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"))), cpu_quota())
+
+
+@functools.cache
+def host_jit() -> Jit:
+    connect_aten()
     cpu = os.environ.get("TORCH_EXT_CPU") or None
     if cpu not in (None, *_LEVELS):
         raise ArgumentError.at(

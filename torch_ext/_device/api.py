@@ -10,6 +10,7 @@ import torch
 
 from torch_ext import _C
 from torch_ext import _torch_private as private
+from torch_ext._backend.jit import connect_aten
 from torch_ext._base.errors import ArgumentError, UnsupportedError
 from torch_ext._base.locks import fork_safe
 from torch_ext._device import autocast, collectives, kernels, pending
@@ -108,6 +109,8 @@ def _register() -> list[torch.library.Library]:
     register_device(LazyDevice())
     torch.serialization.register_package(5, _saved_location, _restore_storage)
 
+    connect_aten()
+    _C.register_view_kernels()
     by_name, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     above_autograd = kernels.kernels_from_table("device_composite")
     for op, kernel in (kernels.backend_kernels() | above_autograd).items():

@@ -1,6 +1,8 @@
 """Calls of composites on tensors of the lazy device, outside any loop."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,6 +28,33 @@ def _record(use: Use, *operands: Any) -> Any:
     return result
 
 
+def _name_of(use: Use) -> str:
+    return f"{use.definition[:2]} {use.structure!r} {use.attributes} {private.dtype_settings()}"
+
+
+def _gradients(use: Use, needed: Sequence[bool], given: Sequence[Any], incoming: Sequence[torch.Tensor]) -> list[Any]:
+    is_differentiated_again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view for each, so that one tensor as two operands gets each part of its gradient once.
+        operands = [x.view_as(x) if isinstance(x, torch.Tensor) else x for x in given]
+        outputs = [leaf for leaf in private.tree_leaves(use.run_body(operands)) if isinstance(leaf, torch.Tensor)]
+    pairs = [(output, gradient) for output, gradient in zip(outputs, incoming, strict=True) if output.requires_grad]
+    if not pairs:
+        return [None] * len(needed)
+    wanted = list(itertools.compress(operands, needed))
+    roots, seeds = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(roots, wanted, seeds, allow_unused=True, create_graph=is_differentiated_again))
+    return [next(found) if is_needed else None for is_needed in needed]
+
+
+def _own_gradients(
+    use: Use, needed: Sequence[bool], given: Sequence[Any], incoming: Sequence[torch.Tensor]
+) -> list[Any]:
+    """Returns them in storages of their own, and needs no history of the operands, so that it can be replayed."""
+    operands = [x.detach().requires_grad_() if is_needed else x for x, is_needed in zip(given, needed, strict=True)]
+    return [x if x is None else x.clone() for x in _gradients(use, needed, operands, incoming)]
+
+
 class _OnDevice(torch.autograd.Function):
     """One op on the way forward. On the way back, the decomposition runs again and is differentiated."""
 
@@ -33,8 +62,7 @@ class _OnDevice(torch.autograd.Function):
     def forward(ctx: Any, use: Use, whole: list[Any], *operands: Any) -> tuple[torch.Tensor, ...]:
         ctx.use = use
         ctx.save_for_backward(*(operand if isinstance(operand, torch.Tensor) else None for operand in operands))
-        name = repr((use.definition[:2], use.structure, use.attributes, private.dtype_settings()))
-        whole.append(replayed(name, functools.partial(_record, use))(*operands))
+        whole.append(replayed(_name_of(use), functools.partial(_record, use))(*operands))
         use.operands = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
         return tuple(leaf for leaf in private.tree_leaves(whole) if isinstance(leaf, torch.Tensor))
 
@@ -42,30 +70,12 @@ class _OnDevice(torch.autograd.Function):
     def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if ctx.use.draws:
             raise gradients.gradient_error(f"backward through {ctx.use.definition.name}, which draws random numbers,")
-        is_differentiated_again = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # A view for each, so that one tensor as two operands gets each part of its gradient once.
-            operands = [
-                number if x is None else x.view_as(x)
-                for x, number in zip(ctx.saved_tensors, ctx.use.operands, strict=True)
-            ]
-            outputs = [
-                leaf for leaf in private.tree_leaves(ctx.use.run_body(operands)) if isinstance(leaf, torch.Tensor)
-            ]
-        pairs = [(output, gradient) for output, gradient in zip(outputs, incoming, strict=True) if output.requires_grad]
-        wanted = [operand for operand, is_needed in zip(operands, ctx.needs_input_grad[2:], strict=True) if is_needed]
-        found = iter(
-            torch.autograd.grad(
-                [pair[0] for pair in pairs],
-                wanted,
-                [pair[1] for pair in pairs],
-                allow_unused=True,
-                create_graph=is_differentiated_again,
-            )
-            if pairs
-            else [None] * len(wanted)
-        )
-        return None, None, *(next(found) if is_needed else None for is_needed in ctx.needs_input_grad[2:])
+        use, needed = ctx.use, ctx.needs_input_grad[2:]
+        operands = [number if x is None else x for x, number in zip(ctx.saved_tensors, use.operands, strict=True)]
+        if torch.is_grad_enabled():
+            return None, None, *_gradients(use, needed, operands, incoming)
+        kernel = replayed(f"backward of {_name_of(use)} for {needed}", functools.partial(_own_gradients, use, needed))
+        return None, None, *kernel(operands, incoming)
 
 
 def call_composite(use: Use) -> Any:

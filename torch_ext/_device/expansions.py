@@ -126,14 +126,13 @@ def replayed(name: str, general: Kernel) -> Kernel:
     return _C.device_kernel(name, general, functools.partial(_expand, general), [], set())
 
 
-def replayed_op(op: private.OpOverload, general: Kernel) -> Kernel:
+def replayed_op(op: private.OpOverload, general: Kernel, on_write: Callable[[Any], object] | None = None) -> Kernel:
+    """`on_write` gets the first argument after each call."""
     schema = private.schema_of(op)
-    if not op_info(op).numbers_are_data:
-        return replayed(str(op), general)
     numbers = {
         parameter
-        for parameter, kind, _ in private.declared_types(op)[0]
+        for parameter, kind, _ in (private.declared_types(op)[0] if op_info(op).numbers_are_data else ())
         if ("Tensor" in kind or "number" in kind) and parameter not in schema.written
     }
     positions = [k for k, parameter in enumerate(schema.parameters) if parameter in numbers]
-    return _C.device_kernel(str(op), general, functools.partial(_expand, general), positions, numbers)
+    return _C.device_kernel(str(op), general, functools.partial(_expand, general), positions, numbers, on_write)

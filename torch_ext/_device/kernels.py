@@ -25,6 +25,7 @@ from torch_ext._tracing.device import known_device
 rules = Rules()
 
 aten = torch.ops.aten
+_VIEWS_IN_CPP = {aten.as_strided.default, aten.view.default}
 _CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
 
 
@@ -65,7 +66,8 @@ def _to_copy(
     known_device(device)
     if source.is_cpu:
         pending.sync_if_due()
-        return upload(source.to(dtype or source.dtype, memory_format=memory_format))
+        is_changed = dtype not in (None, source.dtype) or memory_format is not torch.preserve_format
+        return upload(source.to(dtype or source.dtype, memory_format=memory_format) if is_changed else source)
     result: Tensor = record_op(aten._to_copy.default, (source,), {"dtype": dtype, "memory_format": memory_format})
     return result
 
@@ -164,10 +166,10 @@ def _split_at_tensor(tensor: Tensor, sections: Tensor, dim: int = 0) -> Any:
     return aten.tensor_split.tensor_indices_or_sections.decompose(tensor, sections.cpu(), dim)
 
 
-def _densely(op: private.OpOverload) -> Kernel:
-    """Returns the backward op of an embedding, which takes no notice of `sparse`."""
+def _densely(kernel: Kernel, op: private.OpOverload) -> Kernel:
+    """Returns a kernel for the backward op of an embedding, which takes no notice of `sparse`."""
     position = private.schema_of(op).parameters.index("sparse")
-    return lambda *args, **kwargs: op.decompose(*args[:position], False, *args[position + 1 :], **kwargs)
+    return lambda *args, **kwargs: kernel(*args[:position], False, *args[position + 1 :], **kwargs)
 
 
 def _can_swap_data(first: Tensor, second: Tensor) -> bool:
@@ -195,7 +197,8 @@ def _for_each(op: private.OpOverload) -> Kernel:
         with private_device.below_autograd():
             return loop(*args, **kwargs)
 
-    return replayed_op(op, general)
+    # torch leaves this to the kernels of these ops.
+    return replayed_op(op, general, private_device.increment_versions if private.schema_of(op).written else None)
 
 
 def refuse_sparse(op: private.OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
@@ -212,7 +215,8 @@ def backend_kernels() -> dict[private.OpOverload, Kernel]:
         for op in private_device.ops_with_default_kernels()
         if op_info(op).lowering or private_device.is_primitive_on_cpu(op)
     ]
-    general = {op: _general(op) for op in [*whole, *_CONVOLUTIONS, *private_device.ops_with_only_backend_kernels()]}
+    others = set(private_device.ops_with_only_backend_kernels()) - _VIEWS_IN_CPP
+    general = {op: _general(op) for op in [*whole, *_CONVOLUTIONS, *others]}
     return general | {op: _for_each(op) for op in private_device.foreach_ops()} | kernels_from_table("device_kernel")
 
 
@@ -227,10 +231,7 @@ for _name in (
 rules.add("eq", "ne", "lt", "le", "gt", "ge", "clamp", "masked_fill", numbers_are_data=True)
 rules.add("fill", "full", "full_like", "new_full", "scalar_tensor", numbers_are_data=True)
 # These look only at sizes and strides, so the CPU's code serves.
-for _name in (
-    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"),
-    "set_.source_Tensor",
-):
+for _name in (*("_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"), "set_.source_Tensor"):
     _op = private.aten_op(_name)
     rules.add(_op, device_kernel=private_device.on_cpu_kernel(_op))
 rules.add("empty_strided.", device_kernel=replayed("empty_strided", _empty_strided))
@@ -243,5 +244,8 @@ rules.add("set_.", device_kernel=lambda tensor: tensor.set_(tensor.new_empty(0))
 rules.add("_thnn_fused_lstm_cell.", device_composite=_lstm_cell)
 rules.add("_thnn_fused_gru_cell.", device_composite=_gru_cell)
 rules.add("tensor_split.tensor_indices_or_sections", device_composite=_split_at_tensor)
-rules.add("embedding_backward.", device_composite=_densely(aten.embedding_backward.default))
+_op = aten.embedding_backward.default
+rules.add(_op, device_composite=_densely(_op.decompose, _op))
+_op = aten._embedding_bag_backward.default
+rules.add(_op, device_kernel=_densely(_general(_op), _op))
 rules.add("_has_compatible_shallow_copy_type.", device_composite=_can_swap_data)

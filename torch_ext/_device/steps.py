@@ -22,19 +22,19 @@ from torch_ext._base.errors import LostValueError
 from torch_ext._base.locks import fork_safe
 from torch_ext._base.options import current_options
 from torch_ext._device import storage as storages
+from torch_ext._device.overlap import Overlap
 from torch_ext._ir.array import Array, building
 from torch_ext._ir.sources import Lifted, strided_copy
 from torch_ext._torch_private import device as private_device
 
 _MAX_STEPS = 512
-# A shorter run takes less time than handing it to another thread does.
-_BACKGROUND_SECONDS = 200e-6
 
 
 class _Result(Lifted):
     """A buffer that a step may still be writing."""
 
     failure: str | None = None
+    is_unseen = True  # only steps have had the buffer
 
     def __init__(self, buffer: torch.Tensor) -> None:
         self.buffer = buffer
@@ -44,6 +44,7 @@ class _Result(Lifted):
         finish()
         if self.failure is not None:
             raise LostValueError.of_failed_work(self.failure)
+        self.is_unseen = False
         return self.buffer
 
 
@@ -68,15 +69,16 @@ class _Prepared:
         self.invocation = _C.Invocation(
             program.entry, program.arena_bytes, program.measure, [], current_options().checks_memory
         )
-        self.seconds = 0.0  # of its last run
+        self.overlap = Overlap()
 
 
 class _State:
     def __init__(self) -> None:
         self.lock = fork_safe(threading.RLock())
         self.prepared: collections.OrderedDict[Hashable, _Prepared] = collections.OrderedDict()
-        # The step in the background, with its program, its results and the memory that it reads.
-        self.running: tuple[_C.Step, _Prepared, list[_Result], list[torch.Tensor]] | None = None
+        # The step in the background, with its results and the memory that it reads.
+        self.running: tuple[_C.Step, list[_Result], list[torch.Tensor]] | None = None
+        self.timed: Overlap | None = None  # that of the last step
 
 
 _state = _State()
@@ -87,9 +89,9 @@ def finish() -> None:
     with _state.lock:
         if _state.running is None:
             return
-        step, prepared, results, _ = _state.running
+        step, results, _ = _state.running
         try:
-            prepared.seconds = step.finish()
+            step.finish()
         except Exception as error:
             _lose(results, f"{type(error).__name__}: {error}")
             _state.running = None
@@ -119,6 +121,8 @@ def _prepared_for(step: _C.Step) -> _Prepared:
 
 def _is_only_holder(source: Any, inputs: list[torch.Tensor], position: int) -> bool:
     """Returns whether nothing but the source and the list can see the memory."""
+    if type(source) is _Result and source.is_unseen:
+        return True
     # The count includes getrefcount's own argument.
     is_plain = type(source) in (Lifted, _Result) and source.on_xla is None
     return is_plain and sys.getrefcount(inputs[position]) == 3 and private_device.has_memory_alone(inputs[position])
@@ -132,13 +136,15 @@ def try_step(reason: str, *, waits: bool) -> bool:
         return False
     with _state.lock:
         finish()
+        if _state.timed:
+            _state.timed.end_step()
         step = _C.Step.of_pending_work()
         if step is None:
             return False
         try:
             prepared = _prepared_for(step)
             sources, shared = step.sources()
-            inputs = [source.fetch(()) for source in sources]
+            inputs = [x.buffer if type(x) is _Result and not x.failure else x.fetch(()) for x in sources]
             for k in prepared.overwritten:
                 if k >= 0 and (k in shared or not _is_only_holder(sources[k], inputs, k)):
                     inputs[k] = strided_copy(inputs[k])
@@ -150,8 +156,8 @@ def try_step(reason: str, *, waits: bool) -> bool:
         made = iter(outputs)
         results = [_Result(next(made) if k < 0 else inputs[k]) for k in prepared.overwritten]
         addresses = list(map(torch.Tensor.data_ptr, inputs + outputs))
-        goes_on = not waits and prepared.seconds > _BACKGROUND_SECONDS
-        _state.running = step, prepared, results, inputs
+        goes_on, _state.timed = not waits and prepared.overlap.start_step(), prepared.overlap
+        _state.running = step, results, inputs
         if not step.start(prepared.invocation, prepared.bindings, prepared.symbols, addresses, results, goes_on):
             _state.running = None
             _lose(results, "an error in another thread's sync")

@@ -93,10 +93,12 @@ def _leaf_over(buffer: torch.Tensor) -> _C.Value:
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a CPU tensor's values now, in memory of their own."""
-    geometry = geometry_of(tensor)
-    with private.plain_torch():
+    with private.OnlyKernels():
+        if tensor.is_contiguous():
+            return tensor.clone(memory_format=torch.contiguous_format)
+        geometry = geometry_of(tensor)
         strides = strides_after(geometry.sizes, [geometry])
-        return torch.empty_strided(geometry.sizes, strides, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        return torch.empty_strided(geometry.sizes, strides, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
 def new_tensor(value: _C.Value, strides: Shape | None = None) -> torch.Tensor:

@@ -118,8 +118,8 @@ def _fixed_point_range(start: float, step: float, count: int, largest: float) ->
     first, stride = (cast(round(math.ldexp(number, shift)), torch.int64) for number in (start, step))
     values = iota([count], 0) * stride + first
     # What float64 would round away beside the largest term, as where the range passes through zero.
-    values = where((abs(values) < 2**9) & (iota([count], 0) > 0), 0, values)
-    return values.to(torch.float32) * cast(2.0**-shift, torch.float32)
+    scaled = where(abs(values) < 2**9, 0, values).to(torch.float32) * cast(2.0**-shift, torch.float32)
+    return where(iota([count], 0) > 0, scaled, cast(start, torch.float32))
 
 
 @rules.lowers("linspace")

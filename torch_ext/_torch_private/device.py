@@ -20,6 +20,7 @@ from torch_ext._torch_private import (
 _kept_alive: list[object] = []
 _DEVICE_KEY = torch._C.DispatchKey.PrivateUse1
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+increment_versions = torch._C._increment_version
 
 
 def with_lazy_flags_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
