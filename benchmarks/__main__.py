@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import (
     device_suite,
+    export_suite,
     gradient_suite,
     kernel_suite,
     layout_suite,
@@ -60,6 +61,7 @@ def main() -> None:
         "awkward": lambda: loop_suite.in_awkward_shapes(arguments.skip, arguments.rounds),
         "load": lambda: loop_suite.under_load(arguments.workloads, arguments.rounds),
         "call": lambda: op_suite.cached_call(arguments.rounds),
+        "export": lambda: export_suite.run(arguments.workloads, arguments.rounds),
         "memory": lambda: memory_suite.run(arguments.workloads, "jax" not in arguments.skip),
         "models": lambda: model_suite.forward_passes("inductor" not in arguments.skip, arguments.rounds),
         "decoding": lambda: model_suite.decoding(arguments.rounds),

@@ -9,16 +9,16 @@ from benchmarks.loops import Arrays, Jax, Torch, Workload
 from benchmarks.timing import Run
 
 
-def _tensors(workload: Workload) -> tuple[Arrays, Arrays]:
+def tensors(workload: Workload) -> tuple[Arrays, Arrays]:
     return tuple(map(torch.tensor, workload.carry)), tuple(map(torch.tensor, workload.data))
 
 
-def _loop(workload: Workload, carry: Arrays, data: Arrays) -> Arrays:
+def loop(workload: Workload, carry: Arrays, data: Arrays) -> Arrays:
     return tx.fori_loop(0, workload.steps, lambda i, state: workload.body(Torch, i, state, data), carry)
 
 
 def ours(workload: Workload) -> Run:
-    function, arguments = tx.compile(lambda carry, data: _loop(workload, carry, data)), _tensors(workload)
+    function, arguments = tx.compile(lambda carry, data: loop(workload, carry, data)), tensors(workload)
     return lambda: function(*arguments)
 
 
@@ -34,12 +34,12 @@ def ours_on_xla(workload: Workload) -> Run:
 
 def ours_plain(workload: Workload) -> Run:
     """Records the body again at every call."""
-    arguments = _tensors(workload)
-    return lambda: _loop(workload, *arguments)
+    arguments = tensors(workload)
+    return lambda: loop(workload, *arguments)
 
 
 def eager(workload: Workload) -> Run:
-    initial, data = _tensors(workload)
+    initial, data = tensors(workload)
 
     def run() -> Arrays:
         carry = initial
@@ -64,13 +64,13 @@ def jax_jit(workload: Workload) -> Run:
 
 
 def inductor(workload: Workload) -> Run:
-    def loop(carry: Arrays, data: Arrays) -> Arrays:
+    def whole(carry: Arrays, data: Arrays) -> Arrays:
         def body(i: torch.Tensor, *state: Any) -> Arrays:
             return i + 1, *workload.body(Torch, i, state, data)
 
         return torch.while_loop(lambda i, *_: i < workload.steps, body, (torch.tensor(0), *carry))[1:]
 
     torch.compiler.reset()
-    function = torch.compile(loop, fullgraph=True, dynamic=False, options={"cpp_wrapper": True})
-    arguments = _tensors(workload)
+    function = torch.compile(whole, fullgraph=True, dynamic=False, options={"cpp_wrapper": True})
+    arguments = tensors(workload)
     return lambda: function(*arguments)

@@ -9,6 +9,7 @@
 #include "ir/resize.h"
 #include "loop/printer.h"
 #include "lower/pipeline.h"
+#include "runtime/abi.h"
 #include "stablehlo/export.h"
 #include "stablehlo/interruptible_loops.h"
 #include "stablehlo/syntax.h"
@@ -41,7 +42,16 @@ void bind_lowering(py::module_& module) {
   module.def("larger_than", &larger_than, "values"_a, "bytes"_a);
 
   py::class_<Target>(module, "Target")
-      .def(py::init<int, int, bool, bool>(), "vector_bytes"_a, "vector_registers"_a, "has_fma"_a, "has_avx512"_a)
+      .def(py::init<int, int, bool, bool, bool>(), "vector_bytes"_a, "vector_registers"_a, "has_fma"_a, "has_avx512"_a,
+           "saturates"_a = false)
+      .def(
+          "standalone",
+          [](Target target, std::string attributes) {
+            target.is_standalone = true;
+            target.attributes = std::move(attributes);
+            return target;
+          },
+          "attributes"_a)
       .def(
           "with_options",
           [](Target target, int64_t local_bytes, bool checks_memory, bool is_exact) {
@@ -55,7 +65,17 @@ void bind_lowering(py::module_& module) {
   py::class_<loop::Program>(module, "Program")
       .def_readonly("arena_bytes", &loop::Program::arena_bytes)
       .def("text", [](const loop::Program& program) { return loop::print(program); })
-      .def("llvm_ir", &codegen::emit_program, "target"_a, py::call_guard<py::gil_scoped_release>());
+      .def("llvm_ir", &codegen::emit_program, "target"_a, "formulas"_a = Sizes{}, "symbol_count"_a = 0,
+           py::call_guard<py::gil_scoped_release>());
+
+  using runtime::Services;
+  module.attr("SERVICE_OFFSETS") = std::map<std::string, size_t>{{"share", offsetof(Services, share)},
+                                                                 {"poll", offsetof(Services, poll)},
+                                                                 {"fail", offsetof(Services, fail)},
+                                                                 {"order", offsetof(Services, order)},
+                                                                 {"undo_rotation", offsetof(Services, undo_rotation)}};
+  module.attr("SERVICES_BYTES") = sizeof(Services);
+  module.attr("CYCLES_PER_THREAD") = cost::kCyclesPerThread;
 
   module.attr("POLL_HANDLER") = stablehlo::kPollHandler;
   using stablehlo::BackendModule;
@@ -85,6 +105,22 @@ void bind_lowering(py::module_& module) {
       .def("without_composites",
            [](const Computation& computation) { return resolve_composites(computation, "native"); })
       .def("specialised", &specialise, "values"_a)
+      .def_readonly("written", &Computation::written)
+      .def("output_types",
+           [](const Computation& computation) {
+             TypePairs types = to_pairs(types_of(computation.body.results));
+             types.resize(computation.output_count());
+             return types;
+           })
+      .def("check_lines",
+           [](const Computation& computation) {
+             std::map<int64_t, SourceLine> lines;
+             for_each_node(computation.body, [&](const NodePtr& node) {
+               if (node->op == Op::Check)
+                 lines[node->attributes.number] = node->location ? *node->location : SourceLine{};
+             });
+             return lines;
+           })
       .def("dot", &to_dot)
       .def("outline", &outline)
       .def(

@@ -18,12 +18,19 @@ const char* by_kind(const Operand& value, const char* floating, const char* with
   return is_float(value.dtype) ? floating : is_signed(value.dtype) ? with_sign : without_sign;
 }
 
-// As x86 converts, and so torch there: what does not fit, and NaN, give the lowest integer.
+// As the processor converts, and so torch there.
 Operand float_to_integer(FunctionWriter& out, const Operand& value, DType dtype) {
   const DType wide = converts_floats_through(dtype);
-  const double limit = std::ldexp(1.0, 8 * size_of(wide) - 1);
-  const Operand fits = compare(out, "olt", intrinsic(out, "fabs", {value}), like(value, limit));
-  const Operand result = cast(out, "fptosi", select(out, fits, value, like(value, -limit)), wide);
+  Operand result{"", wide, value.lanes};
+  if (out.module.target.saturates) {
+    const std::string name =
+        str("llvm.fptosi.sat.", type_suffix(wide, value.lanes), ".", type_suffix(value.dtype, value.lanes));
+    result.name = out.call(result.type(), name, {{value.type(), value.name}});
+  } else {
+    const double limit = std::ldexp(1.0, 8 * size_of(wide) - 1);
+    const Operand fits = compare(out, "olt", intrinsic(out, "fabs", {value}), like(value, limit));
+    result = cast(out, "fptosi", select(out, fits, value, like(value, -limit)), wide);
+  }
   return wide == dtype ? result : cast(out, "trunc", result, dtype);
 }
 

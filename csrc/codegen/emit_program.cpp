@@ -50,7 +50,7 @@ class FunctionEmitter {
     std::vector<std::string> on_heap;
     int64_t stack_bytes = 0;
     const auto own_memory = [&](const Type& type) {
-      const bool fits = !type.shape.is_symbolic() && stack_bytes + type.bytes() <= 4 * cost::kMostStackBytes;
+      const bool fits = fits_on_stack(type, stack_bytes);
       fits ? void(stack_bytes += type.bytes())
            : on_heap.push_back(allocate(sizes_.value_of(out_, type.elements()), type.dtype));
       return fits ? on_stack(type) : on_heap.back();
@@ -134,7 +134,9 @@ class FunctionEmitter {
     Work work;
     int64_t length = 0, instructions = 0;
     for (auto at = block.begin(); at != block.end();) {
-      const auto end = passed < kManyPointers ? at : std::find_if_not(at, block.end(), fits);
+      // The loader would have to write to a table of functions.
+      const auto end =
+          passed < kManyPointers || out_.module.target.is_standalone ? at : std::find_if_not(at, block.end(), fits);
       const Instruction& instruction = function_.at(*at);
       if (end - at >= static_cast<ptrdiff_t>(kShortestTable)) {
         work.cycles += calls_.emit_table({std::exchange(at, end), end});
@@ -346,13 +348,14 @@ class FunctionEmitter {
 
 }  // namespace
 
-std::string emit_program(const Program& program, const Target& target) {
+std::string emit_program(const Program& program, const Target& target, const Sizes& formulas, int64_t symbol_count) {
   ModuleWriter module(target);
   SizeTable sizes(program);
   FunctionEmitter(module, sizes, program, program.entry).emit_entry();
   for (size_t id = 0; id < program.kernels.size(); ++id)
     FunctionEmitter(module, sizes, program, program.kernels[id]).emit_kernel(str("@kernel", id));
   if (program.symbol_count) sizes.finish(module);
+  if (target.is_standalone) define_formulas(module, "@evaluate", formulas, symbol_count);
   return module.finish();
 }
 

@@ -49,7 +49,7 @@ std::string ModuleWriter::finish() const {
   for (const std::string& declaration : declarations_) text += declaration + "\n";
   // Without these, LLVM splits 512-bit vectors in two on some CPUs.
   text += str("attributes #0 = { nounwind \"min-legal-vector-width\"=\"", 8 * target.vector_bytes,
-              "\" \"prefer-vector-width\"=\"", 8 * target.vector_bytes, "\" }\n");
+              "\" \"prefer-vector-width\"=\"", 8 * target.vector_bytes, "\" ", target.attributes, "}\n");
   return text + "!0 = !{!\"branch_weights\", i32 100000, i32 1}\n";
 }
 
@@ -82,8 +82,9 @@ std::string FunctionWriter::call(const std::string& result_type, const std::stri
   return "";
 }
 
-void FunctionWriter::finish(const std::string& signature, const std::string& attributes) {
-  module.define("define " + signature + " " + attributes + " #0 {\nentry:\n" + entry_ + body_ + "}\n");
+void FunctionWriter::finish(const std::string& signature, const std::string& attributes, bool has_vectors) {
+  module.define("define " + signature + " " + attributes + (has_vectors ? " #0" : " nounwind") + " {\nentry:\n" +
+                entry_ + body_ + "}\n");
 }
 
 }  // namespace tx::codegen

@@ -72,7 +72,7 @@ class FunctionWriter {
   using Arguments = std::vector<std::pair<std::string, std::string>>;
   std::string call(const std::string& result_type, const std::string& function, const Arguments& arguments);
 
-  void finish(const std::string& signature, const std::string& attributes = "");
+  void finish(const std::string& signature, const std::string& attributes = "", bool has_vectors = true);
 
   ModuleWriter& module;
 

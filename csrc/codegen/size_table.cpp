@@ -52,15 +52,19 @@ void SizeTable::finish(ModuleWriter& module) {
   FunctionWriter measure(module);
   fill(measure, "%symbols");
   measure.line("ret i64 " + value_of(measure, program_.arena_bytes));
-  measure.finish("i64 @arena_bytes(ptr %symbols)");
+  measure.finish("i64 @arena_bytes(ptr %symbols)", "", /*has_vectors=*/false);
+  define_formulas(module, "@compute_sizes", entries_, program_.symbol_count);
+  module.define_type(str("%size_table = type [", program_.symbol_count + entries_.size(), " x i64]\n"));
+}
 
+void define_formulas(ModuleWriter& module, const std::string& name, const Sizes& entries, int64_t symbol_count) {
   FunctionWriter out(module);
   FormulaWriter formulas{out};
-  for (int64_t k = 0; k < program_.symbol_count; ++k)
+  for (int64_t k = 0; k < symbol_count; ++k)
     formulas.values.push_back(
         out.assign("load i64, ptr " + out.assign(str("getelementptr i64, ptr %symbols, i64 ", k))));
   std::map<std::pair<const void*, int64_t>, std::string> written;
-  for (const Size& size : entries_) {
+  for (const Size& size : entries) {
     std::string& value = written[size.key()];
     if (value.empty()) value = write_formula(size.expr(), formulas);
     formulas.values.push_back(value);
@@ -68,8 +72,7 @@ void SizeTable::finish(ModuleWriter& module) {
   for (size_t k = 0; k < formulas.values.size(); ++k)
     out.line("store i64 " + formulas.values[k] + ", ptr " + entry_at(out, k));
   out.line("ret void");
-  out.finish("internal void @compute_sizes(ptr %symbols, ptr %sizes)", "noinline optnone");
-  module.define_type(str("%size_table = type [", formulas.values.size(), " x i64]\n"));
+  out.finish("internal void " + name + "(ptr %symbols, ptr %sizes)", "noinline optnone", /*has_vectors=*/false);
 }
 
 }  // namespace tx::codegen

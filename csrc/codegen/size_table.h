@@ -25,4 +25,7 @@ class SizeTable {
   std::map<std::pair<const void*, int64_t>, int64_t> positions_;
 };
 
+// Defines `void name(symbols, sizes)`, which stores the symbols and then each formula. One may use those before it.
+void define_formulas(ModuleWriter& module, const std::string& name, const Sizes& entries, int64_t symbol_count);
+
 }  // namespace tx::codegen

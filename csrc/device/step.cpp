@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "ir/aten_arguments.h"
 #include "ir/rewriter.h"
 #include "ir/structure.h"
 #include "support/error.h"
@@ -14,9 +15,7 @@ bool lies_like(const Storage& storage, const Value& leaf) {
 }
 
 // A factorisation may not converge. A convolution can only run out of memory, as anything can.
-bool can_fail(const Node& node) {
-  return node.has_effects || (node.op == Op::Aten && !node.attributes.name.starts_with("aten::convolution"));
-}
+bool can_fail(const Node& node) { return node.has_effects || (node.op == Op::Aten && !is_convolution(node)); }
 
 // Puts first what can fail, and what that needs. Most checks need only indices, so little comes before the commit.
 class EarlyCommitter : public Rewriter {

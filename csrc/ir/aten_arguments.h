@@ -14,6 +14,11 @@ enum class FftKind : uint8_t { Forward, Backward, FromReal, ToReal };
 // (starts, columns, values, dense): a matrix of compressed rows, with valid int32 indices, times a dense one.
 inline constexpr char kSparseProduct[] = "torch_ext::sparse_product";
 
+// Or the gradient of one's weight.
+inline bool is_convolution(const Node& node) {
+  return node.op == Op::Aten && node.attributes.name.starts_with("aten::convolution");
+}
+
 struct AtenArgument {
   enum class Kind : uint8_t { Tensor, None, Integer, List, String };
 

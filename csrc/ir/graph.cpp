@@ -32,6 +32,10 @@ Node::~Node() {
   releasing = nullptr;
 }
 
+std::string place_text(const Location& location) {
+  return location ? " at " + location->file + ":" + std::to_string(location->line) : "";
+}
+
 bool Region::has_effects() const {
   return std::ranges::any_of(nodes, [](const NodePtr& node) { return node->has_effects; });
 }

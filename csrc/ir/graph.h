@@ -86,6 +86,8 @@ struct SourceLine {
   std::string variables;  // for the length of a slice: the loop variables that it depends on
 };
 using Location = std::shared_ptr<const SourceLine>;
+// For an error: " at file:line", or nothing.
+std::string place_text(const Location& location);
 
 // A straight run of nodes. It may read any value of the regions around it.
 struct Region {

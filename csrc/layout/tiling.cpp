@@ -3,12 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
-#if defined(__SSE2__)
-#include <emmintrin.h>
-#endif
-
 #include "layout/padding.h"
 #include "layout/transfers.h"
+#include "support/processor.h"
 
 namespace tx::layout {
 namespace {
@@ -48,16 +45,7 @@ inline void copy_row(const char* from, char* to, int64_t bytes) {
 
 // `to` and `bytes` are whole cache lines.
 inline void write_past_cache(const char* from, char* to, int64_t bytes) {
-#if defined(__SSE2__)
-  for (int64_t line = 0; line < bytes; line += kLineBytes) {
-    const auto* source = reinterpret_cast<const __m128i*>(from + line);
-    auto* destination = reinterpret_cast<__m128i*>(to + line);
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) _mm_stream_si128(destination + k, _mm_loadu_si128(source + k));
-  }
-#else
-  std::memcpy(to, from, bytes);
-#endif
+  for (int64_t line = 0; line < bytes; line += kLineBytes) write_line_uncached(from + line, to + line);
 }
 
 // Each of `columns` is contiguous on both sides. The source is read in order, which is what the prefetcher can follow,
@@ -84,16 +72,20 @@ void copy_band(const char* from, char* to, Run band, const std::vector<Run>& col
   }
 }
 
-#if defined(__SSE2__)
 // Four by four elements of four bytes.
 inline void transpose_square(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
-  const auto load = [&](int k) { return _mm_loadu_ps(reinterpret_cast<const float*>(from + k * from_stride)); };
-  __m128 rows[] = {load(0), load(1), load(2), load(3)};
-  _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
+  using Row = uint32_t __attribute__((vector_size(16)));
+  Row rows[4];
 #pragma GCC unroll 4
-  for (int k = 0; k < 4; ++k) _mm_storeu_ps(reinterpret_cast<float*>(to + k * to_stride), rows[k]);
+  for (int k = 0; k < 4; ++k) std::memcpy(&rows[k], from + k * from_stride, sizeof(Row));
+  const auto low = [](Row a, Row b) { return Row{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Row a, Row b) { return Row{a[2], b[2], a[3], b[3]}; };
+  const Row mixed[] = {low(rows[0], rows[2]), low(rows[1], rows[3]), high(rows[0], rows[2]), high(rows[1], rows[3])};
+  const Row columns[] = {low(mixed[0], mixed[1]), high(mixed[0], mixed[1]), low(mixed[2], mixed[3]),
+                         high(mixed[2], mixed[3])};
+#pragma GCC unroll 4
+  for (int k = 0; k < 4; ++k) std::memcpy(to + k * to_stride, &columns[k], sizeof(Row));
 }
-#endif
 
 template <class Element>
 void copy_scattered(const char* from, char* to, Run outer, Run inner) {
@@ -101,7 +93,6 @@ void copy_scattered(const char* from, char* to, Run outer, Run inner) {
   from += outer.from + inner.from;
   to += outer.to + inner.to;
   int64_t row = 0;
-#if defined(__SSE2__)
   if (sizeof(Element) == 4 && outer.from_stride == 4 && inner.to_stride == 4 && inner.length % 4 == 0) {
     const auto square = [&](int64_t down, int64_t across) {
       transpose_square(from + 4 * down + across * inner.from_stride, inner.from_stride,
@@ -119,7 +110,6 @@ void copy_scattered(const char* from, char* to, Run outer, Run inner) {
       }
     }
   }
-#endif
   for (; row < outer.length; ++row) {
     for (int64_t k = 0; k < inner.length; ++k) {
       std::memcpy(to + row * outer.to_stride + k * inner.to_stride,
@@ -211,9 +201,7 @@ void Tiling::copy(const char* from, char* to, bool is_tiling, int64_t first_part
                                                  : copy_band<copy_row>)(source, destination, band, columns, is_tiling);
     }
   }
-#if defined(__SSE2__)
-  if (bypasses_cache) _mm_sfence();
-#endif
+  if (bypasses_cache) finish_uncached_writes();
 }
 
 void Tiling::fill_padding(void* stored) const {

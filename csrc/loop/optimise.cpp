@@ -3,7 +3,7 @@
 
 namespace tx::loop {
 
-void optimise(Program& program, const std::function<void(const char*)>& after) {
+void optimise(Program& program, PassOptions options, const std::function<void(const char*)>& after) {
   const auto step = [&](const char* name, void (*pass)(Program&)) {
     pass(program);
     drop_unused(program.entry);
@@ -17,10 +17,10 @@ void optimise(Program& program, const std::function<void(const char*)>& after) {
     step("forward_stores", forward_stores);
     step("drop_clamps", drop_clamps);
     // Only scalars can be passed to a kernel, so this comes before there are vectors to pass.
-    step("outline_shared_loops", outline_shared_loops);
+    if (options.shares_loops) step("outline_shared_loops", outline_shared_loops);
     step("vectorise_loops", vectorise_loops);
     step("unroll_scalar_loops", unroll_scalar_loops);
-    step("block_in_time", block_in_time);
+    if (options.blocks_in_time) step("block_in_time", block_in_time);
   }
   step("share_neighbour_loads", share_neighbour_loads);
   step("share_alike", share_alike);

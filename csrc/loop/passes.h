@@ -7,8 +7,12 @@
 
 namespace tx::loop {
 
+struct PassOptions {
+  bool shares_loops = true, blocks_in_time = true;
+};
+
 // Runs all that follow, in their order, and verifies the result of each. `after` is told each one's name.
-void optimise(Program& program, const std::function<void(const char*)>& after = {});
+void optimise(Program& program, PassOptions options = {}, const std::function<void(const char*)>& after = {});
 
 // Replaces the entry's small buffers by values and variables, and loads each scalar parameter before the loops.
 void promote_scalars(Program& program);

@@ -1,6 +1,7 @@
 // A whole computation in the loop IR.
 #pragma once
 
+#include "ir/cost_model.h"
 #include "loop/function.h"
 
 namespace tx::loop {
@@ -40,5 +41,20 @@ struct Program {
   int64_t guard_bytes = 0;  // on each side of a temporary
   Sizes guarded;            // the words of a runtime::GuardedBuffer for each
 };
+
+// Whether a kernel keeps a buffer of its own on the stack, after so many bytes of others.
+inline bool fits_on_stack(const Type& type, int64_t taken) {
+  return !type.shape.is_symbolic() && taken + type.bytes() <= 4 * cost::kMostStackBytes;
+}
+
+inline bool needs_heap(const Program& program) {
+  return std::ranges::any_of(program.kernels, [&](const Function& kernel) {
+    std::vector<Type> own = kernel.locals;
+    for (const auto& [slot, buffer] : kernel.own_slots) own.push_back(program.buffers[buffer].type);
+    int64_t taken = 0;
+    return !std::ranges::all_of(
+        own, [&](const Type& type) { return fits_on_stack(type, taken) && (taken += type.bytes(), true); });
+  });
+}
 
 }  // namespace tx::loop

@@ -11,24 +11,6 @@
 
 namespace tx::runtime {
 
-#if defined(__x86_64__)
-uint32_t float_control() { return __builtin_ia32_stmxcsr() & ~0x3fu; }  // without the flags of past exceptions
-void set_float_control(uint32_t control) { __builtin_ia32_ldmxcsr(control); }
-void spin_hint() { __builtin_ia32_pause(); }
-#elif defined(__aarch64__)
-uint32_t float_control() {
-  uint64_t control;
-  asm volatile("mrs %0, fpcr" : "=r"(control));
-  return static_cast<uint32_t>(control);
-}
-void set_float_control(uint32_t control) { asm volatile("msr fpcr, %0" : : "r"(uint64_t{control})); }
-void spin_hint() { asm volatile("yield"); }
-#else
-uint32_t float_control() { return 0; }
-void set_float_control(uint32_t) {}
-void spin_hint() {}
-#endif
-
 DetachedThread::DetachedThread(std::function<void()> work) {
   sigset_t all, before;
   sigfillset(&all);

@@ -1,4 +1,4 @@
-// What threads need of the processor and of the operating system.
+// What threads need of the operating system.
 #pragma once
 
 #include <pthread.h>
@@ -6,14 +6,9 @@
 #include <cstdint>
 #include <functional>
 
+#include "support/processor.h"
+
 namespace tx::runtime {
-
-// The calling thread's rounding and flush-to-zero settings.
-uint32_t float_control();
-void set_float_control(uint32_t control);
-
-// Tells the processor that the thread is spinning.
-void spin_hint();
 
 // The cores that the calling thread may run on.
 int usable_cores();

@@ -29,8 +29,7 @@ class AtenOpWriter {
     if (name == "aten::linalg_cholesky_ex" && node_.attributes.dims == Ints{0}) return cholesky();
     if (name == "aten::linalg_solve_triangular") return triangular_solve();
     if (name == kFft) return fft();
-    const std::string where = node_.location ? str(" at ", node_.location->file, ":", node_.location->line) : "";
-    throw RuleError(str(name, where, " is a kernel of ATen that has no StableHLO form"));
+    throw RuleError(str(name, place_text(node_.location), " is a kernel of ATen that has no StableHLO form"));
   }
 
  private:

@@ -139,8 +139,7 @@ class Exporter : private OpWriter {
   Names write_call(const Node& node) {
     const bool is_sharded = !module_.mesh.empty();
     if (!backend_ || (is_sharded && node.attributes.number != kPollHandler)) {
-      const std::string where = node.location ? str(" at ", node.location->file, ":", node.location->line) : "";
-      throw RuleError(str(node.attributes.name, where, " runs on the host, and has no ",
+      throw RuleError(str(node.attributes.name, place_text(node.location), " runs on the host, and has no ",
                           is_sharded ? "sharded" : "StableHLO", " form"));
     }
     const auto row_major = [](const Type& type) {

@@ -1,12 +1,13 @@
 #include "stablehlo/half_products.h"
 
+#include "ir/aten_arguments.h"
+
 namespace tx::stablehlo {
 
 HalfProducts::HalfProducts(const Region& region) {
   ValueMap<int> narrow_uses;
   for (const NodePtr& node : region.nodes) {
-    if (node->op != Op::Dot && !(node->op == Op::Aten && node->attributes.name.starts_with("aten::convolution")))
-      continue;
+    if (node->op != Op::Dot && !is_convolution(*node)) continue;
     Values narrow;
     for (const Value& operand : node->operands) {
       if (operand.op() != Op::Convert || operand.node->depth != node->depth) break;

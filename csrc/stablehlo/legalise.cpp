@@ -8,6 +8,8 @@
 #include "layout/ops.h"
 #include "stablehlo/windows.h"
 #include "support/error.h"
+#include "support/processor.h"
+#include "transforms/passes.h"
 
 namespace tx::stablehlo {
 namespace {
@@ -121,13 +123,18 @@ class Legaliser : public Rewriter {
 
   Value like(const Value& model, double number) { return filled(model.dtype(), model.shape(), number); }
 
-  // StableHLO leaves NaN and what does not fit undefined. As in torch on x86, they give the lowest wide integer.
+  // StableHLO leaves NaN and what does not fit undefined. They give what they do in torch on this machine.
   Value float_to_integer(const Value& x, DType dtype) {
     const DType wide = converts_floats_through(dtype);
     const double limit = std::ldexp(1.0, 8 * size_of(wide) - 1);
     const Value fits = apply(Op::Lt, builder_.emit(Op::Abs, {x}), like(x, limit));
     const Value converted = builder_.emit(Op::Convert, {x}, {.dtype = wide});
-    const Value result = builder_.emit(Op::Select, {fits, converted, like(converted, -limit)});
+    Value beyond = like(converted, -limit);
+    if (kHostSaturates) {
+      beyond = builder_.emit(Op::Select, {apply(Op::Lt, like(x, 0), x), builder_.emit(Op::Not, {beyond}), beyond});
+      beyond = builder_.emit(Op::Select, {apply(Op::Eq, x, x), beyond, like(converted, 0)});
+    }
+    const Value result = builder_.emit(Op::Select, {fits, converted, beyond});
     return wide == dtype ? result : builder_.emit(Op::Convert, {result}, {.dtype = dtype});
   }
 
@@ -219,8 +226,8 @@ class Legaliser : public Rewriter {
 }  // namespace
 
 Computation legalise(const Computation& computation, bool inline_composites) {
-  return Legaliser(inline_composites)
-      .run(layout::has_layouts(computation) ? layout::erase_layouts(computation) : computation);
+  const Computation plain = layout::has_layouts(computation) ? layout::erase_layouts(computation) : computation;
+  return Legaliser(inline_composites).run(expand_convolutions(plain, /*of_floats=*/false));
 }
 
 }  // namespace tx::stablehlo

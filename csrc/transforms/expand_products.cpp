@@ -50,9 +50,11 @@ class ProductExpander : public Rewriter {
     const bool stays_in_cache =
         !is_fixed && operands[1].type().usual_bytes() / product(Shape(shape.begin(), shape.end() - 2)).usual() <=
                          cost::kSecondCacheBytes / 2;
-    if (is_float(node.type().dtype) && std::min(rows, columns) > cost::kThinExtent &&
-        1.0 * rows * columns * depth > cost::kSmallProduct && !stays_in_cache &&
-        std::ranges::none_of(operands, has_varying_size) && std::ranges::none_of(operands, layout::is_streamed)) {
+    const bool is_large = is_float(node.type().dtype) && std::min(rows, columns) > cost::kThinExtent &&
+                          1.0 * rows * columns * depth > cost::kSmallProduct && !stays_in_cache &&
+                          std::ranges::none_of(operands, has_varying_size) &&
+                          std::ranges::none_of(operands, layout::is_streamed);
+    if (is_large && !target_.is_standalone) {
       if (shape.size() == 2 && is_fixed) {
         if (const std::optional<Value> product = blocked_product(operands[0], operands[1])) return *product;
       }
@@ -61,7 +63,7 @@ class ProductExpander : public Rewriter {
     // Vectors run along the columns, so a matrix times a vector is turned around.
     const Value product = columns == 1 && rows > 1
                               ? expand(transposed(operands[1]), transposed(operands[0]), is_invariant(operands[0]))
-                              : expand(operands[0], operands[1], is_invariant(operands[1]));
+                              : expand(operands[0], operands[1], is_large || is_invariant(operands[1]));
     return builder_.emit(Op::Reshape, {product}, {.shape = shape});
   }
 
@@ -75,21 +77,22 @@ class ProductExpander : public Rewriter {
     return builder_.emit(Op::Transpose, {value}, {.dims = dims});
   }
 
-  Value expand(const Value& left, Value right, bool right_is_invariant) {
+  // A right operand that is read many times is worth laying out first.
+  Value expand(const Value& left, Value right, bool is_reused) {
     const int64_t last = right.type().rank() - 1;
     const int64_t rows = left.shape()[last - 1].usual(), depth = left.shape()[last].usual(),
                   columns = right.shape()[last].usual();
     const bool by_columns = columns == 1 || is_contiguous_along(right, last);
-    const bool by_dots = !by_columns && depth >= cost::kLongDot && (rows == 1 || !right_is_invariant);
+    const bool by_dots = !by_columns && depth >= cost::kLongDot && (rows == 1 || !is_reused);
     // A stream must reach the kernel as it is.
     const bool may_move = !by_dots && !layout::is_streamed(right);
     const bool is_wide = right.type().usual_bytes() > cost::kFirstCacheBytes && columns > lanes_of(right.dtype());
     const bool is_worth_packing = is_wide || (!by_columns && right.type().usual_bytes() > cost::kCopiedBytes);
-    if (may_move && right_is_invariant && last == 1 && is_worth_packing && !has_varying_size(right) &&
+    if (may_move && is_reused && last == 1 && is_worth_packing && !has_varying_size(right) &&
         !right.shape().is_symbolic()) {
       // Each panel of columns is stored whole, so the kernel reads the matrix from start to end.
       right = layout::typed_as(builder_, right, {.tile = {depth, is_wide ? panel_width(right.type(), rows) : columns}});
-    } else if (may_move && !by_columns && (right_is_invariant || rows > 2)) {
+    } else if (may_move && !by_columns && (is_reused || rows > 2)) {
       right = builder_.emit(Op::Copy, {right});
     }
 

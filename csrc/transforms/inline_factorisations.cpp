@@ -10,7 +10,20 @@ namespace {
 // By rows. Each entry has the shape of the batch.
 using Matrix = std::vector<Values>;
 
+bool has_small_order(const Node& node) {
+  constexpr int64_t limit = cost::kSmallOrder;
+  const Type &first = node.operands[0].type(), &last = node.operands.back().type();
+  if (first.rank() < 2 || last.rank() != first.rank() || first.elements() == 0 ||
+      first.shape.back() != first.shape.end()[-2])
+    return false;
+  return first.shape.back().usual() <= limit && (last.shape.back() * last.shape.end()[-2]).usual() <= limit * limit;
+}
+
 class FactorisationInliner : public Rewriter {
+ public:
+  explicit FactorisationInliner(bool is_standalone) : is_standalone_(is_standalone) {}
+
+ private:
   Value rewrite(const Node& node, Values operands) override {
     // Several results lie end to end, and each is read as one slice.
     if (const auto found = results_.find(node.op == Op::Slice ? node.operands[0].node.get() : nullptr);
@@ -34,14 +47,11 @@ class FactorisationInliner : public Rewriter {
 
   // A call that is made once costs less than compiling its code.
   bool is_small(const Node& node) const {
-    const Type &first = node.operands[0].type(), &last = node.operands.back().type();
-    if (first.rank() < 2 || last.rank() != first.rank() || first.elements() == 0 ||
-        first.shape.back() != first.shape.end()[-2])
-      return false;
+    if (is_standalone_) return is_inlined_if_standalone(node);
+    if (!has_small_order(node)) return false;
+    const Type& first = node.operands[0].type();
     const bool is_in_loop = std::ranges::any_of(enclosing_, [](const Node* outer) { return outer->op == Op::While; });
-    const Size order = first.shape.back(), matrices = first.elements() / order / order;
-    return (is_in_loop || matrices.usual() >= cost::kManyMatrices) && order.usual() <= cost::kSmallOrder &&
-           (last.elements() / matrices).usual() <= cost::kSmallOrder * cost::kSmallOrder;
+    return is_in_loop || (first.elements() / first.shape.back() / first.shape.back()).usual() >= cost::kManyMatrices;
   }
 
   Values expand(const Node& node, const Values& operands) {
@@ -199,6 +209,7 @@ class FactorisationInliner : public Rewriter {
     return joined(x, false);
   }
 
+  const bool is_standalone_;
   Shape batch_;
   DType dtype_ = DType::Float32;
   std::unordered_map<const Node*, std::map<std::string, Value>> results_;  // of each call, by where they start
@@ -206,6 +217,15 @@ class FactorisationInliner : public Rewriter {
 
 }  // namespace
 
-Computation inline_factorisations(const Computation& computation) { return FactorisationInliner().run(computation); }
+bool is_inlined_if_standalone(const Node& node) {
+  constexpr std::string_view kNames[] = {"aten::linalg_cholesky_ex", "aten::linalg_lu_factor_ex",
+                                         "aten::linalg_lu_solve", "aten::linalg_solve_triangular"};
+  return std::ranges::count(kNames, node.attributes.name) && has_small_order(node) &&
+         !node.operands.back().shape().back().is_symbolic() && !node.operands[0].shape().back().is_symbolic();
+}
+
+Computation inline_factorisations(const Computation& computation, bool is_standalone) {
+  return FactorisationInliner(is_standalone).run(computation);
+}
 
 }  // namespace tx

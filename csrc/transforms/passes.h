@@ -7,8 +7,9 @@
 namespace tx {
 
 // Replaces each composite by its lowering for this back end, or else by its decomposition. Marks of sharding are
-// dropped unless the back end is "xla". The other passes take only its result.
-Computation resolve_composites(const Computation& computation, const std::string& backend);
+// dropped unless the back end is "xla". A standalone program takes no lowering that needs ATen or the host. The other
+// passes take only its result.
+Computation resolve_composites(const Computation& computation, const std::string& backend, bool is_standalone = false);
 
 // Merges equal nodes, folds views and identities, computes before broadcasting, and drops carries that
 // never change or are never used. It changes no bit of any result.
@@ -19,7 +20,15 @@ Computation hoist_invariants(const Computation& computation);
 
 // Writes out the LU and Cholesky factorisations of small matrices, and the solves with them, entry by entry. Each entry
 // is a tensor over the batch. The pivots and the status are LAPACK's.
-Computation inline_factorisations(const Computation& computation);
+Computation inline_factorisations(const Computation& computation, bool is_standalone);
+// Whether that does so for this node in a standalone program, which has no other way.
+bool is_inlined_if_standalone(const Node& node);
+
+// Writes Cholesky's factor and triangular solves of any order as loops over rows.
+Computation write_out_solves(const Computation& computation);
+
+// Gathers a convolution's windows, and multiplies them with its weight. Integers have no other way.
+Computation expand_convolutions(const Computation& computation, bool of_floats);
 
 // Makes `xs[i] @ w` for many steps as one product, which reads `w` once for them all.
 Computation multiply_ahead(const Computation& computation);

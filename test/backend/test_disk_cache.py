@@ -62,7 +62,7 @@ def test_another_process_finds_it(folder):
 
 def test_code_for_another_cpu_is_not_used(folder, compiles, monkeypatch):
     run()
-    other = jit.Jit("x86-64" if os.environ.get("TORCH_EXT_CPU") != "x86-64" else "x86-64-v2")
+    other = jit.portable_jit("x86-64" if os.environ.get("TORCH_EXT_CPU") != "x86-64" else "x86-64-v2")
     monkeypatch.setattr(jit, "host_jit", lambda: other)
     run()
     assert len(compiles) == 2

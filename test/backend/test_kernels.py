@@ -16,7 +16,7 @@ def _cpu(request):
     if request.param and (platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"):
         pytest.skip("needs an x86-64 CPU with AVX2")
     jit.host_jit()
-    held = jit.Jit(request.param)
+    held = jit.portable_jit(request.param)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit, "host_jit", lambda: held)
         yield

@@ -328,7 +328,7 @@ FORMULAS = [
 def test_values_follow_torch(cpu, monkeypatch):
     if cpu:
         jit.host_jit()
-        narrow = jit.Jit(cpu)
+        narrow = jit.portable_jit(cpu)
         monkeypatch.setattr(jit, "host_jit", lambda: narrow)
     x, n = kernel.input("x", N), kernel.input("n", N, torch.int8)
     outputs = [kernel.compute(f"f{k}", N, lambda i: formula(x[i], n[i], i)) for k, formula in enumerate(FORMULAS)]

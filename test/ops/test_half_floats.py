@@ -34,7 +34,7 @@ def test_converts_each_value_and_each_tie(dtype, cpu, monkeypatch):
         if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             pytest.skip("needs an x86 CPU")
         jit.host_jit()
-        older = jit.Jit(cpu)
+        older = jit.portable_jit(cpu)
         monkeypatch.setattr(jit, "host_jit", lambda: older)
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     ties = (every[:-1].double() + every[1:].double()).div(2).float()

@@ -191,6 +191,7 @@ class Executable:
         self._placements: dict[int, Any] = {}  # of a sharded program's parameters
         if axes:
             mesh = jax.sharding.Mesh(np.array(devices).reshape(tuple(axes.values())), tuple(axes))
+            self._placement = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
             specs = map(shardy.spec_in, module.parameter_shardings)
             self._placements = {
                 k: jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)) for k, spec in enumerate(specs)

@@ -171,7 +171,7 @@ def _store(storage: _C.Storage, result: torch.Tensor | Resident, is_forced: bool
 def _as_stored(storage: _C.Storage) -> Array:
     value = Array.of(storage.value)
     if current_options().backend == "xla":
-        return value if storage.sharding is None else storage.sharding.mark(value)  # type: ignore[no-any-return]
+        return value if storage.sharding is None else storage.sharding.mark(value)
     value = storages.in_order_of(storage.strides, value)
     return value if storage.layout is None else raw_of(value, storage.layout)
 

@@ -1,9 +1,12 @@
 """`compile`: a function that is recorded once for each signature."""
 
 import collections
+import copy
 import functools
+import sys
 import threading
 import traceback
+import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
@@ -32,6 +35,7 @@ from torch_ext._staging.running import RunAgain, in_python_after
 from torch_ext._staging.runtime import callee
 from torch_ext._staging.session import Plan
 from torch_ext._staging.sizes import GROWTH
+from torch_ext._state.snapshot import Compiled
 from torch_ext._torch_private import dynamo
 from torch_ext._tracing.device import device_of
 from torch_ext._tracing.recording import active
@@ -256,7 +260,7 @@ class _Recordings:
 
 
 def transformed_calls(function: Callable[..., Any], name: str, *, strict: bool = False) -> TransformedCalls:
-    return TransformedCalls(function, name, functools.partial(compiled_function, strict=strict, dynamic=False))
+    return TransformedCalls(function, name, functools.partial(CompiledFunction, strict=strict, dynamic=False))
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -294,24 +298,50 @@ def compile(fn_or_module: Any = ..., *, dynamic: bool | None = None, strict: boo
         return functools.partial(compile, dynamic=dynamic, strict=strict)
     if not callable(fn_or_module):
         raise ArgumentError.at(f"compile takes a function or a module, but received a {type(fn_or_module).__name__}")
-    return compiled_function(fn_or_module, strict=bool(strict), dynamic=dynamic)
+    return CompiledFunction(fn_or_module, strict=bool(strict), dynamic=dynamic)
 
 
-def compiled_function(fn_or_module: Callable[..., Any], *, strict: bool, dynamic: Dynamic) -> Callable[..., Any]:
-    recordings = _Recordings(fn_or_module, strict=strict, dynamic=dynamic)
-    call_again = recordings.repeated.call
+compile.__module__ = "torch_ext"  # pickles name it
 
-    @functools.wraps(fn_or_module, updated=())
+
+class CompiledFunction(Compiled):
+    """It binds as a function does. It is pickled and copied as what it wraps, without its programs."""
+
+    __slots__ = ("__dict__", "__weakref__", "_call_again", "_recordings", "_settings")
+
+    def __init__(self, function: Callable[..., Any], *, strict: bool, dynamic: Dynamic) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self._settings = function, {"strict": strict, "dynamic": dynamic}
+        self._recordings = _Recordings(function, strict=strict, dynamic=dynamic)
+        self._call_again = self._recordings.repeated.call
+
     @private.hidden_from_dynamo
-    def compiled(*args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             if dynamo.is_making_one_graph():
-                return fn_or_module(*args, **kwargs)
-        elif not kwargs and active.recording is None and (result := call_again(args)) is not NotImplemented:
+                return self.function(*args, **kwargs)
+        elif not kwargs and active.recording is None and (result := self._call_again(args)) is not NotImplemented:
             return result
         if active.recording is not None:
-            return callee(fn_or_module)(*args, **kwargs)
-        return recordings.call(args, kwargs)
+            return callee(self.function)(*args, **kwargs)
+        return self._recordings.call(args, kwargs)
 
-    compiled.compiles = fn_or_module  # type: ignore[attr-defined]
-    return compiled
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.function!r}>"
+
+    def __reduce__(self) -> Any:
+        # As a decorator, it has taken the name by which its function would be found.
+        name = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (functools.partial(compile, **self._settings), (self.function,))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        function = copy.deepcopy(self.function, memo)
+        if id(self) in memo:  # what it wraps holds it
+            return memo[id(self)]
+        return self if function is self.function else CompiledFunction(function, **self._settings)  # type: ignore[arg-type]

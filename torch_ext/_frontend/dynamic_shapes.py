@@ -11,6 +11,7 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._base.errors import ArgumentError
+from torch_ext._frontend.parameter_names import argument_names
 from torch_ext._frontend.symbolic_calls import SYMBOL_VALUES, SymbolicCall, slots_of
 from torch_ext._frontend.variants import signature_of
 from torch_ext._ir import symbolic
@@ -27,10 +28,9 @@ def _by_argument(call: Call, given: Any) -> list[tuple[str, Any]]:
     function = call.function.forward if isinstance(call.function, torch.nn.Module) else call.function
     if hasattr(given, "dynamic_shapes"):  # a ShapesCollection, or AdditionalInputs
         given = given.dynamic_shapes(call.function, call.args)
-    bound = inspect.signature(function).bind(*call.args).arguments
     if isinstance(given, list | tuple) and len(given) == len(call.args):
-        names = list(bound) if len(bound) == len(given) else [f"args[{k}]" for k in range(len(given))]
-        return list(zip(names, given, strict=True))
+        return list(zip(argument_names(call.function, [None] * len(given)), given, strict=True))
+    bound = inspect.signature(function).bind(*call.args).arguments
     if not isinstance(given, dict) or not given.keys() <= bound.keys():
         raise ArgumentError.at(
             f"dynamic_shapes must have an item for each argument, by position or by the names {list(bound)}"
@@ -110,17 +110,17 @@ class _Export:
             call.formulas[slot] = root * size.factor + size.offset
         self._sizes[slot] = name, size
 
-    def record(self, stage: Callable[[], StagedCall]) -> StagedCall:
+    def record(self, stage: Callable[[], StagedCall]) -> tuple[StagedCall, dict[int, str]]:
         call = self._call
         staged = call.record(stage)
         with call.symbols.in_use():
             self._name_symbols()
             if staged is None:
-                return stage()
+                return stage(), {}
             for (test, size), line in call.symbols.guards.items():
                 if not self._always_holds(test, size):
                     self._refuse(staged, test, size, line)
-        return staged
+        return staged, {symbol: name for symbol, (name, _) in self._symbols.items()}
 
     def _name_symbols(self) -> None:
         call = self._call
@@ -187,5 +187,8 @@ class _Export:
         staged.session.warn(cause, line)  # type: ignore[arg-type]
 
 
-def record_with_dims(call: Call, dynamic_shapes: Any, stage: Callable[[], StagedCall]) -> StagedCall:
+def record_with_dims(
+    call: Call, dynamic_shapes: Any, stage: Callable[[], StagedCall]
+) -> tuple[StagedCall, dict[int, str]]:
+    """Also returns the name of each symbol."""
     return _Export(call, dynamic_shapes).record(stage)

@@ -14,7 +14,7 @@ from torch_ext import _torch_private as private
 from torch_ext._base import counters
 from torch_ext._base.errors import AliasError, ArgumentError, UnsupportedError
 from torch_ext._base.options import current_options
-from torch_ext._frontend.compile import compiled_function
+from torch_ext._frontend.compile import CompiledFunction
 from torch_ext._frontend.one_graph import restore_control_flow
 from torch_ext._frontend.symbolic_calls import slots_of
 from torch_ext._ir.sources import geometry_of
@@ -159,7 +159,7 @@ def compile_graph(module: torch.fx.GraphModule, example_inputs: Sequence[Any], *
         padded = ([*sizes[k], *[None] * len(slots)][: len(slots)] for k, slots in slots_of(arguments).items())
         return [name for names in padded for name in names]
 
-    compiled = compiled_function(graph_of_dynamo, strict=False, dynamic=names_of_numbers)
+    compiled = CompiledFunction(graph_of_dynamo, strict=False, dynamic=names_of_numbers)
 
     def run(*given: Any) -> Any:
         nonlocal obstacle, uses_device

@@ -1,6 +1,7 @@
 """A closed program to look at and to export: its parameters, its loops' signatures, its IR and its StableHLO."""
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch_ext import _C
 from torch_ext import _torch_private as private
 from torch_ext._backend import xla
+from torch_ext._backend.c_export import files as c_files
 from torch_ext._backend.hlo_json import hlo_json
 from torch_ext._backend.native import to_kernels
 from torch_ext._backend.xla_backend import matmul_precision
@@ -21,7 +23,15 @@ from torch_ext._device.closing import Pending, close_graph
 from torch_ext._frontend.dynamic_shapes import record_with_dims
 from torch_ext._frontend.parameter_names import argument_names, captured_names, parameter_names
 from torch_ext._ir.dtypes import DTYPES
-from torch_ext._ir.sources import Captured, Lifted, RandomState, TensorArgument, as_parameter, geometry_of
+from torch_ext._ir.sources import (
+    Captured,
+    Lifted,
+    NumberArgument,
+    RandomState,
+    TensorArgument,
+    as_parameter,
+    geometry_of,
+)
 from torch_ext._planner.memory_plan import MemoryPlan, memory_plan_of
 from torch_ext._staging.attempts import stage
 from torch_ext._staging.program import Call, StagedCall
@@ -62,8 +72,9 @@ class LoweringContext:
         check_option("special_scalars", self._policy)
         self._built: _C.LoweringContext | None = None
         self._arguments: Sequence[Any] = ()  # of the function that was lowered
-        self._symbols: Sequence[int] = ()  # their values in those arguments
+        self._symbols = c_files.Symbols()
         self._argument_names: Sequence[str] = ()
+        self._result_names: Sequence[str] = ()
         self._captured_names: dict[int, str] = {}
         self._inputs: list[torch.Tensor] = []  # declared on the device
         self.set_name_string(name)
@@ -84,9 +95,9 @@ class LoweringContext:
     def _kernels(self, *, keeps_symbols: bool) -> _C.Program:
         computation = self._context.computation("", self._context.prove_bounds())
         with contextlib.suppress(_C.sizes.NeedsFixedSizeError):
-            if keeps_symbols or not self._symbols:
+            if keeps_symbols or not self._symbols.values:
                 return to_kernels(computation)
-        return to_kernels(computation.specialised(self._symbols))
+        return to_kernels(computation.specialised(self._symbols.values))
 
     def build(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor] = ()) -> None:
         """Takes the pending graph that computes `outputs`, in place of any that it held. Nothing runs.
@@ -95,7 +106,8 @@ class LoweringContext:
         """
         _refuse_inside_recording("build")
         self._built, self._inputs = close_graph(outputs, inputs, _C.SpecialScalars[self._policy])
-        self._arguments = self._symbols = ()
+        self._arguments, self._symbols = (), c_files.Symbols()
+        self._result_names = ()
 
     def tensor_parameter_id(self, t: torch.Tensor) -> int:
         """Returns the id of the parameter that holds this tensor, or -1."""
@@ -195,6 +207,33 @@ class LoweringContext:
         """
         return xla.portable_artifact(self.stablehlo_text(), target)
 
+    def export_c(self, folder: str | os.PathLike[str], name: str = "model", target: str | None = None) -> None:
+        """Writes `NAME.o` and `NAME.h`, which link with libc and libm alone.
+
+        `target` is "x86-64", "x86-64-v3", "x86-64-v4" or "aarch64". None is the best of those for this machine.
+        """
+        source = c_files.Source(
+            self._context, self._c_inputs(), self._symbols, self._parameter_names(), self._result_names, self._value_of
+        )
+        c_files.export(source, folder, name, target)
+
+    def _c_inputs(self) -> list[c_files.Input]:
+        parameters = self._context.parameters()
+        ids = {
+            x.source.position: k
+            for k, x in enumerate(parameters)
+            if isinstance(x.source, TensorArgument | NumberArgument)
+        }
+        inputs = [c_files.Input(f"inputs[{k}]", k) for k in range(len(self._inputs))]
+        for position, (name, value) in enumerate(zip(self._argument_names, self._arguments, strict=False)):
+            if isinstance(value, float):
+                inputs.append(c_files.Input(name, ids.get(position), value))
+            elif position in ids:
+                if not geometry_of(value).is_nested:
+                    raise ArgumentError.at(f"The elements of {name} overlap, but C passes dense tensors", "Clone it.")
+                inputs.append(c_files.Input(name, ids[position]))
+        return inputs
+
     def hlo_text(self) -> str:
         """Returns the module as XLA's HLO. It needs the `xla` extra."""
         return xla.hlo_text(self.stablehlo_text())
@@ -227,13 +266,15 @@ def lower(fn: Callable[..., Any], *example_args: Any, dynamic_shapes: Any = None
     def record() -> StagedCall:
         return record_without_running("lower", call, Plan(is_exported=True, effect_results=effect_results))
 
-    staged = record() if dynamic_shapes is None or not callable(fn) else record_with_dims(call, dynamic_shapes, record)
+    is_fixed = dynamic_shapes is None or not callable(fn)
+    staged, symbol_names = (record(), {}) if is_fixed else record_with_dims(call, dynamic_shapes, record)
     staged.report_notices(strict=False)
     staged.changes.keep_logs()
     context = LoweringContext()
     context._built, context._arguments = staged.trace.context, call.arguments
     context._argument_names, context._captured_names = argument_names(fn, example_args), captured_names(staged.snapshot)
-    context._symbols = staged.recording.symbols.values
+    context._result_names, symbols = staged.result_names, staged.recording.symbols
+    context._symbols = c_files.Symbols(symbols.values, symbol_names, list(symbols.guards))
     return context
 
 

@@ -10,7 +10,7 @@ import torch
 from torch_ext import _torch_private as private
 from torch_ext._base.options import current_options
 from torch_ext._ir.array import Array, NotLoweredError, Shape, graph
-from torch_ext._ir.dtypes import code_of
+from torch_ext._ir.dtypes import NATIVE, code_of
 
 
 def _text(argument: Any) -> str:
@@ -36,7 +36,12 @@ def call_own_kernel(name: str, arguments: Mapping[str, Any], dtype: torch.dtype,
 
 
 def call_kernel(
-    op: private.OpOverload, arguments: Sequence[Any], shapes: Sequence[Shape | None], dtype: torch.dtype | None = None
+    op: private.OpOverload,
+    arguments: Sequence[Any],
+    shapes: Sequence[Shape | None],
+    dtype: torch.dtype | None = None,
+    *,
+    takes_integers: bool = False,
 ) -> list[Array]:
     """Returns the results that `shapes` has a shape for, all in one dtype: by default, the first operand's.
 
@@ -45,7 +50,7 @@ def call_kernel(
     """
     schema = private.schema_of(op)
     operands = [argument for argument in arguments if isinstance(argument, Array)]
-    if operands[0].dtype not in (torch.float32, torch.float64):
+    if operands[0].dtype not in (NATIVE if takes_integers else (torch.float32, torch.float64)):
         raise NotLoweredError
     kept = {position: shape for position, shape in enumerate(shapes) if shape is not None}
     sizes = [math.prod(shape) for shape in kept.values()]

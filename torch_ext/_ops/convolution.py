@@ -1,15 +1,13 @@
 """Convolution and its gradients, by ATen's kernels. The bias is added outside them, where it can fuse."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from torch_ext._ir.array import Array, NotLoweredError, Shape, constant, emit, iota, where, zeros
+from torch_ext._ir.array import Array, NotLoweredError, Shape, zeros
 from torch_ext._ir.dtypes import computed_as
 from torch_ext._ops.chosen_kernels import call_kernel
-from torch_ext._ops.indexing import gather
 from torch_ext._ops.table import Rules
 
 rules = Rules()
@@ -62,34 +60,13 @@ def _wide(x: Array) -> Array:
     return x.to(computed_as(x.dtype))
 
 
-def _convolve_integers(x: Array, weight: Array, form: _Form, shape: Shape) -> Array:
-    """Gathers the windows and multiplies them, which every back end can do exactly."""
-    taps, rank, groups = weight.shape[2:], len(form.stride), form.groups
-    space = (*shape[2:], *taps)
-    positions, is_inside = [], constant(1, torch.bool)
-    for k, (stride, padding, dilation) in enumerate(zip(form.stride, form.padding, form.dilation, strict=True)):
-        output, reach = iota(space, k), iota(space, rank + k) * dilation - padding
-        positions.append((output - reach) / stride if form.transposed else output * stride + reach)
-        is_inside = is_inside & (positions[k] >= 0) & (positions[k] < x.shape[2 + k])
-        is_inside = is_inside & (output - reach).rem(stride).eq(0) if form.transposed else is_inside
-    windows = gather(x, range(2, x.ndim), positions)
-    windows = where(is_inside.broadcast(windows.shape, range(2 * rank)), windows, 0)
-    outputs, count, inputs = math.prod(shape[2:]), math.prod(taps), x.shape[1] // groups
-    rows = windows.reshape((outputs, count, shape[0], groups, inputs)).transpose([3, 2, 0, 4, 1])
-    factors = weight.reshape((groups, weight.shape[0] // groups, weight.shape[1], count))
-    factors = factors.transpose([0, 1, 3, 2] if form.transposed else [0, 2, 3, 1])
-    depth, channels = inputs * count, shape[1] // groups
-    sums = emit("dot", [rows.reshape((groups, shape[0] * outputs, depth)), factors.reshape((groups, depth, channels))])
-    return sums.reshape((groups, shape[0], outputs, channels)).transpose([1, 0, 3, 2]).reshape(shape)
-
-
 def _convolve(x: Array, weight: Array, form: _Form) -> Array:
     shape = form.result_shape(x.shape, weight)
     if x.size == 0:
         return _wide(zeros(shape, x.dtype))
-    if not x.dtype.is_floating_point:
-        return _convolve_integers(x, weight, form, shape)
-    return call_kernel(aten.convolution.default, [_wide(x), _wide(weight), None, *form], [shape])[0]
+    # Each back end gathers the windows of an integer convolution and multiplies them, which is exact.
+    arguments = [_wide(x), _wide(weight), None, *form]
+    return call_kernel(aten.convolution.default, arguments, [shape], takes_integers=True)[0]
 
 
 @rules.lowers("convolution.", keeps_format=True)

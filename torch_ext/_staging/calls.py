@@ -20,7 +20,7 @@ from torch_ext._staging.session import Session, current_session, session_now
 from torch_ext._staging.values import Choice, Text, has_rows, require_keys
 from torch_ext._state.objects import is_composite
 from torch_ext._state.places import MISSING
-from torch_ext._state.snapshot import PLAIN_TYPES, module_name_of, names_in
+from torch_ext._state.snapshot import PLAIN_TYPES, Compiled, module_name_of, names_in
 from torch_ext._torch_private import modules
 from torch_ext._tracing.number import Number
 
@@ -90,10 +90,9 @@ def callee(function: Any) -> Any:
     if (replacement := _replacements.get(id(function))) is not None:
         return replacement
     cls = type(function)
+    if issubclass(cls, Compiled):
+        return callee(function.function)
     if cls is types.FunctionType:
-        source = vars(function).get("compiles")
-        if source is not None and purity.module_of_code(function).startswith("torch_ext."):
-            return callee(source)
         if private.is_scripted_only_in_tracing(function):
             return callee(function.__wrapped__)
         if function.__code__ is _MANAGER_FACTORY:

@@ -22,7 +22,7 @@ from torch_ext._staging.loop_state import LoopState
 from torch_ext._staging.results import Splitter
 from torch_ext._staging.runtime import callee
 from torch_ext._staging.session import LoopReport, Plan, Session
-from torch_ext._staging.values import Unread, has_rows
+from torch_ext._staging.values import Unread
 from torch_ext._state.places import MISSING
 from torch_ext._state.snapshot import Snapshot
 from torch_ext._torch_private import modules
@@ -157,13 +157,12 @@ class StagedCall:
         self.changes.find()
         if self.recording.is_reused and self.changes.add_inputs():
             raise Retrace(self.plan)
-        if self.plan.is_exported:  # its outputs are in pytree order
-            result = tuple(private.tree_leaves(result, is_leaf=has_rows))
         splitter = Splitter(session, {id(x): ("given", path) for path, x in copies if len(path) > 1})
-        self.make_result = splitter.split(result, copies_inputs=True, changed=self.changes.changed_objects())
         if self.plan.is_exported:
+            self.result_names = splitter.split_for_export(result)
             self.changes.note_for_export(splitter.tensors)
         else:
+            self.make_result = splitter.split(result, copies_inputs=True, changed=self.changes.changed_objects())
             self.changes.split(splitter)
         self.changes_state = bool(self.changes)
         return splitter.tensors, declared

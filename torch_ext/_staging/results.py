@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_ext import _torch_private as private
 from torch_ext._staging.carrying import Carrier, as_number, real_value
 from torch_ext._staging.forms import Forms
 from torch_ext._staging.session import Session
@@ -18,6 +19,14 @@ from torch_ext._tracing.size_number import number_for
 # From the program's results, and a table of the objects made so far in this call, to one value.
 Maker = Callable[[Sequence[Any], dict[Any, Any]], Any]
 _CONTAINERS = (list, tuple, dict)
+
+
+def _names_of_parts(path: str, value: Any, count: int) -> list[str]:
+    if isinstance(value, DynamicTensor):
+        names = [path, *(f"{path}.shape[{dim}]" for dim, size in enumerate(value.sizes) if size.known is None)]
+        if len(names) == count:
+            return names
+    return [path] if count == 1 else [f"{path}, part {k}" for k in range(count)]
 
 
 class Splitter:
@@ -69,6 +78,15 @@ class Splitter:
                 ),
             )
         return self._made[key][1]
+
+    def split_for_export(self, result: Any) -> list[str]:
+        """Takes the tensors in pytree order, and returns what each is."""
+        names: list[str] = []
+        paths = private.leaf_paths(result, is_leaf=has_rows)
+        for path, leaf in zip(paths, private.tree_leaves(result, is_leaf=has_rows), strict=True):
+            self.split(leaf, copies_inputs=True)
+            names += _names_of_parts(f"result{path}", leaf, len(self.tensors) - len(names))
+        return names
 
     def _composite(self, value: Any, key: tuple[int, bool], split: Callable[[Any], Maker]) -> Maker:
         keys, parts = parts_of(value)

@@ -37,6 +37,16 @@ class Holder:
         raise NotImplementedError
 
 
+class Compiled(Holder):
+    """A compiled function, which recorded code sees through."""
+
+    __slots__ = ("function",)
+    function: Any
+
+    def held(self) -> Iterable[Any]:
+        return [self.function]
+
+
 class Node(NamedTuple):
     value: Any
     places: list[Place]
@@ -174,8 +184,6 @@ class Snapshot:
     def _visit_function(self, function: types.FunctionType) -> None:
         code, module = function.__code__, function.__globals__.get("__name__") or ""
         if module.startswith("torch_ext."):
-            if "compiles" in vars(function):
-                self._follow(function.__name__, function.compiles)  # type: ignore[attr-defined]
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._follow(name, cell)

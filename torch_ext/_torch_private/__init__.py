@@ -48,12 +48,12 @@ def is_about_missing_memory(error: Exception) -> bool:
     return "its data is not allocated yet" in str(error) or "Cannot access data pointer" in str(error)
 
 
-def leaf_paths(tree: Any) -> list[str]:
+def leaf_paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
     """Returns for each leaf, the text that indexes it, such as `["h"][0]`."""
     try:
-        return [_pytree.keystr(path).replace("'", '"') for path, _ in _pytree.tree_flatten_with_path(tree)[0]]
+        return [_pytree.keystr(path).replace("'", '"') for path, _ in _pytree.tree_flatten_with_path(tree, is_leaf)[0]]
     except ValueError:  # a container that was registered without names for its children
-        return [f"<leaf {k}>" for k in range(len(tree_leaves(tree)))]
+        return [f"<leaf {k}>" for k in range(len(tree_leaves(tree, is_leaf)))]
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:

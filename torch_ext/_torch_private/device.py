@@ -40,10 +40,10 @@ def on_cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(op._handle.redispatch_boxed, _CPU_KEYS)
 
 
-def has_memory_alone(tensor: torch.Tensor) -> bool:
+def has_memory_alone(tensor: Any) -> bool:
     """Returns whether no other tensor, and no C++ code, holds this one or its storage."""
     # The storage's Python object holds it too.
-    return tensor._use_count() == 1 and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2
+    return bool(tensor._use_count() == 1 and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2)
 
 
 def without_device_autocast() -> contextlib.AbstractContextManager[Any]:

@@ -24,4 +24,5 @@ def finished_work(tensors: list[torch.Tensor]) -> Any:
     """Returns, as the dispatcher takes it, a work whose future has these."""
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(tensors)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()

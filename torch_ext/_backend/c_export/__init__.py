@@ -1,0 +1,1 @@
+"""A program as an object file and a C header."""
