@@ -43,6 +43,25 @@ int Tape::slot_of(const Value& input) {
   return next;
 }
 
+// A number, or a copy of one, can be read without a sync, and is a parameter of its own.
+std::optional<Value> Tape::as_number(const Entry& entry, const Node& product) const {
+  if (!product.type().shape.empty() || is_opaque(product.type().dtype)) return std::nullopt;
+  const Expansion& expansion = *entry.expansion;
+  Builder builder;
+  builder.location = entry.line;
+  if (product.op == Op::Data) {
+    const Bits bits = expansion.bits_of_leaf(product, numbers.data() + entry.first_number);
+    return builder.data(product.type(), product.origin, bits, {}, nullptr);
+  }
+  const auto copied =
+      product.op == Op::Reshape ? std::ranges::find(expansion.inputs, product.operands[0]) : expansion.inputs.end();
+  if (copied == expansion.inputs.end()) return std::nullopt;
+  const Node* const source =
+      slots[operands[entry.first_operand + (copied - expansion.inputs.begin())]].input.node.get();
+  if (!source || source->op != Op::Data || source->payload) return std::nullopt;
+  return builder.data(product.type(), source->origin, source->attributes.number, {}, nullptr);
+}
+
 std::vector<StoragePtr> Tape::append(const std::shared_ptr<const Expansion>& expansion,
                                      std::span<const StoragePtr> storages, const Values& leaves,
                                      const std::vector<double>& given, Location line) {
@@ -77,12 +96,8 @@ std::vector<StoragePtr> Tape::append(const std::shared_ptr<const Expansion>& exp
     if (expansion->has_effects) entry.written.emplace_back(product.input >= 0 ? results[k] : nullptr);
     results[k]->set_slot(static_cast<int>(slots.size()), product.value);
     slots.push_back(slot);
-    // A number can be read without a sync.
-    if (const Node& node = *product.value.node; node.op == Op::Data && !expansion->has_effects) {
-      Builder builder;
-      builder.location = entry.line;
-      results[k]->set_value(
-          builder.data(node.type(), node.origin, expansion->bits_of_leaf(node, given.data()), {}, nullptr));
+    if (!expansion->has_effects) {
+      if (const std::optional<Value> leaf = as_number(entry, *product.value.node)) results[k]->set_value(*leaf);
     }
   }
   node_count += std::ssize(expansion->body.nodes);

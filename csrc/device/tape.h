@@ -58,6 +58,7 @@ struct Tape {
 
  private:
   int slot_of(const Value& input);
+  std::optional<Value> as_number(const Entry& entry, const Node& product) const;
 
   std::unordered_map<const Node*, int> leaf_slots_;
 };

@@ -219,8 +219,10 @@ class BoundsProver : public Integers {
     if (op == (truth ? Op::Or : Op::And)) {
       return is_always(predicate.operand(0), truth, depth + 1) || is_always(predicate.operand(1), truth, depth + 1);
     }
-    if (op != Op::Lt && op != Op::Le) return false;
+    if (op != Op::Lt && op != Op::Le && op != (truth ? Op::Ne : Op::Eq)) return false;
     const Bounds left = range_of(predicate.operand(0)), right = range_of(predicate.operand(1));
+    if (op == Op::Ne || op == Op::Eq)
+      return left.is_finite() && right.is_finite() && (left.highest < right.lowest || right.highest < left.lowest);
     const Bounds &low = truth ? left : right, &high = truth ? right : left;
     const bool is_strict = truth == (op == Op::Lt);
     // A value without finite bounds may be NaN, and an integer beyond them may have been rounded.

@@ -174,7 +174,7 @@ def test_marks_become_shardy_and_change_no_value():
     context, v = tx.lower(program, torch.ones(3, 4)), torch.randn(3, 4)
     text = context.stablehlo_text()
     assert 'sdy.mesh @mesh = <["x"=2, "y"=2]>' in text
-    assert re.search(r'tensor<4x6xf32> {sdy.sharding = #sdy.sharding<@mesh, \[{"x"}, {}]>}', text)
+    assert re.search(r'tensor<4x6xf32> {sdy.sharding = #sdy.sharding<@mesh, \[{"x"}, {}]>, ', text)
     assert re.search(r'sdy.sharding_constraint.*\[{}, {"y"}]', text)
     assert context.stablehlo_bytecode()
     with tx.options(backend="native"):

@@ -45,9 +45,10 @@ FUNCTIONS = {
     "register_lowering": "(name, fn, *, backend='native', priority=0)",
     "scalar": "(value, dtype=None, *, device_data=True)",
     "scan": "(step, init, xs, *, reverse=False)",
+    "scan_layers": "(layers, x)",
     "sharding.Mesh": "(shape, axis_names)",
     "sharding.mark_sharding": "(tensor, mesh, spec)",
-    "sync": "()",
+    "sync": "(wait=False)",
     "while_loop": "(cond, body, init)",
 }
 MODULES = ["debug", "kernel", "layout", "metrics", "planner", "sharding"]
@@ -95,8 +96,9 @@ SOURCE = tx.kernel.input("source", (2,))
 MEMBERS = [
     (
         context,
-        "build device_parameter_id_tensor_mapping dot get_name_string hlo_text ir_text kernel_text loop_signatures "
-        "memory_plan parameter_id_tensor_mapping set_name_string stablehlo_bytecode stablehlo_text tensor_parameter_id",
+        "build device_parameter_id_tensor_mapping dot export_c get_name_string hlo hlo_json hlo_text ir_text "
+        "kernel_text loop_signatures memory_plan parameter_id_tensor_mapping set_name_string stablehlo_bytecode "
+        "stablehlo_text tensor_parameter_id",
     ),
     (lambda: context().loop_signatures()[0], "body_inputs body_outputs cond_inputs count index"),
     (lambda: context().memory_plan(), "arena_bytes buffers lower_bound_bytes to_csv to_svg"),

@@ -121,10 +121,10 @@ def test_stablehlo_of_a_loop():
     context = tx.lower(lambda x, w: tx.while_loop(lambda c: c < w, lambda c: c * w, x), torch.ones(()), torch.ones(()))
     assert re.search(r'"stablehlo.multiply".* loc\(".*test_lowering_context.py":\d+:0\)', context.stablehlo_text())
     assert_expected_inline(
-        re.sub(r" loc\(.*", "", context.stablehlo_text()),
+        re.sub(r" loc\(.*?\)", "", context.stablehlo_text()),
         """\
 module @"main" {
-  func.func public @main(%0: tensor<f32>, %1: tensor<f32>) -> (tensor<f32>) {
+  func.func public @main(%0: tensor<f32> {torch_ext.name = "x"}, %1: tensor<f32> {torch_ext.name = "w"}) -> (tensor<f32>) {
     %2, %3 = "stablehlo.while"(%0, %1) ({
     ^entry(%4: tensor<f32>, %5: tensor<f32>):
       %6 = "stablehlo.compare"(%4, %5) {comparison_direction = #stablehlo<comparison_direction LT>} : (tensor<f32>, tensor<f32>) -> (tensor<i1>)

@@ -203,7 +203,7 @@ def test_a_tiled_tensor_of_the_device_is_exported_as_its_values():
     context = tx.LoweringContext()
     context.build([t.exp()], [t])
     assert "tile=32x32> = parameter 0" in context.ir_text()
-    assert "@main(%0: tensor<600x600xf32>)" in context.stablehlo_text()
+    assert "@main(%0: tensor<600x600xf32> {" in context.stablehlo_text()
     assert torch.equal(context.parameter_id_tensor_mapping()[0], x)
 
 

@@ -18,6 +18,7 @@ import torch
 from torch_ext import _C
 from torch_ext._base.errors import ArgumentError, MissingExtraError
 from torch_ext._ir import shardy
+from torch_ext._ir.dtypes import NATIVE
 
 Array = Any  # jax's
 
@@ -136,8 +137,10 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """Returns a row-major array, which shares memory with a row-major tensor.
 
-    It goes through bytes, as NumPy lacks some dtypes.
+    A dtype that NumPy lacks goes through bytes.
     """
+    if tensor.dtype in NATIVE:
+        return tensor.contiguous().numpy(force=True)
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
 
