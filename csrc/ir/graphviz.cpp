@@ -12,7 +12,7 @@ std::string dot_string(const std::string& text) {
     if (letter == '"' || letter == '\\') literal += '\\';
     literal += letter == '\n'  ? "\\n"
                : letter == '&' ? "&amp;"
-                               : std::string(1, letter >= 0 && letter < ' ' ? ' ' : letter);
+                               : std::string(1, static_cast<unsigned char>(letter) < ' ' ? ' ' : letter);
   }
   return literal + "\"";
 }

@@ -17,6 +17,10 @@ def test_random_programs(first):
     assert outcomes.count("agreed") >= 15
 
 
+def test_a_carry_that_only_seems_to_be_handed_on():
+    assert differential.compare(20235, False) == "agreed"
+
+
 @pytest.mark.parametrize("first", [0, 30])
 def test_random_loop_nests(first):
     assert [loop_nests.check(seed) for seed in range(first, first + 30)].count("agreed") >= 25

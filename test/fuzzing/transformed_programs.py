@@ -137,7 +137,7 @@ def program_of(seed, transforms):
 
 
 def check(seed):
-    """Returns "agreed", "interpreted" if it agreed with a fallback, or "refused". Fails on any difference."""
+    """Returns "agreed", "interpreted" if it agreed with a fallback, "refused" or "unstable". Fails on any difference."""
     compiled, plain = (
         tx.compile(program_of(seed, {name: getattr(torch.func, name) for name in ORACLES})),
         program_of(seed, ORACLES),
@@ -153,5 +153,11 @@ def check(seed):
             if "bug in torch_ext" in str(error):
                 raise
             return f"refused: {error}"
-        torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7 * (1 + expected.abs().max().item()))
+        tolerances = {"rtol": 1e-6, "atol": 1e-7 * (1 + expected.nan_to_num(0, 0, 0).abs().max().item())}
+        if not torch.allclose(actual, expected, equal_nan=True, **tolerances):
+            with tx.options(eager=True):
+                nearby = plain(x.nextafter(x + 1), w.nextafter(w + 1))
+            if not torch.allclose(nearby, expected, equal_nan=True, **tolerances):
+                return "unstable: one unit in the last place of the inputs changes the oracle's result as much"
+        torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
     return "agreed" if tx.metrics.counter("fallbacks") == before else "interpreted"

@@ -77,6 +77,7 @@ class _Slot:
     needs_grad: bool
     has_unknown_strides: bool = False
     is_parameter: bool = False  # backward() in the body reaches it, so it must be one tensor at every step
+    is_kept: bool = False  # it seemed to be handed on unchanged, but was not once it was no longer carried
 
 
 @dataclasses.dataclass
@@ -123,7 +124,7 @@ class _LoopRecorder:
                 "Make those tensors before the loop, or inside the body with torch's own functions.",
             )
 
-        attempts = 2 * len(self.slots) + _SPARE_ATTEMPTS
+        attempts = 3 * len(self.slots) + _SPARE_ATTEMPTS
         return record_until_stable(self, self._attempt, attempts=attempts, failure=never_settles)
 
     def _attempt(self) -> tuple[Appended, Any]:
@@ -319,6 +320,9 @@ class _LoopRecorder:
                 )
             if not agrees and slot.is_parameter:
                 raise _earlier_steps_error(slot.path)
+            if not agrees and slot.kind is None and _is_tensor(before):
+                slot.kind, slot.is_kept = leaves.type_of(self.recording, before, slot.path), True
+                raise Retrace(self)
             if not agrees:
                 differences.append(f"{slot.path}: given {slot.kind or before!s}, returned {after_kind or after!s}")
             kinds.append(kind)
@@ -351,6 +355,7 @@ class _LoopRecorder:
             slot
             for slot, before, after in zip(self.slots, given, returned, strict=True)
             if slot.kind is not None
+            and not slot.is_kept
             and _is_tensor(slot.initial)
             and self._is_same_view(before, after)
             and before.requires_grad == after.requires_grad
