@@ -16,7 +16,7 @@ constexpr size_t kMaxReplies = 1 << 14;
 constexpr double kLargestData = 65504;
 
 // What an argument is to an expansion, unless it is one of the inputs, which count from 0.
-enum Role { kConstant = -1, kNumber = -2 };
+enum Role { kConstant = -1, kNumber = -2, kEmpty = -3 };
 
 // What a kernel does for one signature. See `_device/expansions.py`.
 struct Reply {
@@ -157,7 +157,13 @@ class Arguments {
   bool read_tensor(PyObject* object, bool is_data) {
     static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
     const std::optional<dlpack::Tensor> tensor = borrow_tensor(object);
-    if (!tensor || !tensor->data) return false;
+    if (!tensor) return false;
+    const std::span<const int64_t> shape(tensor->shape, tensor->rank), strides(tensor->strides, tensor->rank);
+    if (tensor->device_type == dlpack::kExtensionDevice && std::ranges::count(shape, 0)) {
+      note(object, 'e', kEmpty);
+      return add(tensor->dtype.code), add(tensor->dtype.bits), add(shape), add(strides), true;
+    }
+    if (!tensor->data) return false;
     const auto negates = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object, is_neg));
     if (negates.ptr() != Py_False) return PyErr_Clear(), false;
     const uintptr_t address = reinterpret_cast<uintptr_t>(tensor->data) + tensor->byte_offset;
@@ -171,7 +177,7 @@ class Arguments {
     const auto input = static_cast<int>(std::ranges::find(storages, storage) - storages.begin());
     note(object, 't', input);
     add(input), add(static_cast<int64_t>(address - storage->address()));
-    add({tensor->shape, static_cast<size_t>(tensor->rank)}), add({tensor->strides, static_cast<size_t>(tensor->rank)});
+    add(shape), add(strides);
     if (input < std::ssize(storages)) return true;
     add(static_cast<int>(type.dtype)), add(storage->strides), add(type.rank());
     for (const Size& size : type.shape) add(size);

@@ -59,6 +59,7 @@ def address_of(tensor):
         lambda x, k: functional.layer_norm(x, (4,)).softmax(0).view(-1),
         lambda x, k: x.addcdiv_(x, x, value=-0.1 * k),
         lambda x, k: torch._foreach_addcmul_([x], [x], [x], [0.25 * k]),
+        lambda x, k: torch.cat([x[:0], functional.logsigmoid(x)]),
         lambda x, k: x / torch.tensor(k + 2.0),
         lambda x, k: torch.full((2,), k + 0.5, device=x.device).double(),
     ],

@@ -137,7 +137,7 @@ def program_of(seed, transforms):
 
 
 def check(seed):
-    """Returns "agreed", "interpreted" if it agreed with a fallback, "refused" or "unstable". Fails on any difference."""
+    """Returns "agreed", "interpreted" if that took a fallback, "refused" or "unstable". Fails on a difference."""
     compiled, plain = (
         tx.compile(program_of(seed, {name: getattr(torch.func, name) for name in ORACLES})),
         program_of(seed, ORACLES),

@@ -23,7 +23,7 @@ from torch_ext._tracing.recording import active
 
 Kernel = Callable[..., Any]
 
-_CONSTANT, _NUMBER = -1, -2  # see Role in csrc/bindings/device_kernels.cpp
+_CONSTANT, _NUMBER, _EMPTY = -1, -2, -3  # see Role in csrc/bindings/device_kernels.cpp
 # A stand-in for a number is told by its value. float32 holds these exactly, and no lowering has them itself.
 _FIRST_PROBE = 30011
 
@@ -53,6 +53,8 @@ class _StandIns:
     def _stand_in(self, role: int, value: Any) -> Any:
         if role == _CONSTANT:
             return value
+        if role == _EMPTY:  # it has no values, and DLPack gives no address by which to find its storage
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
         if role == _NUMBER:
             self.probes.append(_FIRST_PROBE + len(self.probes))
             return type(value)(self.probes[-1])
@@ -72,7 +74,7 @@ class _StandIns:
             for k, (storage, before) in enumerate(zip(self.storages, self.inputs, strict=True))
             if not storage.value.is_same(before)
         ]
-        container = type(result) if type(result) in (tuple, list) else None
+        container = next((cls for cls in (tuple, list) if isinstance(result, cls)), None)
         results: list[tuple[int, int, Sequence[int], Sequence[int]]] = []
         seen = list(self.storages)
         for item in result if container else [result]:
@@ -81,7 +83,7 @@ class _StandIns:
                 continue
             storage = storages.storage_of(item)
             position = next((k for k, x in enumerate(self.arguments) if x is item), None)
-            if position is not None and storage in self.storages:
+            if position is not None:
                 results.append((position, -1, (), ()))
                 continue
             if storage in seen or DTYPES[storage.type[0]] is not item.dtype or not storages.covers_storage(item):
