@@ -85,6 +85,7 @@ std::vector<std::shared_ptr<Storage>> Storage::pending() {
 }
 
 const Value& Storage::value() {
+  if (is_expanding && !is_stand_in_) throw RuleError("an op reads a tensor that is not among its operands");
   if (slot_ != kNoSlot) flush_tape();
   return value_;
 }

@@ -190,7 +190,9 @@ class Executable:
         self._is_sharded = bool(axes)
         self._devices = devices
         self._put = jaxlib.batched_device_put
-        self._placement = jax.sharding.SingleDeviceSharding(devices[0])
+        # Newer releases of jax deprecate the second.
+        on_one = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+        self._placement = on_one(devices[0])
         self._placements: dict[int, Any] = {}  # of a sharded program's parameters
         if axes:
             mesh = jax.sharding.Mesh(np.array(devices).reshape(tuple(axes.values())), tuple(axes))
