@@ -15,8 +15,8 @@ from torch_ext._backend import jit
 def _cpu(request):
     if request.param and (platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT"):
         pytest.skip("needs an x86-64 CPU with AVX2")
-    jit.host_jit()
-    held = jit.portable_jit(request.param)
+    host = jit.host_jit()
+    held = jit.portable_jit(request.param) if request.param else host
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit, "host_jit", lambda: held)
         yield
