@@ -44,7 +44,7 @@ class Jit:
         machine = self._llvm.llvm_version_info, triple, cpu, list(map(sorted, features))
         return hashlib.sha256(repr((machine, torch.__version__, _SOURCE_DIGEST, _C.BUILD_ID)).encode()).digest()
 
-    def compile(self, llvm_ir: str, exported: Collection[str] | None = None) -> bytes:
+    def compile(self, llvm_ir: str, exported: Collection[str] = ()) -> bytes:
         """Compiles the module to an object file. With `exported`, no other function is seen outside it."""
         llvm = self._llvm
         # A context keeps every constant and type that it has seen.
@@ -52,7 +52,7 @@ class Jit:
             module.triple = self._machine.triple
             module.data_layout = str(self._machine.target_data)
             for function in module.functions if exported else ():
-                if not function.is_declaration and function.name not in (exported or ()):
+                if not function.is_declaration and function.name not in exported:
                     function.linkage = "internal"
             module.verify()
             self._passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options()))
