@@ -3,12 +3,14 @@
 import argparse
 import collections
 import concurrent.futures
+import faulthandler
 import os
 import subprocess
 import sys
 import traceback
 
 _SEEDS_PER_WORKER = 250
+_SECONDS_PER_SEED = 120
 _QUICK_XLA = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
@@ -22,6 +24,7 @@ def _work(kind, seeds):
     check = {"csv": csv_files.check_file, "source": source_programs.check, "nests": loop_nests.check}
     check = (check | {"sizes": sized_programs.check, "transforms": transformed_programs.check}).get(kind)
     for seed in seeds:
+        faulthandler.dump_traceback_later(_SECONDS_PER_SEED, exit=True)
         try:
             outcome = check(seed) if check else differential.compare(seed, kind != "native")
         except Exception as error:
@@ -55,7 +58,7 @@ def _outcomes(kind, seeds):
         worker = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         outcomes += worker.stdout.splitlines()
         if len(outcomes) < len(seeds):
-            outcomes.append(f"FAILED by a crash, with status {worker.returncode}")
+            outcomes.append(f"FAILED by a crash or the time limit, with status {worker.returncode}")
     for seed, outcome in zip(seeds, outcomes, strict=True):
         if outcome.startswith("FAILED"):
             print(f"seed {seed}: {outcome}", flush=True)
