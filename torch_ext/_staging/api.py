@@ -8,16 +8,15 @@ from torch_ext import _torch_private as private
 from torch_ext._base import counters
 from torch_ext._base.errors import UnsupportedError
 from torch_ext._base.options import current_options
-from torch_ext._control import branch, eager, leaves, loop_forms
-from torch_ext._staging import branches, calls
+from torch_ext._control import eager, loop_forms
+from torch_ext._staging import calls, conds
 from torch_ext._staging.attempts import stage
 from torch_ext._staging.program import Call
 from torch_ext._staging.running import RunAgain, Runner, in_python_after
 from torch_ext._staging.session import Plan
 from torch_ext._staging.sizes import GROWTH
 from torch_ext._torch_private import dynamo
-from torch_ext._tracing.number import Number
-from torch_ext._tracing.recording import Recording, active, current
+from torch_ext._tracing.recording import active, current
 from torch_ext._tracing.retrace import RunEagerly
 
 _Carry = TypeVar("_Carry")
@@ -93,16 +92,11 @@ def scan(step: Callable[..., Any], init: Any, xs: Any, *, reverse: bool = False)
     return cast(tuple[Any, Any], _run("scan", loop_forms.record_scan, as_python, step, init, xs, reverse))
 
 
-def _record_cond(recording: Recording, pred: Any, on_true: Any, on_false: Any, operands: tuple[Any, ...]) -> Any:
-    predicate = leaves.truth_of(recording, pred, "cond's pred")
-    if recording.session is None:
-        return branch.record_cond(recording, predicate, on_true, on_false, operands)
-    first, second = (functools.partial(calls.with_plain_result(side), *operands) for side in (on_true, on_false))
-    return branches.branch(
-        Number.holding(predicate), first, second, None, [on_true, on_false, operands], is_explicit=True
-    )
-
-
 @private.hidden_from_dynamo
 def cond(pred: Any, on_true: Callable[..., Any], on_false: Callable[..., Any], *operands: Any) -> Any:
-    return _run("cond", _record_cond, eager.cond, pred, on_true, on_false, operands)
+    record = conds.record_outermost if active.recording is None else conds.record
+    try:
+        return _run("cond", record, eager.cond, pred, on_true, on_false, operands)
+    except conds.GivesInput as found:
+        with_recorded_types = found.with_recorded_types
+    return with_recorded_types((on_true if pred else on_false)(*operands))
