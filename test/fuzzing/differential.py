@@ -7,6 +7,7 @@ import warnings
 import torch
 import ways
 from oracle import Python, assert_agrees, assert_same
+from torch.utils._pytree import tree_map
 
 import torch_ext as tx
 from fuzzing import meaning_programs
@@ -102,10 +103,30 @@ def compare(seed, with_xla=True):
         if seed % 5:
             return compare_source(*exact_program(seed), seed, with_xla)
         program, arguments = random_program(seed)
+
+        def shifted(cf, *xs):
+            return [x + 1 for x in program(cf, *xs)]
+
         for way, settings in _settings(seed, with_xla):
-            with overridden(**settings):
-                assert_agrees(way, lambda cf, *xs: [x + 1 for x in program(cf, *xs)], *arguments, tolerance=1e-8)
+            try:
+                with overridden(**settings):
+                    assert_agrees(way, shifted, *arguments, tolerance=1e-8)
+            except AssertionError:
+                if _is_stable(shifted, arguments):
+                    raise
+                return "unstable: one unit in the last place of the inputs changes the oracle's result as much"
         return "agreed"
+
+
+def _is_stable(program, arguments):
+    def from_nearby(_, *xs):
+        return program(Python, *tree_map(lambda x: x.nextafter(x + 1) if isinstance(x, torch.DoubleTensor) else x, xs))
+
+    try:
+        assert_agrees(from_nearby, program, *arguments, tolerance=1e-8)
+    except AssertionError:
+        return False
+    return True
 
 
 def _failure_of(source, runs, seed):

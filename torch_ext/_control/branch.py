@@ -13,7 +13,7 @@ from torch_ext._control import leaves
 from torch_ext._control.leaves import LeafType
 from torch_ext._ir.array import Array, constant, zeros
 from torch_ext._ir.strides import Geometry, dense_strides, share_elements, strides_after
-from torch_ext._storage.aliases import ancestors, link, links_of
+from torch_ext._storage.aliases import Siblings, ancestors, link, links_of, note_siblings
 from torch_ext._storage.cells import Cell, Scope, View
 from torch_ext._storage.history import Edge
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
@@ -63,15 +63,20 @@ def _shared(first: _Origin, second: _Origin) -> tuple[Array | None, bool] | None
     return both, is_exact and other_is_exact and (view.is_same(other) or _are_both_row_major(view, other))
 
 
+def _view_of(recording: Recording, leaf: Any) -> View | None:
+    if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Number):
+        return None
+    return leaf.frame if isinstance(leaf, DynamicTensor) else recording.view_of(leaf)
+
+
 def _aliases_of(recording: Recording, scope: Scope, results: Sequence[Any]) -> list[Any]:
     """Returns the `aliases` of a `_Side`. An int stands for all of an earlier result of the same node."""
     found: list[tuple[int, View | int, Array | None, bool]] = []
     seen: dict[Cell, list[tuple[int, _Origin]]] = {}  # by the cells of the scope, the results that may be in each
 
     for position, leaf in enumerate(results):
-        if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Number):
+        if (view := _view_of(recording, leaf)) is None:
             continue
-        view = leaf.frame if isinstance(leaf, DynamicTensor) else recording.view_of(leaf)
         is_exact = not isinstance(leaf, DynamicTensor) and view.recast is None
         for cell, origins in _origins(scope, view, is_exact).items():
             if cell.scope is not scope:
@@ -119,6 +124,19 @@ def _link_results(merged: Sequence[torch.Tensor], side: _Side, scalars: Iterator
         elif is_exact:
             target = target._replace(picks=tuple(pick._replace(position=next(scalars)) for pick in target.picks))
         link(cell, target, holds, is_exact=is_exact)
+
+
+def _note_sides(recording: Recording, merged: Sequence[torch.Tensor], results: Sequence[Sequence[Any]]) -> None:
+    def cell_of(leaf: Any) -> Cell | None:
+        view = _view_of(recording, leaf)
+        return view and view.cell
+
+    sides: dict[Cell, Sequence[Cell | None]] = {
+        cell: list(map(cell_of, given))
+        for result, *given in zip(merged, *results, strict=True)
+        if (cell := cell_of(result)) and cell.aliases
+    }
+    note_siblings(sides, Siblings(sides, set()))
 
 
 def _result_of(
@@ -169,6 +187,7 @@ def merge_branches(
         recording.scope.write(cell, next(made), updates_aliases=False)
     for side in sides:
         _link_results(merged, side, made)
+    _note_sides(recording, merged, results)
     for history, edge in zip(rewritten.values(), edges[len(kinds) :], strict=True):
         recording.set_history(history.base, edge)
     for scope in scopes:

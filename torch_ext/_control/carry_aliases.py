@@ -14,7 +14,7 @@ from torch_ext._base.errors import AliasError
 from torch_ext._control.appender import Appender
 from torch_ext._ir.array import Array, constant, literal, where, zeros
 from torch_ext._ir.strides import share_elements
-from torch_ext._storage.aliases import ancestors, link, links_of
+from torch_ext._storage.aliases import Siblings, ancestors, link, links_of, may_be_same, note_siblings
 from torch_ext._storage.cells import Cell, Scope, View
 from torch_ext._tracing.recording import Recording
 
@@ -49,14 +49,19 @@ def _aliased_pairs(carries: Sequence[CarriedTensor], body: Scope) -> set[frozens
     sources = {carry.cell: _sources(carry.returned) for carry in carries}
     # Two tensors that a branch has chosen between each share memory with its result, but not with each other.
     pairs = {frozenset((x.cell, other)) for x in carries for other in _sharing(x.initial) if other.scope.is_open}
-    for origins in ({carry.cell: _sources(carry.initial) for carry in carries}, sources):
+    for held in (
+        {x.cell: x.initial.cell for x in carries if x.initial},
+        {x.cell: x.returned.cell for x in carries if x.returned},
+    ):
         holders: dict[Cell, list[Cell]] = {}
-        for cell, found in origins.items():
-            for origin in found:
-                pairs |= {frozenset((cell, other)) for other in holders.setdefault(origin, [])}
+        for cell, tensor in held.items():
+            others: set[Cell] = set()
+            for origin in ancestors(tensor):
+                others.update(holders.setdefault(origin, []))
                 holders[origin].append(cell)
                 if origin.scope is not body and origin.scope.is_open:
                     pairs.add(frozenset((cell, origin)))
+            pairs |= {frozenset((cell, other)) for other in others if may_be_same(tensor, held[other])}
 
     def successors(cell: Cell) -> list[Cell]:
         return [other for other, found in sources.items() if cell in found] + ([] if cell in own else [cell])
@@ -250,8 +255,10 @@ class Identities:
             initial = self._carries[first].initial
             assert initial is not None
             initial.write(self._recording.scope, value)
+        siblings = Siblings({}, set())
         for a, b in itertools.combinations(range(len(results)), 2):
             if frozenset((self._carries[a].cell, self._carries[b].cell)) in self._pairs:
+                siblings.pairs.add(frozenset((results[a], results[b])))
                 self._link_pair(a, b, steps, finals, results)
         for k, cell in enumerate(results):
             for number, view in enumerate(self._outer) if self._shares[k] else ():
@@ -260,6 +267,7 @@ class Identities:
                     link(cell, view, finals[k].eq(number), is_exact=is_exact)
                     if not _is_whole(self._carries[k].returned):
                         link(cell, view, finals[k].eq(_UNKNOWN), is_exact=False)
+        note_siblings(results, siblings)
 
     def _link_pair(self, a: int, b: int, steps: Array, finals: list[Array], results: Sequence[Cell]) -> None:
         older, newer = results[a], results[b]

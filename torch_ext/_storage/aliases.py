@@ -4,7 +4,7 @@ Each has a value of its own. A write to one is repeated in the others, under the
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,15 @@ class Link(NamedTuple):
     is_exact: bool = True
 
 
+class Siblings(NamedTuple):
+    """How the results of one branch or loop depend on each other, which their links alone do not say."""
+
+    # Of a branch: the cell that each result is on each side, where it is a tensor.
+    sides: dict[Cell, Sequence[Cell | None]]
+    # Of a loop: the only results that can be the same memory.
+    pairs: set[frozenset[Cell]]
+
+
 class AliasGroup:
     """The links of cells that are connected."""
 
@@ -34,6 +43,7 @@ class AliasGroup:
         self.by_target: dict[Cell, list[Link]] = {}
         # Pairs of which it is not known whether they are the same memory. A write to one makes the other unreadable.
         self.undecided: list[tuple[Cell, Cell]] = []
+        self.siblings: dict[Cell, Siblings] = {}
         self._is_updating = False
 
     def add(self, link: Link) -> None:
@@ -132,6 +142,38 @@ def ancestors(cell: Cell) -> Iterator[Cell]:
         pending += older
 
 
+def _siblings_of(cell: Cell) -> Siblings | None:
+    return cell.aliases.siblings.get(cell) if cell.aliases else None
+
+
+def note_siblings(cells: Iterable[Cell], siblings: Siblings) -> None:
+    for cell in cells:
+        if cell.aliases:
+            cell.aliases.siblings[cell] = siblings
+
+
+def may_be_same(first: Cell, second: Cell) -> bool:
+    """Returns whether some run has both in one memory. Two tensors that a branch may have swapped never are."""
+    pending, seen = [(first, second)], set()
+    while pending:
+        older, newer = sorted(pending.pop(), key=lambda cell: cell.number)
+        if older is newer:
+            return True
+        if (older, newer) in seen:
+            continue
+        seen.add((older, newer))
+        siblings = _siblings_of(newer)
+        are_siblings = siblings is not None and _siblings_of(older) is siblings
+        if siblings is not None and siblings.sides:
+            others = siblings.sides[older] if are_siblings else itertools.repeat(older)
+            pending += [(a, b) for a, b in zip(others, siblings.sides[newer], strict=False) if a and b]
+        elif siblings is None or not are_siblings:
+            pending += [(older, link.view.cell) for link in links_of(newer)]
+        elif frozenset((older, newer)) in siblings.pairs:
+            return True
+    return False
+
+
 def _common_group(first: Cell, second: Cell) -> AliasGroup:
     groups = sorted((x for x in (first.aliases, second.aliases) if x), key=lambda group: len(group.by_cell))
     group: AliasGroup = groups[-1] if groups else AliasGroup()
@@ -139,6 +181,7 @@ def _common_group(first: Cell, second: Cell) -> AliasGroup:
         for link in itertools.chain.from_iterable(other.by_cell.values()):
             group.add(link)
         group.undecided += other.undecided
+        group.siblings |= other.siblings
         for cell in itertools.chain(other.by_cell, other.by_target, *other.undecided):
             cell.aliases = group
     first.aliases = second.aliases = group
