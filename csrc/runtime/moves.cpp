@@ -19,6 +19,9 @@ namespace {
 constexpr int64_t kBytesPerThread = 256 << 10;
 constexpr int64_t kMoveCyclesPerThread = 20000;
 constexpr int64_t kMaxKeptLocalBytes = 16 << 20;
+// A core has about this much in flight. It stalls on a longer run of prefetches, which then gains nothing.
+constexpr int64_t kPrefetchBytes = 2 << 10;
+constexpr int64_t kUncachedStreamElements = 4 << 20;
 
 struct Ledger {
   std::atomic<uint64_t> count, source, destination, bytes;
@@ -67,6 +70,44 @@ class LocalMemory {
  private:
   static inline thread_local std::unique_ptr<char, void (*)(void*)> memory_{nullptr, std::free};
   static inline thread_local int64_t capacity_ = 0;
+};
+
+// The transfers of one piece. Before they are made, their sources can be prefetched a little at a time.
+class PendingTransfers {
+ public:
+  void add(const char* source, char* destination, int64_t bytes) {
+    copies_.push_back({source, destination, bytes});
+    bytes_ += bytes;
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+  void prefetch(int64_t bytes) {
+    for (; bytes > 0 && next_ < copies_.size(); bytes -= kLineBytes) {
+      __builtin_prefetch(copies_[next_].source + offset_, 0, 2);
+      if ((offset_ += kLineBytes) >= copies_[next_].bytes) ++next_, offset_ = 0;
+    }
+  }
+
+  void make() {
+    for (const Copy& copy : copies_) std::memcpy(copy.destination, copy.source, copy.bytes);
+    copies_.clear();
+    bytes_ = offset_ = next_ = 0;
+  }
+
+ private:
+  static constexpr int64_t kLineBytes = 64;
+
+  struct Copy {
+    const char* source;
+    char* destination;
+    int64_t bytes;
+  };
+
+  std::vector<Copy> copies_;
+  int64_t bytes_ = 0;
+  size_t next_ = 0;     // the first that has not been prefetched whole
+  int64_t offset_ = 0;  // within it
 };
 
 class StreamRun {
@@ -120,9 +161,8 @@ class StreamRun {
     const LocalMemory local(local_bytes_);
     TransferTotals totals{};
     std::vector<void*> slots;
-    const auto consume = [&](const layout::Piece& piece) {
-      if (services_->poll(services_)) throw Stopped{};
-      for (const Input& input : inputs_) fetch(input, piece, local.base() + input.storage_offset, totals);
+    PendingTransfers pending;
+    const auto compute = [&](const layout::Piece& piece) {
       parts_->for_each(piece, [&](int64_t number, const Ints& position) {
         const Variant& variant = variants_[number];
         slots.assign(variant.slots, variant.slots + variant.roles.size());
@@ -131,13 +171,22 @@ class StreamRun {
           if (role == kPositionSlot) slots[k] = const_cast<int64_t*>(position.data());
           if (role >= 0) slots[k] = local.base() + inputs_[role].storage_offset + piece.slot_offset;
         }
-        if (!team) return variant.function(slots.data(), 0, variant.shards);
+        if (!team || threads == 1) return run_overlapped(variant, slots.data(), pending);
         team->share(variant.function, slots.data(), variant.shards,
                     static_cast<int>(std::min({threads, variant.shards, variant.cycles / kMoveCyclesPerThread})));
       });
     };
+    std::optional<layout::Piece> fetched;
+    const auto consume = [&](const layout::Piece& piece) {
+      if (services_->poll(services_)) throw Stopped{};
+      for (const Input& input : inputs_) list_transfers(input, piece, local.base(), pending, totals);
+      if (fetched) compute(*fetched);
+      pending.make();
+      fetched = piece;
+    };
     try {
       for (int64_t group = begin; group < end; ++group) inputs_[0].stream.for_each_piece(group, consume);
+      if (fetched) compute(*fetched);
     } catch (const Stopped&) {
       // The run already holds the reason.
     }
@@ -147,9 +196,21 @@ class StreamRun {
     ledger.bytes += totals.bytes;
   }
 
-  static void fetch(const Input& input, const layout::Piece& piece, char* storage, TransferTotals& totals) {
+  // Prefetches the next piece between the kernel's shards, if those are small enough.
+  void run_overlapped(const Variant& variant, void* const* slots, PendingTransfers& next) const {
+    const bool is_uncached = inputs_[0].stream.geometry().collapsed().total() >= kUncachedStreamElements;
+    const int64_t shards = is_uncached && next.bytes() ? variant.shards * kPrefetchBytes / next.bytes() : 0;
+    if (shards == 0) return variant.function(slots, 0, variant.shards);
+    for (int64_t first = 0; first < variant.shards; first += shards) {
+      next.prefetch(kPrefetchBytes);
+      variant.function(slots, first, std::min(first + shards, variant.shards));
+    }
+  }
+
+  static void list_transfers(const Input& input, const layout::Piece& piece, char* local, PendingTransfers& pending,
+                             TransferTotals& totals) {
     input.stream.for_each_transfer(piece, [&](const layout::Transfer& transfer) {
-      std::memcpy(storage + transfer.destination, input.source + transfer.source, transfer.bytes);
+      pending.add(input.source + transfer.source, local + input.storage_offset + transfer.destination, transfer.bytes);
       totals = {totals.count + 1, totals.source + transfer.source, totals.destination + transfer.destination,
                 totals.bytes + transfer.bytes};
     });
