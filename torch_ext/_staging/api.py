@@ -95,8 +95,4 @@ def scan(step: Callable[..., Any], init: Any, xs: Any, *, reverse: bool = False)
 @private.hidden_from_dynamo
 def cond(pred: Any, on_true: Callable[..., Any], on_false: Callable[..., Any], *operands: Any) -> Any:
     record = conds.record_outermost if active.recording is None else conds.record
-    try:
-        return _run("cond", record, eager.cond, pred, on_true, on_false, operands)
-    except conds.GivesInput as found:
-        with_recorded_types = found.with_recorded_types
-    return with_recorded_types((on_true if pred else on_false)(*operands))
+    return conds.with_inputs(_run("cond", record, eager.cond, pred, on_true, on_false, operands))

@@ -1,44 +1,33 @@
 """Records `tx.cond`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from torch_ext import _torch_private as private
 from torch_ext._control import branch, leaves
+from torch_ext._ir.array import Array, constant, where
+from torch_ext._ir.sources import Captured
 from torch_ext._staging import branches, calls
-from torch_ext._storage.aliases import ancestors
+from torch_ext._storage.aliases import links_of
+from torch_ext._storage.cells import View
 from torch_ext._storage.tensor import RecordedTensor
-from torch_ext._tracing.dynamic_tensor import DynamicTensor
+from torch_ext._torch_private import autograd
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import Recording
 
 Function = Callable[..., Any]
 
 
-class GivesInput(BaseException):
-    """The chosen branch returns memory from before the call. A program would give a copy, so Python must run it."""
+class _WithInputs(NamedTuple):
+    """What a program gives for a `cond` whose results may be memory from before the call."""
 
-    def __init__(self, recorded: Any) -> None:
-        self._blanks = private.tree_map(
-            lambda x: functools.partial(_converted, x.dtype, tuple(x.shape)) if _has_one_shape(x) else None, recorded
-        )
-
-    def with_recorded_types(self, result: Any) -> Any:
-        """Makes the numbers in Python's result the tensors that the program would give."""
-        return private.tree_map(lambda x, convert: convert(x) if convert else x, result, self._blanks)
-
-
-def _has_one_shape(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and not isinstance(leaf, DynamicTensor)
-
-
-def _converted(dtype: torch.dtype, shape: tuple[int, ...], leaf: Any) -> torch.Tensor:
-    if isinstance(leaf, torch.Tensor) and (leaf.dtype, leaf.shape) == (dtype, shape):
-        return leaf
-    return torch.empty(shape, dtype=dtype).fill_(leaf)
+    result: Any  # with copies of that memory
+    offsets: list[Tensor]  # for each such view: where it starts in its storage, or -1 if it was not chosen
+    restore: Callable[[Any, list[Tensor]], Any]
 
 
 def record(
@@ -64,21 +53,54 @@ def record(
     )
 
 
+def _input_views(recording: Recording, leaf: Any) -> Iterator[tuple[Tensor, View, Array]]:
+    """Yields each input that the leaf may be exactly a view of, with that view and the condition."""
+    if type(leaf) is not RecordedTensor:
+        return
+    captured = {x.cell: x.source.tensor for x in recording.inputs if isinstance(x.source, Captured)}
+    for link in links_of(leaf.cell) if leaf.recorded_view.is_whole else ():
+        if link.is_exact and link.view.cell in captured:
+            yield captured[link.view.cell], link.view, link.holds
+
+
+def _viewed_input(recording: Recording, view: Tensor) -> Tensor | None:
+    """Returns the input to which a view's gradient goes, if that is certain."""
+    base = autograd.base_of(view)
+    inputs = [x for x in recording.captured_tensors() if x.requires_grad and autograd.base_of(x) is base]
+    return inputs[0] if len(inputs) == 1 and view.grad_fn is not None else None
+
+
 def record_outermost(recording: Recording, pred: Any, *rest: Any) -> Any:
     """Records a `cond` that plain Python calls. On the lazy device the choice is not known, so it gives copies."""
     results: dict[bool, Any] = {}
     merged = record(recording, pred, *rest, results)  # type: ignore[call-arg]
     if recording.device.is_lazy:
         return merged
-    inputs = set(recording.input_cells())
-
-    def may_be_input(leaf: Any) -> bool:
-        if isinstance(leaf, RecordedTensor):
-            cell = leaf.frame.cell if isinstance(leaf, DynamicTensor) else leaf.recorded_view.cell
-            return not (isinstance(leaf, Number) or inputs.isdisjoint(ancestors(cell)))
-        return isinstance(leaf, torch.Tensor)
-
+    flat, structure = private.tree_flatten(merged)
     with private.plain_torch():
-        if any(map(may_be_input, private.tree_leaves(results.get(bool(pred))))):
-            raise GivesInput(merged)
-    return merged
+        chosen = leaves.leaves_like(structure, results.get(bool(pred))) or ()
+    own = {k: x for k, x in enumerate(chosen) if isinstance(x, Tensor) and not isinstance(x, RecordedTensor)}
+    views, offsets = [], []
+    for position, (leaf, given) in enumerate(zip(flat, chosen, strict=False)):
+        if position in own or not isinstance(given, Tensor):
+            continue
+        base = _viewed_input(recording, given) if given.requires_grad else None
+        # Any other gradient goes through the program, and so needs the copy.
+        for tensor, view, holds in () if given.requires_grad and base is None else _input_views(recording, leaf):
+            offset = sum((x.position * x.stride for x in view.picks), constant(view.geometry.offset, torch.int64))
+            views.append((position, tensor if base is None else base, view.geometry, base is None))
+            offsets.append(recording.new_tensor(where(holds, offset, -1)))
+
+    def restore(result: Any, starts: list[Tensor]) -> Any:
+        made = private.tree_leaves(result)
+        for (position, tensor, geometry, is_detached), start in zip(views, map(int, starts), strict=True):
+            if start >= 0:
+                made[position] = (tensor.detach() if is_detached else tensor).as_strided(*geometry[:2], start)
+        return private.tree_unflatten([own.get(k, x) for k, x in enumerate(made)], structure)
+
+    return _WithInputs(merged, offsets, restore) if own or views else merged
+
+
+def with_inputs(result: Any) -> Any:
+    """Takes what the program of `record_outermost` gives, and puts the chosen tensors in place of their copies."""
+    return result.restore(result.result, result.offsets) if type(result) is _WithInputs else result
