@@ -92,3 +92,15 @@ def test_dims_that_the_code_or_the_example_contradicts(function, dims, message):
 def test_a_test_of_an_automatic_dim_is_a_warning():
     with pytest.warns(tx.CaptureWarning, match=r"right only where x.shape\[0\]-6 >= 0"):
         tx.lower(lambda x: x * 2 if len(x) > 5 else x, torch.ones(9), dynamic_shapes=({0: Dim.AUTO},))
+
+
+@pytest.mark.parametrize(
+    "product", [lambda x: x @ x.mT, lambda x: x.transpose(0, 1) @ x[0, :2].T, lambda x: x @ x[0, 0]]
+)
+def test_matmul_keeps_a_size_symbolic(product):
+    compiled = tx.compile(product, dynamic=True)
+    tx.metrics.reset()
+    for length in (5, 9, 6):
+        x = torch.randn(3, length, 8)
+        torch.testing.assert_close(compiled(x), product(x))
+    assert tx.metrics.counter("traces") == 1

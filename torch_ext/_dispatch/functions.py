@@ -1,5 +1,6 @@
 """torch functions that must be caught before dispatch, because they would look at a tensor's value."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -56,16 +57,24 @@ def _length(recording: Recording, func: Function, tensor: Tensor) -> Any:
     return tensor.sizes[0].assume_usual("len()") if isinstance(tensor, DynamicTensor) else func(tensor)
 
 
+@rules.handles(torch.nn.functional.multi_head_attention_forward, Tensor.__rmatmul__)
+def _calling_matmul(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
+    with private.symbolic_matmul() if recording.symbols else contextlib.nullcontext():
+        return func(*args, **kwargs)
+
+
 @rules.handles(torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def _matmul(recording: Recording, func: Function, *args: Any, **kwargs: Any) -> Any:
     varies = any(isinstance(x, DynamicTensor) for x in args) and all(isinstance(x, Tensor) for x in args)
-    return products.matmul(*args) if varies and len(args) == 2 and not kwargs else func(*args, **kwargs)
+    if varies and len(args) == 2 and not kwargs:
+        return products.matmul(*args)
+    return _calling_matmul(recording, func, *args, **kwargs)
 
 
 @rules.handles(torch.nn.functional.linear)
 def _linear(recording: Recording, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not products.folding_moves_padding(input, weight):
-        return func(input, weight, bias)
+        return _calling_matmul(recording, func, input, weight, bias)
     product = products.matmul(input, weight.t())
     return product if bias is None else product + bias
 

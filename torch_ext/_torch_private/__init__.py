@@ -212,6 +212,11 @@ def is_scripted_only_in_tracing(function: Callable[..., Any]) -> bool:
     return "__script_if_tracing_wrapper" in vars(function)
 
 
+def symbolic_matmul() -> contextlib.AbstractContextManager[Any]:
+    """Inside it `matmul` takes symbolic sizes. Before torch 2.13 only its form in Python does."""
+    return torch._C._EnablePythonDispatcher() if torch.__version__ < "2.13" else contextlib.nullcontext()
+
+
 def is_composite(op: OpOverload) -> bool:
     """Returns whether torch itself defines the op by other ops, which `op.decompose` calls."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
