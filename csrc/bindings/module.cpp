@@ -7,7 +7,8 @@ extern const char kBuildId[];
 PYBIND11_MODULE(_C, module) {
   using namespace tx::bindings;
   module.doc() = "The compiler and runtime of torch_ext.";
-  py::register_exception<tx::RuleError>(module, "RuleError");
+  const py::handle rule_error = py::register_exception<tx::RuleError>(module, "RuleError");
+  py::register_exception<tx::symbolic::Overflow>(module, "Overflow", rule_error);
   py::register_exception<tx::InternalError>(module, "InternalError");
   module.attr("BUILD_ID") = std::string(kBuildId);
   bind_source_lines(module);

@@ -243,7 +243,6 @@ void bind_plans(py::module_& module) {
 
 void bind_nest(py::module_ module) {
   module.doc() = "Loop nests that are written by hand.";
-  py::register_exception<Overflow>(module, "Overflow");
   bind_integers(module);
   bind_formulas(module);
   bind_plans(module);

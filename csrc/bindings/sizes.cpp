@@ -12,6 +12,51 @@ struct Shapes {
   std::vector<Sizes> shapes;
 };
 
+// Over symbols, and over variables that stand for integers which only the running program knows.
+struct Polynomial {
+  symbolic::Expr expr;
+
+  // The size that multiplies each product of variables, which are given by their numbers.
+  std::map<Ints, Size> terms() const {
+    std::map<Ints, Size> terms;
+    if (expr.constant != 0) terms[{}] = expr.constant;
+    for (const symbolic::Term& term : expr.terms) {
+      Ints variables;
+      Size factor = term.coefficient;
+      for (const symbolic::AtomPtr& atom : term.factors) {
+        if (atom->kind == symbolic::AtomKind::Variable) {
+          variables.push_back(atom->number);
+        } else {
+          factor *= Size(symbolic::Expr(atom));
+        }
+      }
+      terms[variables] += factor;
+    }
+    return terms;
+  }
+};
+
+void bind_polynomial(py::module_& module) {
+  py::class_<Polynomial>(module, "Polynomial")
+      .def(py::init([](const Size& size) { return Polynomial{size.expr()}; }), "size"_a)
+      .def_static("new_variable", [] { return Polynomial{symbolic::new_variable("")}; })
+      .def("__add__",
+           [](const Polynomial& left, const Polynomial& right) { return Polynomial{left.expr + right.expr}; })
+      .def("__mul__",
+           [](const Polynomial& left, const Polynomial& right) { return Polynomial{left.expr * right.expr}; })
+      .def(
+          "exact_quotient",
+          [](const Polynomial& dividend, const Polynomial& divisor) {
+            const std::optional<symbolic::Expr> whole = symbolic::exact_quotient(dividend.expr, divisor.expr);
+            return whole ? std::optional(Polynomial{*whole}) : std::nullopt;
+          },
+          "divisor"_a)
+      .def("terms", [](const Polynomial& self) {
+        const std::map<Ints, Size> terms = self.terms();
+        return std::vector<std::pair<Ints, Size>>(terms.begin(), terms.end());
+      });
+}
+
 }  // namespace
 
 bool load_size(py::handle source, Size& size) {
@@ -50,7 +95,7 @@ void bind_sizes(py::module_ module) {
   module.def(
       "floor_divide", [](const Size& size, int64_t divisor) { return Size(symbolic::quotient(size.expr(), divisor)); },
       "size"_a, "positive_divisor"_a);
-  module.def("exact_quotient", &exact_quotient, "dividend"_a, "divisor"_a);
+  module.def("exact_quotient", &tx::exact_quotient, "dividend"_a, "divisor"_a);
   module.def("larger", &larger, "left"_a, "right"_a);
   module.def("smaller", &smaller, "left"_a, "right"_a);
   module.def("text_of", [](const Size& size) { return size.text(); }, "size"_a);
@@ -88,6 +133,7 @@ void bind_sizes(py::module_ module) {
       },
       "left"_a, "right"_a);
 
+  bind_polynomial(module);
   py::class_<Shapes>(module, "Shapes")
       .def(py::init<std::vector<Sizes>>(), "shapes"_a)
       .def(

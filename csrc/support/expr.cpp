@@ -81,6 +81,20 @@ Division take_multiples(const Expr& value, int64_t divisor) {
   return parts;
 }
 
+std::optional<Term> divided_term(Term term, const Term& divisor) {
+  if (term.coefficient % divisor.coefficient) return std::nullopt;
+  term.coefficient /= divisor.coefficient;
+  for (const AtomPtr& factor : divisor.factors) {
+    const auto found = std::ranges::find(term.factors, Expr(factor), [](const AtomPtr& atom) { return Expr(atom); });
+    if (found == term.factors.end()) return std::nullopt;
+    term.factors.erase(found);
+  }
+  return term;
+}
+
+// The term of the highest degree. The order of terms agrees with multiplication, so long division ends.
+Term leading_term(const Expr& expr) { return expr.is_constant() ? Term{{}, expr.constant} : expr.terms.back(); }
+
 AtomKind opposite(AtomKind kind) { return kind == AtomKind::Max ? AtomKind::Min : AtomKind::Max; }
 
 std::string atom_text(const Atom& atom, bool is_in_brackets, bool is_alone) {
@@ -183,6 +197,18 @@ Expr quotient(const Expr& value, int64_t divisor) {
     }
   }
   return whole + make({AtomKind::Quotient, divisor, "", {rest}});
+}
+
+std::optional<Expr> exact_quotient(const Expr& dividend, const Expr& divisor) {
+  if (divisor == Expr(0)) return std::nullopt;
+  Expr rest = dividend, whole;
+  while (rest != Expr(0)) {
+    const std::optional<Term> next = divided_term(leading_term(rest), leading_term(divisor));
+    if (!next) return std::nullopt;
+    const Expr part = next->factors.empty() ? Expr(next->coefficient) : Expr(*next);
+    whole = whole + part, rest = rest - part * divisor;
+  }
+  return whole;
 }
 
 Expr remainder(const Expr& value, int64_t divisor) {

@@ -79,6 +79,8 @@ inline Expr operator-(const Expr& value) { return value * -1; }
 inline Expr operator-(const Expr& left, const Expr& right) { return left + -right; }
 Expr product_of(const Exprs& factors);
 Expr quotient(const Expr& value, int64_t positive_divisor);
+// Nothing unless the division leaves no remainder, whatever the atoms are.
+std::optional<Expr> exact_quotient(const Expr& dividend, const Expr& divisor);
 Expr remainder(const Expr& value, int64_t positive_divisor);
 Expr extreme(AtomKind max_or_min, const Exprs& options);
 inline Expr max_of(const Exprs& options) { return extreme(AtomKind::Max, options); }

@@ -45,20 +45,6 @@ bool has_no_minus(const Expr& expr) {
          });
 }
 
-std::optional<Term> divided_term(Term term, const Term& divisor) {
-  if (term.coefficient % divisor.coefficient) return std::nullopt;
-  term.coefficient /= divisor.coefficient;
-  for (const AtomPtr& factor : divisor.factors) {
-    const auto found = std::ranges::find(term.factors, Expr(factor), [](const AtomPtr& atom) { return Expr(atom); });
-    if (found == term.factors.end()) return std::nullopt;
-    term.factors.erase(found);
-  }
-  return term;
-}
-
-// The term of the highest degree. The order of terms agrees with multiplication, so long division ends.
-Term leading_term(const Expr& expr) { return expr.is_constant() ? Term{{}, expr.constant} : expr.terms.back(); }
-
 }  // namespace
 
 struct Size::Formula {
@@ -148,16 +134,8 @@ Size smaller(const Size& left, const Size& right) {
 }
 
 std::optional<Size> exact_quotient(const Size& dividend, const Size& divisor) {
-  if (divisor == 0) return std::nullopt;
-  const Expr by = divisor.expr();
-  Expr rest = dividend.expr(), whole;
-  while (rest != Expr(0)) {
-    const std::optional<Term> next = divided_term(leading_term(rest), leading_term(by));
-    if (!next) return std::nullopt;
-    const Expr part = next->factors.empty() ? Expr(next->coefficient) : Expr(*next);
-    whole = whole + part, rest = rest - part * by;
-  }
-  return Size(whole);
+  const std::optional<Expr> whole = symbolic::exact_quotient(dividend.expr(), divisor.expr());
+  return whole ? std::optional(Size(*whole)) : std::nullopt;
 }
 
 bool Sizes::is_symbolic() const { return std::ranges::any_of(*this, &Size::is_symbolic); }

@@ -398,3 +398,20 @@ def test_the_error_policy_names_the_buffer_and_the_variable():
             tx.fori_loop(0, 9, body, 0.0)
         # This needs no buffer.
         assert_agrees(directly, forward_substitution, *ALGORITHMS[forward_substitution](9))
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda x, i: x[i - 1 : 2**63 - 2],
+        lambda x, i: x[-(2**63) + 1 : i + 1][2 : 2**63 - 1],
+        lambda x, i: x[: i + 3][-(2**62) : 2**62],
+        lambda x, i: x[i + 2 :: 2**62],
+        lambda x, i: x[: torch.as_tensor(i % 2) * 2**40 * 2**40 + 5],
+    ],
+)
+def test_bounds_near_the_ends_of_int64(part):
+    def program(tx, x):
+        return tx.fori_loop(0, 5, lambda i, total: total + part(x, i).sum(), torch.zeros(()))
+
+    assert_agrees(directly, program, torch.randn(9))

@@ -7,8 +7,6 @@ _Bindings = Mapping[Expr, Expr]
 _Level = tuple[Tensor | None, Expr]
 _Loops = Sequence[tuple[Expr, Expr, Expr]]
 
-class Overflow(Exception): ...
-
 class LoopAllocations(enum.Enum):
     relax = 0
     keep = 1

@@ -93,7 +93,7 @@ def sliced(recording: Recording, tensor: torch.Tensor, dim: int, part: slice) ->
         extents = [None if bound is None else _recorded_bound(recording, bound) for bound in bounds]
         # With proven ranges, the literals count as constants, so that a slice of fixed length is seen to be one.
         if all(is_proven(bound) for bound in bounds if isinstance(bound, torch.Tensor)):
-            extents = [extent and Extent(extent.terms) for extent in extents]
+            extents = [extent and extent.with_source(None) for extent in extents]
         bounds = [None if extent is None else as_size(extent) for extent in extents]
     return torch.ops.aten.slice.Tensor(tensor, dim, *bounds, 1 if part.step is None else part.step)  # type: ignore[no-any-return]
 

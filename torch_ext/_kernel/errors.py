@@ -11,7 +11,7 @@ from torch_ext._base.errors import ArgumentError, NumberRangeError, UserError
 def refusals_as(kind: type[UserError] = ArgumentError) -> Iterator[None]:
     try:
         yield
-    except _C.nest.Overflow as overflow:
+    except _C.Overflow as overflow:
         raise NumberRangeError.at(str(overflow)) from None
     except _C.RuleError as refusal:
         raise kind.at(*str(refusal).split("\n")) from None

@@ -295,7 +295,7 @@ def _apply(op: str, values: Sequence[Value], dtype: torch.dtype, result: torch.d
 
 def _combined(rule: _IndexRule, exprs: Sequence[native.Expr | None]) -> native.Expr | None:
     """Applies an operation. A result that is too large to analyse is still a value, though no index."""
-    with contextlib.suppress(native.Overflow):
+    with contextlib.suppress(_C.Overflow):
         return None if None in exprs else rule(*exprs)
     return None
 

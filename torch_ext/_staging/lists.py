@@ -20,7 +20,7 @@ from torch_ext._staging.session import session_now
 from torch_ext._staging.values import Choice, Rows, Text, has_rows, number_of
 from torch_ext._state.snapshot import Snapshot
 from torch_ext._storage.cells import CPU
-from torch_ext._tracing.dynamic_tensor import sizes_of
+from torch_ext._tracing.dynamic_tensor import as_extent, sizes_of
 from torch_ext._tracing.extent import Atom, Extent
 from torch_ext._tracing.number import Number
 from torch_ext._tracing.number_rules import Span
@@ -180,7 +180,7 @@ def _sliced(items: list[Any], part: slice) -> list[Any]:
         return []
     run = as_rows(items)
     bounds = [
-        x if x is None else Extent.constant(x) if type(x) is int else Extent(extent_of(as_number(x).array()).terms)
+        x if x is None else as_extent(x) if type(x) is int else extent_of(as_number(x).array()).with_source(None)
         for x in (start, stop)
     ]
     first, count = slice_of(run.count, bounds[0], bounds[1], step)

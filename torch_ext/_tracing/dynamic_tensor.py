@@ -18,7 +18,7 @@ from torch_ext._ir.views import write_window
 from torch_ext._storage.cells import Cell, Recast, View
 from torch_ext._storage.tensor import RecordedTensor
 from torch_ext._torch_private.sizes import as_size, extent_in
-from torch_ext._tracing.extent import Extent
+from torch_ext._tracing.extent import Extent, within_sizes
 from torch_ext._tracing.recording import Recording, current
 from torch_ext._tracing.size_number import number_for
 
@@ -157,7 +157,9 @@ def bounds_of(sizes: Sequence[Extent]) -> Shape:
 def as_extent(size: Any) -> Extent:
     """Converts an int or a SymInt, as an op receives it."""
     extent: Extent | None = extent_in(size)
-    return Extent.constant(size if isinstance(size, torch.SymInt) else int(size)) if extent is None else extent
+    if extent is not None:
+        return extent
+    return Extent.constant(size if isinstance(size, torch.SymInt) else within_sizes(int(size)))
 
 
 def sizes_of(tensor: torch.Tensor) -> Sizes:

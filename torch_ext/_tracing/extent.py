@@ -1,14 +1,20 @@
-"""Integers that only the running program knows, as polynomials, so that equal sizes are seen to be equal."""
+"""Integers that only the running program knows, as polynomials, so that equal sizes are seen to be equal.
+
+The algebra is that of all symbolic integers, in C++. This adds what a recording knows of each variable: its range, and
+the nodes that compute it.
+"""
 
 import dataclasses
 import functools
 import math
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
+from torch_ext import _C
 from torch_ext._base.errors import DataDependenceError, OperandError, user_line
 from torch_ext._ir import arithmetic, symbolic
 from torch_ext._ir.array import Array, check, constant
@@ -18,7 +24,9 @@ from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import current
 from torch_ext._tracing.size_number import number_for
 
-_BEYOND_SIZES = 1 << 61
+Polynomial = _C.sizes.Polynomial
+# Every bound of a slice from here on means the same. Sums of a few do not overflow.
+BEYOND_SIZES = 1 << 61
 SIZE_ADVICE = (
     "Such a tensor works in views, elementwise ops, reductions, softmax and matrix products.",
     "Otherwise reduce it, write it into a tensor of a fixed size, or mask the whole tensor with torch.where.",
@@ -27,6 +35,15 @@ SIZE_ADVICE = (
 
 def unknown_size_error(what: str) -> Exception:
     return DataDependenceError.at(f"{what} needs the size of a slice whose bounds depend on the loop", *SIZE_ADVICE)
+
+
+class _Variable:
+    def __init__(self) -> None:
+        self.polynomial = Polynomial.new_variable()
+        (((self.number,), _),) = self.polynomial.terms()
+
+
+_variables: weakref.WeakValueDictionary[Hashable, _Variable] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +59,11 @@ class Atom:
     variables: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
     @functools.cached_property
-    def _hash(self) -> int:
-        return hash(self.key)
+    def variable(self) -> _Variable:
+        return _variables.setdefault(self.key, _Variable())
 
     def __hash__(self) -> int:
-        return self._hash
+        return self.variable.number
 
 
 Monomial = tuple[Atom, ...]
@@ -118,24 +135,35 @@ def _times(a: float, b: float) -> float:
     return 0 if are_same(a, 0) or are_same(b, 0) else a * b
 
 
+def within_sizes(number: Any) -> Any:
+    return min(max(number, -BEYOND_SIZES), BEYOND_SIZES)
+
+
 class Extent:
-    def __init__(self, terms: Mapping[Monomial, int], source: Array | None = None) -> None:
-        self.terms = {monomial: factor for monomial, factor in terms.items() if not are_same(factor, 0)}
+    def __init__(self, polynomial: Polynomial, atoms: Mapping[int, Atom], source: Array | None = None) -> None:
+        """`atoms` has one for each variable of the polynomial, by its number."""
+        self._polynomial, terms = polynomial, polynomial.terms()
+        self._atoms = {number: atoms[number] for numbers, _ in terms for number in numbers}
+        self.terms: dict[Monomial, int] = {tuple(atoms[k] for k in numbers): factor for numbers, factor in terms}
         self.key = frozenset(self.terms.items())
         # The user's own arithmetic for it, in which the literals are still data.
         self.source = source
 
+    def with_source(self, source: Array | None) -> "Extent":
+        return Extent(self._polynomial, self._atoms, source)
+
     @staticmethod
     def constant(number: int | torch.SymInt) -> "Extent":
-        return Extent({(): symbolic.as_symbolic(number)})
+        return Extent(Polynomial(symbolic.as_symbolic(number)), {})
 
     @staticmethod
     def of(value: "Extent | Atom | int") -> "Extent":
         if isinstance(value, Extent):
             return value
         if isinstance(value, Atom):
-            is_known = surely_at_most(value.highest, value.lowest)
-            return Extent.constant(math.trunc(value.lowest)) if is_known else Extent({(value,): 1})
+            if surely_at_most(value.highest, value.lowest):
+                return Extent.constant(math.trunc(value.lowest))
+            return Extent(value.variable.polynomial, {value.variable.number: value})
         return Extent.constant(value)
 
     @staticmethod
@@ -164,7 +192,7 @@ class Extent:
 
     @property
     def atoms(self) -> set[Atom]:
-        return {atom for monomial in self.terms for atom in monomial}
+        return set(self._atoms.values())
 
     @property
     def variables(self) -> frozenset[str]:
@@ -261,10 +289,8 @@ class Extent:
         return Real(symbolic.estimate(self.highest), lambda: self.array().to(torch.float64))
 
     def __add__(self, other: "Extent | int") -> "Extent":
-        terms = dict(self.terms)
-        for monomial, factor in Extent.of(other).terms.items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return Extent(terms)
+        right = Extent.of(other)
+        return Extent(self._polynomial + right._polynomial, right._atoms | self._atoms)
 
     def __neg__(self) -> "Extent":
         return self * -1
@@ -273,29 +299,14 @@ class Extent:
         return self + -Extent.of(other)
 
     def __mul__(self, other: "Extent | int") -> "Extent":
-        terms: dict[Monomial, int] = {}
-        for left, a in self.terms.items():
-            for right, b in Extent.of(other).terms.items():
-                monomial = tuple(sorted(left + right, key=hash))
-                terms[monomial] = terms.get(monomial, 0) + a * b
-        return Extent(terms)
+        right = Extent.of(other)
+        return Extent(self._polynomial * right._polynomial, right._atoms | self._atoms)
 
     __rmul__ = __mul__
 
     def divided_exactly(self, divisor: "Extent") -> "Extent | None":
-        if len(divisor.terms) != 1:
-            return Extent.constant(1) if divisor.terms and self == divisor else None
-        ((atoms, scale),) = divisor.terms.items()
-        terms = {}
-        for monomial, factor in self.terms.items():
-            whole = symbolic.exact_quotient(factor, scale)
-            if whole is None or any(atoms.count(atom) > monomial.count(atom) for atom in atoms):
-                return None
-            left = list(monomial)
-            for atom in atoms:
-                left.remove(atom)
-            terms[tuple(left)] = whole
-        return Extent(terms)
+        whole = self._polynomial.exact_quotient(divisor._polynomial)
+        return None if whole is None else Extent(whole, self._atoms)
 
     def __floordiv__(self, other: "Extent | int") -> "Extent":
         divisor = Extent.of(other)
@@ -334,14 +345,9 @@ class Extent:
         if name in ("ne", "gt", "ge"):
             return ~self.compare({"ne": "eq", "gt": "le", "ge": "lt"}[name], right)
         function: Any = getattr(operator, name)
-        if (
-            symbolic.state.symbols
-            and type(right.known) is int
-            and right.known > _BEYOND_SIZES
-            and symbolic.is_finite(self.highest)
-        ):
-            right = Extent.constant(_BEYOND_SIZES)  # as the end of `x[i:]`, with which a formula would overflow
-        gap = self - right
+        # torch compares a bound with the largest int64, as the end of `x[i:]`. The difference could overflow.
+        is_beyond = type(right.known) is int and abs(right.known) > BEYOND_SIZES
+        gap = self - (within_sizes(right.known) if is_beyond and self.known is None else right)
         if gap.known is not None:
             return Condition.constant(function(gap.known, 0))
         lowest, highest = gap.lowest, gap.highest

@@ -1,5 +1,6 @@
 """From the user's `x[a:b]` to where the slice starts and how long it is, by Python's rules."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable, Hashable
@@ -14,7 +15,7 @@ from torch_ext._ir.array import Array, check, literal, where
 from torch_ext._ir.dtypes import DTYPES
 from torch_ext._ir.symbolic import smaller, surely_at_most, surely_less
 from torch_ext._tracing.concrete import is_knowable
-from torch_ext._tracing.extent import Atom, Extent
+from torch_ext._tracing.extent import Atom, Extent, within_sizes
 from torch_ext._tracing.recording import current
 
 # Both bound the time spent on an index that is a large computation. Past them, less is seen to be equal.
@@ -74,22 +75,23 @@ def extent_of(index: Array) -> Extent:
             return Extent.constant(math.trunc(number))
         if budget > 0 and is_wide(value):
             if value.op in _RING:
-                return _RING[value.op](*map(visit, value.operands))
+                with contextlib.suppress(_C.Overflow):  # as a hash does
+                    return _RING[value.op](*map(visit, value.operands))
             is_widened = value.op == "convert" and DTYPES[value.operands[0].dtype] is torch.int32
             if is_widened or value.op == "reshape":
                 return visit(value.operands[0])
         return _opaque(value)
 
     extent = visit(index.value)
-    return extent if index.value.stamp in current().extent_by_stamp else Extent(extent.terms, index.to(torch.int64))
+    return extent if index.value.stamp in current().extent_by_stamp else extent.with_source(index.to(torch.int64))
 
 
 def literal_extent(number: Any) -> Extent:
     """Returns a Python int beside a recorded bound. It is data, as it is often the loop's own bound."""
     if isinstance(number, torch.SymInt):
         return Extent.constant(number)
-    number = min(max(number, -(2**62)), 2**62)
-    return Extent({(): number}, literal(number, torch.int64) if abs(number) > 1 else None)
+    number = within_sizes(number)
+    return Extent.constant(number).with_source(literal(number, torch.int64) if abs(number) > 1 else None)
 
 
 def _clamped(bound: Extent, size: Extent) -> Extent:
@@ -107,6 +109,7 @@ def _clamped(bound: Extent, size: Extent) -> Extent:
 
 def slice_of(size: Extent, start: Extent | None, stop: Extent | None, step: int) -> tuple[Extent, Extent]:
     """Returns the first position and the count."""
+    step = within_sizes(step)
     first = Extent.constant(0) if start is None else _clamped(start, size)
     end = size if stop is None else _clamped(stop, size)
     # x[a : a + k] has at most k elements, also where a is negative, and so has x[-k:].

@@ -29,13 +29,12 @@ from torch_ext._tracing.dynamic_tensor import (
     same_size,
     sizes_of,
 )
-from torch_ext._tracing.extent import Extent
+from torch_ext._tracing.extent import BEYOND_SIZES, Extent
 from torch_ext._tracing.slices import checked_position, slice_of
 
 rules = Rules()
 
 aten = torch.ops.aten
-_TO_THE_END = 2**63 - 1
 
 
 def _moved(frame: View, op: private.OpOverload, *args: Any) -> Any:
@@ -109,8 +108,10 @@ def _slice(
         return over(_moved(frame, op, dim, start, end, step), windows, own)
     if step <= 0:
         raise OperandError.at("A slice's step must be positive")
+    if type(length := frame.geometry.sizes[dim]) is int:
+        step = min(step, max(length, 1))  # a longer one takes the same element, and its stride could overflow
     outer = windows[dim] or Window(ZERO, sizes_of(x)[dim])
-    first, count = slice_of(outer.size, bounds[0], None if bounds[1] == _TO_THE_END else bounds[1], step)
+    first, count = slice_of(outer.size, bounds[0], None if bounds[1] == BEYOND_SIZES else bounds[1], step)
     windows[dim] = Window(outer.start + first * outer.step, count, outer.step * step) if count.bound else None
     return over(frame if count.bound else _moved(frame, op, dim, 0, 0), windows, own)
 
