@@ -16,8 +16,8 @@ class GraphWriter : public Builder {
 
   // Four nodes. The result is read twice by the next layer, so it is stored.
   Value layer(const Value& x) {
-    const Value sums = emit(Op::Reduce, {x}, {.dims = {1}, .combiner = Op::Add});
-    const Value spread = emit(Op::Broadcast, {sums}, {.shape = x.shape(), .dims = {0}});
+    const Value sums = emit<Op::Reduce>({x}, {.dims = {1}, .combiner = Op::Add});
+    const Value spread = emit<Op::Broadcast>({sums}, {.shape = x.shape(), .dims = {0}});
     return emit(Op::Tanh, {emit(Op::Sub, {x, spread})});
   }
 

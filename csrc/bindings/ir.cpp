@@ -17,7 +17,7 @@ Bits to_bits(py::handle number, int dtype) {
 }
 
 py::object number_in(const Value& leaf) {
-  const Bits bits = leaf.node->attributes.number;
+  const Bits bits = bits_in(*leaf.node);
   return is_float(leaf.dtype()) ? py::cast(number_of(bits, leaf.dtype())) : py::cast(bits);
 }
 
@@ -38,17 +38,24 @@ void bind_builder(py::module_& module) {
       .def(
           "emit",
           [](Builder& builder, int op, Values operands, Shape shape, Ints dims, Sizes starts, Sizes steps, int dtype,
-             int combiner, bool may_drop_nan) {
-            return builder.emit(static_cast<Op>(op), std::move(operands),
-                                {.shape = std::move(shape),
-                                 .dims = std::move(dims),
-                                 .starts = std::move(starts),
-                                 .steps = std::move(steps),
-                                 .dtype = static_cast<DType>(dtype),
-                                 .combiner = static_cast<Op>(combiner),
-                                 .may_drop_nan = may_drop_nan});
+             int combiner, bool may_drop_nan, bool is_descending) {
+            Attributes attributes = default_attributes(static_cast<Op>(op));
+            const auto fill = [&](auto& own) {
+              if constexpr (requires { own.shape; }) own.shape = std::move(shape);
+              if constexpr (requires { own.dims; }) own.dims = std::move(dims);
+              if constexpr (requires { own.dim; }) own.dim = dims.at(0);
+              if constexpr (requires { own.starts; }) own.starts = std::move(starts);
+              if constexpr (requires { own.steps; }) own.steps = std::move(steps);
+              if constexpr (requires { own.dtype; }) own.dtype = static_cast<DType>(dtype);
+              if constexpr (requires { own.combiner; }) own.combiner = static_cast<Op>(combiner);
+              if constexpr (requires { own.may_drop_nan; }) own.may_drop_nan = may_drop_nan;
+              if constexpr (requires { own.is_descending; }) own.is_descending = is_descending;
+            };
+            std::visit(fill, attributes);
+            return builder.emit(static_cast<Op>(op), std::move(operands), std::move(attributes));
           },
-          "op"_a, "operands"_a, "shape"_a, "dims"_a, "starts"_a, "steps"_a, "dtype"_a, "combiner"_a, "may_drop_nan"_a)
+          "op"_a, "operands"_a, "shape"_a, "dims"_a, "starts"_a, "steps"_a, "dtype"_a, "combiner"_a, "may_drop_nan"_a,
+          "is_descending"_a)
       .def(
           "constant",
           [](Builder& builder, py::handle number, int dtype) {
@@ -58,7 +65,7 @@ void bind_builder(py::module_& module) {
       // Like a leaf, it can be read from any region.
       .def(
           "size_value",
-          [](Builder& builder, const Size& size) { return builder.emit_at(0, Op::Size, {}, {.starts = {size}}); },
+          [](Builder& builder, const Size& size) { return builder.emit_at(0, Op::Size, {}, attr::Formula{size}); },
           "size"_a)
       .def("size_leaf", &Builder::size_leaf, "size"_a, "is_inlined"_a)
       .def(
@@ -91,28 +98,30 @@ void bind_builder(py::module_& module) {
           "type"_a, "depth"_a)
       .def(
           "composite",
-          [](Builder& builder, Values operands, std::string name, int64_t version, std::vector<std::string> texts,
-             const std::vector<Computation>& bodies) {
-            return apply_composite(builder, operands, {.number = version, .name = name, .texts = texts}, bodies);
+          [](Builder& builder, Values operands, std::string name, int64_t version, std::string dictionary,
+             std::string symbol, bool has_side_effect, std::string backend, const std::vector<Computation>& bodies) {
+            return apply_composite(builder, operands, {name, version, dictionary, symbol, has_side_effect, backend},
+                                   bodies);
           },
-          "operands"_a, "name"_a, "version"_a, "texts"_a, "bodies"_a)
+          "operands"_a, "name"_a, "version"_a, "dictionary"_a, "symbol"_a, "has_side_effect"_a, "backend"_a, "bodies"_a)
       .def(
           "shard",
           [](Builder& builder, Value value, std::string mesh, std::string dimensions) {
-            return builder.emit(Op::Shard, {value}, {.texts = {mesh, dimensions}});
+            return builder.emit<Op::Shard>({value}, {mesh, dimensions});
           },
           "value"_a, "mesh"_a, "dimensions"_a)
       .def(
           "aten",
           [](Builder& builder, std::string name, Values operands, std::vector<std::string> arguments,
              int64_t result_count, Ints kept, const TypePair& type) {
-            return builder.emit(Op::Aten, std::move(operands),
-                                {.shape = type.second,
-                                 .dims = std::move(kept),
-                                 .dtype = static_cast<DType>(type.first),
-                                 .number = result_count,
-                                 .name = std::move(name),
-                                 .texts = std::move(arguments)});
+            return builder.emit<Op::Aten>(std::move(operands), {.shape = type.second,
+
+                                                                .dtype = static_cast<DType>(type.first),
+
+                                                                .name = std::move(name),
+                                                                .arguments = std::move(arguments),
+                                                                .result_count = result_count,
+                                                                .kept = std::move(kept)});
           },
           "name"_a, "operands"_a, "arguments"_a, "result_count"_a, "kept"_a, "type"_a)
       .def(

@@ -117,7 +117,7 @@ void bind_lowering(py::module_& module) {
              std::map<int64_t, SourceLine> lines;
              for_each_node(computation.body, [&](const NodePtr& node) {
                if (node->op == Op::Check)
-                 lines[node->attributes.number] = node->location ? *node->location : SourceLine{};
+                 lines[node->as<attr::Effect>().handler] = node->location ? *node->location : SourceLine{};
              });
              return lines;
            })

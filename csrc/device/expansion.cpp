@@ -58,7 +58,7 @@ std::shared_ptr<const Expansion> Expansion::create(Values inputs, std::vector<Pr
     if (node->op != Op::Data) continue;
     if (node->payload) return nullptr;
     const DType dtype = node->type().dtype;
-    const auto probe = std::ranges::find(probes, number_of(node->attributes.number, dtype));
+    const auto probe = std::ranges::find(probes, number_of(node->as<attr::Data>().bits, dtype));
     if (probe == probes.end()) continue;
     if (!is_float(dtype) && dtype != DType::Int64) return nullptr;
     used.insert(made->numbers[node.get()] = static_cast<int>(probe - probes.begin()));
@@ -68,7 +68,7 @@ std::shared_ptr<const Expansion> Expansion::create(Values inputs, std::vector<Pr
 
 Bits Expansion::bits_of_leaf(const Node& leaf, const double* given) const {
   const auto number = numbers.find(&leaf);
-  return number == numbers.end() ? leaf.attributes.number : bits_of(given[number->second], leaf.type().dtype);
+  return number == numbers.end() ? leaf.as<attr::Data>().bits : bits_of(given[number->second], leaf.type().dtype);
 }
 
 Instance instantiate(const Expansion& expansion, const Values& operands, const double* numbers, const Location& line) {

@@ -11,7 +11,7 @@ namespace tx::device {
 namespace {
 
 bool lies_like(const Storage& storage, const Value& leaf) {
-  return storage.type() == leaf.type() && std::ranges::equal(storage.strides, Ints(leaf.node->attributes.steps));
+  return storage.type() == leaf.type() && std::ranges::equal(storage.strides, Ints(leaf.as<attr::Data>().strides));
 }
 
 // A factorisation may not converge. A convolution can only run out of memory, as anything can.
@@ -100,7 +100,7 @@ Step::Graph Step::record() {
   recorded.replay(wanted, values, [&](const Tape::Entry& entry, Instance& instance) {
     graph.effects.insert(graph.effects.end(), instance.effects.begin(), instance.effects.end());
     for (const auto& [leaf, number] : instance.leaves) {
-      bindings_[leaf] = number < 0 ? Binding{Binding::Kind::Fixed, leaf.node->attributes.number, leaf.dtype()}
+      bindings_[leaf] = number < 0 ? Binding{Binding::Kind::Fixed, leaf.as<attr::Data>().bits, leaf.dtype()}
                                    : Binding{Binding::Kind::Number, entry.first_number + number, leaf.dtype()};
     }
   });
@@ -127,7 +127,7 @@ std::vector<uintptr_t> Step::begin(const std::vector<Binding>& bindings, const s
       pointers.push_back(addresses[position]);
       continue;
     }
-    const Bits bits = kind == Binding::Kind::Slot     ? tape_.slots[position].input.node->attributes.number
+    const Bits bits = kind == Binding::Kind::Slot     ? tape_.slots[position].input.as<attr::Data>().bits
                       : kind == Binding::Kind::Number ? bits_of(tape_.numbers[position], dtype)
                                                       : position;
     pointers.push_back(reinterpret_cast<uintptr_t>(&scalars_.emplace_back(stored_form(bits, dtype))));

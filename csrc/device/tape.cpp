@@ -30,16 +30,18 @@ int Tape::slot_of(const Value& input) {
   const int next = static_cast<int>(slots.size());
   if (node.op != Op::Data) {
     needs_host = true;
-  } else if (const auto [known, is_new] = leaf_slots_.emplace(&node, next); !is_new) {
-    return known->second;
+    slots.push_back({input, next});
+    return next;
   }
+  if (const auto [known, is_new] = leaf_slots_.emplace(&node, next); !is_new) return known->second;
   slots.push_back({input, next});
+  const auto& leaf = node.as<attr::Data>();
   append_number(signature, 0);
   append_number(signature, 2 * static_cast<int>(node.origin) + bool(node.payload));
-  append_number(signature, std::ssize(node.attributes.steps));
-  for (const Size& stride : node.attributes.steps) append_size(signature, stride);
-  if (node.origin == Origin::Inlined) append_number(signature, node.attributes.number);
-  if (node.origin == Origin::Literal) append_if_special(signature, number_of(node.attributes.number, input.dtype()));
+  append_number(signature, std::ssize(leaf.strides));
+  for (const Size& stride : leaf.strides) append_size(signature, stride);
+  if (node.origin == Origin::Inlined) append_number(signature, leaf.bits);
+  if (node.origin == Origin::Literal) append_if_special(signature, number_of(leaf.bits, input.dtype()));
   return next;
 }
 
@@ -59,7 +61,7 @@ std::optional<Value> Tape::as_number(const Entry& entry, const Node& product) co
   const Node* const source =
       slots[operands[entry.first_operand + (copied - expansion.inputs.begin())]].input.node.get();
   if (!source || source->op != Op::Data || source->payload) return std::nullopt;
-  return builder.data(product.type(), source->origin, source->attributes.number, {}, nullptr);
+  return builder.data(product.type(), source->origin, source->as<attr::Data>().bits, {}, nullptr);
 }
 
 std::vector<StoragePtr> Tape::append(const std::shared_ptr<const Expansion>& expansion,

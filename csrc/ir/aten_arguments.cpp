@@ -25,9 +25,9 @@ AtenArgument parse(const std::string& text) {
 
 }  // namespace
 
-std::vector<AtenArgument> aten_arguments(const Attributes& attributes) {
+std::vector<AtenArgument> aten_arguments(const Node& node) {
   std::vector<AtenArgument> arguments;
-  for (const std::string& text : attributes.texts) arguments.push_back(parse(text));
+  for (const std::string& text : node.as<attr::Aten>().arguments) arguments.push_back(parse(text));
   return arguments;
 }
 

@@ -16,7 +16,7 @@ inline constexpr char kSparseProduct[] = "torch_ext::sparse_product";
 
 // Or the gradient of one's weight.
 inline bool is_convolution(const Node& node) {
-  return node.op == Op::Aten && node.attributes.name.starts_with("aten::convolution");
+  return node.op == Op::Aten && node.as<attr::Aten>().name.starts_with("aten::convolution");
 }
 
 struct AtenArgument {
@@ -27,6 +27,6 @@ struct AtenArgument {
   Ints numbers;  // the integer, the list, or the string's characters
 };
 
-std::vector<AtenArgument> aten_arguments(const Attributes& attributes);
+std::vector<AtenArgument> aten_arguments(const Node& node);
 
 }  // namespace tx

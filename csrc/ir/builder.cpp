@@ -22,6 +22,7 @@ bool reads_changing_carry(const Region& cond, const Values& arguments, const Val
 
 std::shared_ptr<Node> Builder::start(Op op, Values operands, Attributes attributes, int depth) {
   static std::atomic<uint64_t> clock;
+  if (attributes.index() != default_attributes(op).index()) throw_wrong_attributes(op);
   auto node = std::make_shared<Node>();
   node->op = op;
   node->operands = std::move(operands);
@@ -45,36 +46,31 @@ Value Builder::emit_at(int depth, Op op, Values operands, Attributes attributes)
   return {start(op, std::move(operands), std::move(attributes), depth)};
 }
 
-Value Builder::constant(Bits bits, DType dtype) { return emit(Op::Constant, {}, {.dtype = dtype, .number = bits}); }
+Value Builder::constant(Bits bits, DType dtype) { return emit<Op::Constant>({}, {.dtype = dtype, .bits = bits}); }
 
 Value Builder::integer(const Size& size) {
-  return size.is_symbolic() ? emit(Op::Size, {}, {.starts = {size}}) : constant(size, DType::Int64);
+  return size.is_symbolic() ? emit<Op::Size>({}, {size}) : constant(size, DType::Int64);
 }
 
 Value Builder::size_leaf(const Size& size, bool is_inlined) {
-  auto node = start(Op::Data, {}, {.starts = {size}, .dtype = DType::Int64}, 0);
+  auto node = start(Op::Data, {}, attr::Data{.type = {DType::Int64}, .size = size}, 0);
   node->origin = is_inlined ? Origin::Inlined : Origin::DeviceData;
   return {std::move(node)};
 }
 
 Value Builder::data(const Type& type, Origin origin, Bits bits, Sizes strides, Payload payload) {
   if (strides.empty() || is_dense(type.shape, strides)) strides.clear();
-  auto node = start(
-      Op::Data, {},
-      {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = bits, .layout = type.layout},
-      0);
+  auto node = start(Op::Data, {}, attr::Data{type, std::move(strides), bits}, 0);
   node->origin = origin;
   node->payload = std::move(payload);
   return {std::move(node)};
 }
 
 Value Builder::parameter(const Type& type, int64_t id, Sizes strides) {
-  return emit_at(
-      0, Op::Parameter, {},
-      {.shape = type.shape, .steps = std::move(strides), .dtype = type.dtype, .number = id, .layout = type.layout});
+  return emit_at(0, Op::Parameter, {}, attr::Parameter{type, std::move(strides), id});
 }
 
-NodePtr Builder::effect(Op op, Values operands, std::vector<Type> types, Attributes attributes, Payload payload) {
+NodePtr Builder::effect(Op op, Values operands, std::vector<Type> types, attr::Effect attributes, Payload payload) {
   auto node = start(op, std::move(operands), std::move(attributes), depth());
   node->types = std::move(types);
   node->payload = std::move(payload);
@@ -85,7 +81,7 @@ NodePtr Builder::effect(Op op, Values operands, std::vector<Type> types, Attribu
 }
 
 Value Builder::argument(const Type& type, int depth) {
-  return emit_at(depth + 1, Op::Argument, {}, {.shape = type.shape, .dtype = type.dtype});
+  return emit_at(depth + 1, Op::Argument, {}, attr::Declared{type.shape, type.dtype});
 }
 
 void Builder::open_region() { effects_.emplace_back(); }
@@ -97,7 +93,7 @@ Region Builder::close_region(Values results) {
   return region;
 }
 
-NodePtr Builder::loop(Values initial, Values arguments, Region cond, Region body, Attributes attributes) {
+NodePtr Builder::loop(Values initial, Values arguments, Region cond, Region body, attr::Loop attributes) {
   TX_ASSERT(initial.size() == arguments.size(), "a loop needs one initial value for each argument");
   auto node = start(Op::While, std::move(initial), std::move(attributes), depth());
   node->types = types_of(arguments);
@@ -113,11 +109,11 @@ NodePtr Builder::cond(Value predicate, Region on_true, Region on_false) {
   return finish_control(std::move(node), {std::move(on_true), std::move(on_false)});
 }
 
-NodePtr Builder::composite(Values operands, Attributes attributes, Values arguments, std::vector<Region> regions) {
+NodePtr Builder::composite(Values operands, attr::Composite attributes, Values arguments, std::vector<Region> regions) {
   auto node = start(Op::Composite, std::move(operands), std::move(attributes), depth());
   node->types = types_of(regions.at(0).results);
   node->arguments = std::move(arguments);
-  node->has_effects = !node->attributes.texts.at(kSideEffect).empty();
+  node->has_effects = node->as<attr::Composite>().has_side_effect;
   return finish_control(std::move(node), std::move(regions));
 }
 

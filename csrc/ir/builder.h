@@ -9,6 +9,10 @@ class Builder {
  public:
   Builder() : effects_(1) {}
 
+  template <Op op>
+  Value emit(Values operands, AttributesOf<op> attributes) {
+    return emit(op, std::move(operands), std::move(attributes));
+  }
   Value emit(Op op, Values operands, Attributes attributes = {});
   // The same, placed in an enclosing region.
   Value emit_at(int depth, Op op, Values operands, Attributes attributes);
@@ -20,16 +24,16 @@ class Builder {
   // `strides` say how memory holds a tensor; `bits` are the value of a scalar.
   Value data(const Type& type, Origin origin, Bits bits, Sizes strides, Payload payload);
   Value parameter(const Type& type, int64_t id, Sizes strides);
-  NodePtr effect(Op op, Values operands, std::vector<Type> types, Attributes attributes, Payload payload);
+  NodePtr effect(Op op, Values operands, std::vector<Type> types, attr::Effect attributes, Payload payload);
 
   // A carry of a loop that is to be made in the region at `depth`.
   Value argument(const Type& type, int depth);
   void open_region();
   Region close_region(Values results);
-  NodePtr loop(Values initial, Values arguments, Region cond, Region body, Attributes attributes = {});
+  NodePtr loop(Values initial, Values arguments, Region cond, Region body, attr::Loop attributes = {});
   NodePtr cond(Value predicate, Region on_true, Region on_false);
 
-  NodePtr composite(Values operands, Attributes attributes, Values arguments, std::vector<Region> regions);
+  NodePtr composite(Values operands, attr::Composite attributes, Values arguments, std::vector<Region> regions);
 
   int depth() const { return static_cast<int>(effects_.size()) - 1; }
   int64_t size() const { return size_; }  // the nodes that it has made

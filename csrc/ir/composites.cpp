@@ -17,7 +17,7 @@ class BodyCopier : public Rewriter {
 
 }  // namespace
 
-Values apply_composite(Builder& builder, Values operands, Attributes attributes,
+Values apply_composite(Builder& builder, Values operands, attr::Composite attributes,
                        const std::vector<Computation>& bodies) {
   Values arguments;
   for (const Value& operand : operands) arguments.push_back(builder.argument(operand.type(), builder.depth()));

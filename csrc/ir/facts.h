@@ -9,7 +9,7 @@ namespace tx {
 struct Facts {
   std::unordered_set<const Node*> passing_checks;
   std::unordered_map<const Node*, int> chosen_operands;  // of selects
-  std::unordered_map<const Node*, Ints> in_bounds;       // see Attributes
+  std::unordered_map<const Node*, Ints> in_bounds;       // see attr::DynamicSlice
   std::unordered_set<const Node*> constant_leaves;
   std::string key;
 };

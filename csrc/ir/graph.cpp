@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "support/error.h"
+
 namespace tx {
 
 namespace {
@@ -52,14 +54,43 @@ std::vector<Type> types_of(const Values& values) {
   return types;
 }
 
+void throw_wrong_attributes(Op op) { TX_ASSERT(false, name_of(op), " is given the attributes of another op"); }
+
+Bits bits_in(const Node& node) {
+  return node.op == Op::Constant ? node.as<attr::Constant>().bits : node.as<attr::Data>().bits;
+}
+
+const Ints& in_bounds_of(const Node& node) {
+  static const Ints none;
+  if (const auto* const update = std::get_if<attr::Update>(&node.attributes)) return update->in_bounds;
+  return node.op == Op::DynamicSlice ? node.as<attr::DynamicSlice>().in_bounds : none;
+}
+
+const Ints& limited_dims_of(const Node& node) {
+  return node.op == Op::Window ? node.as<attr::Window>().dims : node.as<attr::Update>().dims;
+}
+
+LayoutPtr layout_in(const Node& node) {
+  return std::visit(
+      [](const auto& own) -> LayoutPtr {
+        if constexpr (requires { own.type; }) return own.type.layout;
+        return nullptr;
+      },
+      node.attributes);
+}
+
 std::optional<Size> size_in(const Value& value) {
-  if (is_size(value)) return value.node->attributes.starts[0];
-  return value.op() == Op::Constant ? std::optional<Size>(value.node->attributes.number) : std::nullopt;
+  switch (value.op()) {
+    case Op::Size: return value.as<attr::Formula>().size;
+    case Op::Data: return value.as<attr::Data>().size;
+    case Op::Constant: return value.as<attr::Constant>().bits;
+    default: return std::nullopt;
+  }
 }
 
 std::optional<Bits> uniform_constant(const Value& value) {
   if (value.op() == Op::Broadcast) return uniform_constant(value.operand(0));
-  if (value.op() == Op::Constant) return value.node->attributes.number;
+  if (value.op() == Op::Constant) return value.as<attr::Constant>().bits;
   return std::nullopt;
 }
 
@@ -121,9 +152,8 @@ bool combines_two_products(const Node& node) {
 }
 
 bool has_side_effect(const Node& node) {
-  return is_or_holds(node, [](const Node& inner) {
-    return inner.op == Op::Composite && !inner.attributes.texts[kSideEffect].empty();
-  });
+  return is_or_holds(
+      node, [](const Node& inner) { return inner.op == Op::Composite && inner.as<attr::Composite>().has_side_effect; });
 }
 
 ValueMap<int> count_uses(const Region& region) {

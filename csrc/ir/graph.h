@@ -10,13 +10,11 @@
 #include <unordered_set>
 #include <vector>
 
-#include "ir/op_table.h"
-#include "ir/type.h"
+#include "ir/attributes.h"
 
 namespace tx {
 
 struct Node;
-struct Streaming;
 using NodePtr = std::shared_ptr<const Node>;
 
 // One result of a node.
@@ -29,6 +27,8 @@ struct Value {
   DType dtype() const { return type().dtype; }
   Op op() const;
   const Value& operand(size_t position) const;
+  template <class Own>
+  const Own& as() const;
   bool operator==(const Value&) const = default;
 };
 using Values = std::vector<Value>;
@@ -40,38 +40,13 @@ template <class T>
 using ValueMap = std::unordered_map<Value, T, ValueHash>;
 using ValueSet = std::unordered_set<Value, ValueHash>;
 
-// The op table says which of these an op reads.
-struct Attributes {
-  Shape shape;
-  Ints dims;
-  Sizes starts;
-  Sizes steps;
-  DType dtype = DType::Bool;
-  Op combiner = Op::Copy;
-  int64_t number = 0;
-  std::string name;
-  std::vector<std::string> texts;
-  LayoutPtr layout;
-  std::shared_ptr<const Streaming> streaming;
-  Ints in_bounds;             // the dimensions along which a start is known to need no clamping
-  bool may_drop_nan = false;  // for a maximum that only shifts its terms, whose NaN then spreads by itself
-};
-
-// The texts of a composite.
-enum CompositeText {
-  kAttributes,  // as an MLIR dictionary
-  kSymbol,      // of its decomposition: the same just for the same signature
-  kSideEffect,  // not empty if it has one
-  kBackend,     // that regions[1] is for
-};
-
 // The name of a call without operands, after which a program cannot fail. No parameter is written before it.
 inline constexpr char kCommit[] = "commit";
 
 // Where a `data` leaf comes from. With the policy, this settles its device-data flag.
 enum class Origin : uint8_t {
   Tensor,        // memory whose contents are not known here
-  ScalarTensor,  // a 0-dim tensor that holds `number`
+  ScalarTensor,  // a 0-dim tensor whose value is known
   Literal,       // a Python number in the user's code
   DeviceData,    // a scalar whose flag is set by hand
   Inlined,       // a scalar whose flag is cleared by hand
@@ -99,6 +74,8 @@ struct Region {
   bool has_effects() const;
 };
 
+[[noreturn]] void throw_wrong_attributes(Op op);
+
 struct Node {
   Op op;
   Values operands;
@@ -119,6 +96,13 @@ struct Node {
   bool has_effects = false;
 
   const Type& type() const { return types.front(); }
+  // Its attributes, which must be of this type.
+  template <class Own>
+  const Own& as() const {
+    const Own* const own = std::get_if<Own>(&attributes);
+    if (!own) throw_wrong_attributes(op);
+    return *own;
+  }
   Node();
   Node(const Node&) = delete;
   ~Node();
@@ -129,16 +113,30 @@ int64_t live_nodes();  // in the whole process
 inline const Type& Value::type() const { return node->types[index]; }
 inline Op Value::op() const { return node->op; }
 inline const Value& Value::operand(size_t position) const { return node->operands[position]; }
+template <class Own>
+const Own& Value::as() const {
+  return node->as<Own>();
+}
 
 Values results_of(const NodePtr& node);
 std::vector<Type> types_of(const Values& values);
+
+// The bits of a constant, or of a leaf's scalar.
+Bits bits_in(const Node& node);
+// The dimensions along which the node's start is known to need no clamping. None unless it has starts.
+const Ints& in_bounds_of(const Node& node);
+// The dimensions of a window, or of an update, that have a length.
+const Ints& limited_dims_of(const Node& node);
+// The layout that the node gives or reads, or null.
+LayoutPtr layout_in(const Node& node);
+inline bool is_stream(const Node& node) { return std::holds_alternative<attr::Stream>(node.attributes); }
 
 // The bits of a constant, or of a constant that is broadcast.
 std::optional<Bits> uniform_constant(const Value& value);
 
 // Whether it is the value of a formula, as a `size` or as a leaf.
 inline bool is_size(const Value& value) {
-  return value.op() == Op::Size || (value.op() == Op::Data && !value.node->attributes.starts.empty());
+  return value.op() == Op::Size || (value.op() == Op::Data && value.as<attr::Data>().size);
 }
 // The value of an int64 that is a constant or a size.
 std::optional<Size> size_in(const Value& value);

@@ -12,7 +12,7 @@ namespace tx {
 namespace {
 
 bool is_special(const Node& leaf) {
-  const double value = number_of(leaf.attributes.number, leaf.attributes.dtype);
+  const double value = number_of(bits_in(leaf), leaf.type().dtype);
   return value == 0 || std::abs(value) == 1;
 }
 
@@ -54,7 +54,7 @@ class Closer : public Rewriter {
     for (const Value& leaf : parameter_leaves) {
       builder_.location = leaf.node->location;
       const int64_t id = std::ssize(computation.parameters);
-      computation.parameters.push_back(builder_.parameter(leaf.type(), id, leaf.node->attributes.steps));
+      computation.parameters.push_back(builder_.parameter(leaf.type(), id, leaf.as<attr::Data>().strides));
       if (!facts_.constant_leaves.contains(leaf.node.get())) replacements_[leaf] = computation.parameters.back();
     }
     computation.body = rewrite_body(body);
@@ -68,18 +68,16 @@ class Closer : public Rewriter {
     }
     if (const auto dims = facts_.in_bounds.find(&node); dims != facts_.in_bounds.end()) {
       Attributes attributes = node.attributes;
-      attributes.in_bounds = dims->second;
+      in_bounds_of(attributes) = dims->second;
       return builder_.emit(node.op, std::move(operands), std::move(attributes));
     }
     if (node.op != Op::Data) return Rewriter::rewrite(node, std::move(operands));
-    if (!node.attributes.starts.empty()) return word(node.attributes.starts[0]);
-    return builder_.emit(Op::Constant, {},
-                         {.dtype = node.type().dtype, .number = node.attributes.number, .name = "device_data=false"});
+    if (const auto& size = node.as<attr::Data>().size) return word(*size);
+    return builder_.emit<Op::Constant>({}, {.dtype = node.type().dtype, .bits = bits_in(node), .was_leaf = true});
   }
 
   Values rewrite_effect(const Node& node, Values operands) override {
-    Attributes attributes = node.attributes;
-    attributes.number = next_handler_++;
+    const attr::Effect attributes{next_handler_++, node.as<attr::Effect>().name};
     if (facts_.passing_checks.contains(&node)) return {};
     return results_of(builder_.effect(node.op, std::move(operands), node.types, attributes, node.payload));
   }
@@ -149,7 +147,7 @@ LoweringContext::LoweringContext(SpecialScalars policy, const Request& request) 
 LoweringContext::Constants LoweringContext::constants() const {
   Constants constants;
   for (size_t k = 0; k < leaves_.size(); ++k) {
-    if (!device_data_[k]) constants.emplace_back(k, leaves_[k].node->attributes.number);
+    if (!device_data_[k]) constants.emplace_back(k, leaves_[k].as<attr::Data>().bits);
   }
   return constants;
 }

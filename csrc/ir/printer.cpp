@@ -56,7 +56,7 @@ class Printer {
     text_ += str("(", use(node.operands), ") ", attribute_text(node), "\n");
     text_ += str(indent, "    of(", define(node.arguments), ") decomposition {\n");
     for (const Region& region : node.regions) {
-      if (&region != &node.regions[0]) text_ += str(indent, "} ", node.attributes.texts[kBackend], " lowering {\n");
+      if (&region != &node.regions[0]) text_ += str(indent, "} ", node.as<attr::Composite>().backend, " lowering {\n");
       print_region(region, indent + "  ", "yield");
     }
     text_ += indent + "}\n";
@@ -80,37 +80,63 @@ class Printer {
   int next_name_ = 0;
 };
 
+// The attributes that a node's type does not show, as words.
+class AttributePrinter {
+ public:
+  explicit AttributePrinter(const Node& node) : node_(node) {}
+  std::string text;
+
+  void operator()(const attr::Data& own) {
+    if (own.size) add(own.size->text());
+    add_list("strides", own.strides);
+  }
+  void operator()(const attr::Parameter& own) {
+    add(str(own.id)), add_list("strides", own.strides), add_flag("device_data=true", own.type.shape.empty());
+  }
+  void operator()(const attr::Constant& own) {
+    add(scalar_text(own.bits, own.dtype)), add_flag("device_data=false", own.was_leaf);
+  }
+  void operator()(const attr::Formula& own) { add(own.size.text()); }
+  void operator()(const attr::Order& own) { add_flag("descending=true", own.is_descending); }
+  void operator()(const attr::Shard& own) { add(own.mesh + ", " + own.dimensions); }
+  void operator()(const attr::Relayout& own) {
+    if (own.type.layout && !node_.type().layout) add(own.type.layout->text());
+  }
+  void operator()(const attr::Stream& own) { add(own.streaming->text()), add_combiner(own.combiner); }
+  void operator()(const attr::Aten& own) { add(own.name), add(join(own.arguments)), add_list("kept", own.kept); }
+  void operator()(const attr::Loop& own) { add_flag("masked", own.is_masked); }
+  void operator()(const attr::Composite& own) {
+    add(str(own.name, " version=", own.version, " ", own.dictionary));
+    add_flag("side_effect=true", own.has_side_effect);
+  }
+  void operator()(const attr::Effect& own) { add(own.name); }
+
+  // The ops that move or combine elements.
+  void operator()(const auto& own) {
+    if constexpr (requires { own.dim; }) add_list("dims", Ints{own.dim});
+    if constexpr (requires { own.dims; }) add_list("dims", own.dims);
+    if constexpr (requires { own.starts; }) add_list("starts", own.starts);
+    if constexpr (requires { own.in_bounds; }) add_list("in_bounds", own.in_bounds);
+    if constexpr (requires { own.steps; }) add_list("steps", product(own.steps) == 1 ? Sizes() : own.steps);
+    if constexpr (requires { own.combiner; }) add_combiner(own.combiner);
+    if constexpr (requires { own.may_drop_nan; }) add_flag("may_drop_nan=true", own.may_drop_nan);
+  }
+
+ private:
+  void add(const std::string& word) { text += text.empty() || word.empty() ? word : " " + word; }
+  void add_flag(const char* word, bool is_set) { add(is_set ? word : ""); }
+  void add_list(const char* name, const auto& items) { add(items.empty() ? "" : str(name, "=[", join(items), "]")); }
+  void add_combiner(Op combiner) { add(combiner == Op::Copy ? "" : str("combiner=", name_of(combiner))); }
+
+  const Node& node_;
+};
+
 }  // namespace
 
 std::string attribute_text(const Node& node) {
-  const Attributes& attributes = node.attributes;
-  std::string text;
-  const auto add = [&](const std::string& part) { text += text.empty() ? part : " " + part; };
-  const auto add_list = [&](const char* name, const auto& values) {
-    if (!values.empty()) add(str(name, "=[", join(values), "]"));
-  };
-  if (node.op == Op::Parameter) add(str(attributes.number));
-  if (node.op == Op::Constant) add(scalar_text(attributes.number, attributes.dtype));
-  if (!attributes.name.empty()) add(attributes.name);
-  if (node.op == Op::Composite) {
-    add(str("version=", attributes.number, " ", attributes.texts[kAttributes]));
-    if (!attributes.texts[kSideEffect].empty()) add("side_effect=true");
-  }
-  if (node.op == Op::Shard || node.op == Op::Aten) add(join(attributes.texts));
-  if (attributes.layout && !node.type().layout) add(attributes.layout->text());
-  if (attributes.streaming) add(attributes.streaming->text());
-  add_list("dims", attributes.dims);
-  add_list("starts", attributes.starts);
-  add_list("in_bounds", attributes.in_bounds);
-  if (node.op == Op::Parameter) {
-    add_list("strides", attributes.steps);
-    if (attributes.shape.empty()) add("device_data=true");
-  } else if (product(attributes.steps) != 1) {
-    add_list("steps", attributes.steps);
-  }
-  if (attributes.combiner != Op::Copy) add(str("combiner=", name_of(attributes.combiner)));
-  if (attributes.may_drop_nan) add("may_drop_nan=true");
-  return text;
+  AttributePrinter printer(node);
+  std::visit(printer, node.attributes);
+  return printer.text;
 }
 
 std::vector<std::pair<std::string, std::string>> outline(const Computation& computation) {

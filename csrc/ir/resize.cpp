@@ -19,8 +19,7 @@ bool has_free_constant(const Node& node) {
 // The sizes that are written in a node. The rest follow from its operands.
 template <class Visit>
 void for_each_size(Op op, Attributes& attributes, std::vector<Type>& types, Visit&& visit) {
-  for (Sizes* list : {&attributes.shape, &attributes.starts}) std::ranges::for_each(*list, visit);
-  if (op == Op::Parameter) std::ranges::for_each(attributes.steps, visit);
+  for (Size* const size : sizes_in(attributes)) visit(*size);
   for (size_t k = 0; op == Op::Call && k < types.size(); ++k) std::ranges::for_each(types[k].shape, visit);
 }
 
@@ -52,7 +51,7 @@ class Resizer : public Rewriter {
     Attributes attributes = node.attributes;
     std::vector<Type> none;
     resize(node, attributes, none);
-    return node.op == Op::Size ? word(attributes.starts[0])
+    return node.op == Op::Size ? word(std::get<attr::Formula>(attributes).size)
                                : builder_.emit(node.op, std::move(operands), std::move(attributes));
   }
 
@@ -60,7 +59,7 @@ class Resizer : public Rewriter {
     Attributes attributes = node.attributes;
     std::vector<Type> types = node.types;
     resize(node, attributes, types);
-    return results_of(builder_.effect(node.op, std::move(operands), types, attributes, node.payload));
+    return results_of(builder_.effect(node.op, std::move(operands), types, node.as<attr::Effect>(), node.payload));
   }
 };
 
@@ -112,10 +111,10 @@ class Generaliser : public Resizer {
   Value rewrite(const Node& node, Values operands) override {
     if (has_free_constant(node) && formulas_[starts_.at(&node)].is_symbolic()) {
       const Size& formula = formulas_[starts_.at(&node)];
-      const Value bits = word(node.attributes.number < 0 ? -1 - formula : formula);
+      const Value bits = word(node.as<attr::Constant>().bits < 0 ? -1 - formula : formula);
       if (node.type().dtype == DType::Int64) return bits;
-      return builder_.emit(Op::Convert, {builder_.emit(Op::Bitcast, {bits}, {.dtype = DType::Float64})},
-                           {.dtype = node.type().dtype});
+      return builder_.emit<Op::Convert>({builder_.emit<Op::Bitcast>({bits}, {.dtype = DType::Float64})},
+                                        {.dtype = node.type().dtype});
     }
     if (node.op == Op::Reshape) agree_on_groups(node, operands[0].shape());
     const Value value = Resizer::rewrite(node, std::move(operands));
@@ -192,7 +191,14 @@ int64_t symbol_count(const Computation& computation) {
     for (const Size& size : sizes) count = std::max(count, size.symbol_count());
   };
   for_each_node_once(computation, [&](const Node& node) {
-    note(node.attributes.starts), note(node.attributes.steps);
+    std::visit(
+        [&](const auto& own) {
+          if constexpr (requires { own.starts; }) note(own.starts);
+          if constexpr (requires { own.steps; }) note(own.steps);
+          if constexpr (requires { own.strides; }) note(own.strides);
+        },
+        node.attributes);
+    if (node.op == Op::Size) note({node.as<attr::Formula>().size});
     for (const Type& type : node.types) note(type.shape);
   });
   return count;
@@ -216,7 +222,7 @@ Skeleton::Skeleton(const Computation& computation) {
     std::vector<Type> types = node.op == Op::Call ? node.types : std::vector<Type>{};
     if (has_free_constant(node)) {
       // A symbol is not negative, so the sign is structure.
-      const Bits bits = std::exchange(attributes.number, attributes.number < 0);
+      const Bits bits = std::exchange(std::get<attr::Constant>(attributes).bits, bits_in(node) < 0);
       numbers.push_back(bits < 0 ? ~bits : bits), is_size.push_back(false);
     }
     for_each_size(node.op, attributes, types, [&](Size& size) {
@@ -259,7 +265,7 @@ std::optional<std::pair<Family, Computation>> Family::with(const Computation& me
     Attributes attributes = node.attributes;
     std::vector<Type> types = node.types;
     for_each_size(node.op, attributes, types, [&](const Size& size) { has_new_size |= formulas_[count++] != size; });
-    can_vary &= !node.attributes.layout && !node.attributes.streaming;
+    can_vary &= !layout_in(node) && !is_stream(node);
   });
   if (!has_new_size || !can_vary) return std::nullopt;
 

@@ -14,7 +14,7 @@ Value Rewriter::rewrite(const Node& node, Values operands) {
 }
 
 Values Rewriter::rewrite_effect(const Node& node, Values operands) {
-  return results_of(builder_.effect(node.op, std::move(operands), node.types, node.attributes, node.payload));
+  return results_of(builder_.effect(node.op, std::move(operands), node.types, node.as<attr::Effect>(), node.payload));
 }
 
 Values Rewriter::rewrite_loop(const Node& node) {
@@ -38,7 +38,8 @@ Values Rewriter::copy_composite(const Node& node, size_t count) {
   bind_arguments(node, arguments);
   std::vector<Region> regions;
   for (size_t k = 0; k < count; ++k) regions.push_back(rewrite_region(node, node.regions[k], node.regions[k].results));
-  return results_of(builder_.composite(replacements(node.operands), node.attributes, arguments, std::move(regions)));
+  return results_of(
+      builder_.composite(replacements(node.operands), node.as<attr::Composite>(), arguments, std::move(regions)));
 }
 
 Values Rewriter::inline_composite(const Node& node, const Region& region) {

@@ -6,25 +6,34 @@
 namespace tx {
 namespace {
 
-void append_list(std::string& key, const Ints& values) {
-  append_number(key, std::ssize(values));
-  for (const int64_t value : values) append_number(key, value);
-}
+class FieldWriter {
+ public:
+  explicit FieldWriter(std::string& key) : key_(key) {}
 
-void append_text(std::string& key, const std::string& text) {
-  append_number(key, std::ssize(text));
-  key += text;
-}
+  template <class Field>
+    requires std::is_integral_v<Field> || std::is_enum_v<Field>
+  void operator()(Field field) {
+    append_number(key_, static_cast<int64_t>(field));
+  }
+  void operator()(const Size& size) { append_size(key_, size); }
+  void operator()(const std::string& text) { append_number(key_, std::ssize(text)), key_ += text; }
+  void operator()(const Type& type) { (*this)(type.dtype), (*this)(type.shape), (*this)(type.layout); }
+  void operator()(const std::optional<Size>& size) { (*this)(size ? Sizes{*size} : Sizes{}); }
 
-void append_list(std::string& key, const Sizes& sizes) {
-  append_number(key, std::ssize(sizes));
-  for (const Size& size : sizes) append_size(key, size);
-}
+  template <class Item>
+  void operator()(const std::vector<Item>& items) {
+    append_number(key_, std::ssize(items));
+    for (const Item& item : items) (*this)(item);
+  }
 
-void append_layout(std::string& key, const Attributes& attributes) {
-  append_text(key, attributes.layout ? attributes.layout->text() : "");
-  append_text(key, attributes.streaming ? attributes.streaming->text() : "");
-}
+  template <class Described>
+  void operator()(const std::shared_ptr<const Described>& described) {
+    (*this)(described ? described->text() : std::string());
+  }
+
+ private:
+  std::string& key_;
+};
 
 class Serialiser {
  public:
@@ -43,13 +52,10 @@ class Serialiser {
     append_number(key, static_cast<int>(node.op));
     add(node.operands);
     append_number(key, std::ssize(node.types));
-    for (const Type& type : node.types) {
-      append_number(key, static_cast<int>(type.dtype));
-      append_list(key, type.shape);
-    }
+    FieldWriter write(key);
+    for (const Type& type : node.types) write(type.dtype), write(type.shape);
     if (node.op == Op::Data) {
-      append_list(key, node.attributes.steps);
-      append_layout(key, node.attributes);
+      write(node.as<attr::Data>().strides), write(node.type().layout);
     } else {
       append_attributes(key, node.attributes);
     }
@@ -83,20 +89,13 @@ void append_number(std::string& key, int64_t number) {
 // No size is the lowest integer.
 void append_size(std::string& key, const Size& size) {
   append_number(key, size.is_symbolic() ? INT64_MIN : int64_t{size});
-  if (size.is_symbolic()) append_text(key, size.text());
+  if (size.is_symbolic()) FieldWriter{key}(size.text());
 }
 
 void append_attributes(std::string& key, const Attributes& attributes) {
-  for (const Sizes* list : {&attributes.shape, &attributes.starts, &attributes.steps}) append_list(key, *list);
-  for (const Ints* list : {&attributes.dims, &attributes.in_bounds}) append_list(key, *list);
-  append_number(key, static_cast<int>(attributes.dtype));
-  append_number(key, static_cast<int>(attributes.combiner));
-  append_number(key, attributes.number);
-  append_number(key, attributes.may_drop_nan);
-  append_text(key, attributes.name);
-  append_number(key, std::ssize(attributes.texts));
-  for (const std::string& text : attributes.texts) append_text(key, text);
-  append_layout(key, attributes);
+  FieldWriter write(key);
+  const auto write_all = [&](const auto&... fields) { (write(fields), ...); };
+  std::visit([&](const auto& own) { std::apply(write_all, own.fields()); }, attributes);
 }
 
 std::string structure_of(const Region& region) {
@@ -110,8 +109,8 @@ Fingerprint fingerprint_of(const Region& region, const Values& arguments) {
   Fingerprint fingerprint;
   const auto identify_leaf = [&](const NodePtr& node) {
     if (node->op != Op::Data) return;
-    append_number(serialiser.key, node->attributes.number);
-    append_list(serialiser.key, node->attributes.starts);
+    FieldWriter write(serialiser.key);
+    write(node->as<attr::Data>().bits), write(node->as<attr::Data>().size);
     if (node->payload) fingerprint.sources.push_back(node->payload);
   };
   for (const Value& argument : arguments) serialiser.define(*argument.node);

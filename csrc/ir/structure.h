@@ -10,7 +10,6 @@ namespace tx {
 
 void append_number(std::string& key, int64_t number);
 
-// All of an op's attributes.
 void append_size(std::string& key, const Size& size);
 void append_attributes(std::string& key, const Attributes& attributes);
 

@@ -34,6 +34,11 @@ struct Rules {
   const Values& operands;
   const Attributes& attributes;
 
+  template <class Own>
+  const Own& as() const {
+    return std::get<Own>(attributes);
+  }
+
   void require(bool holds, const char* rule) const {
     if (holds) return;
     const std::string received = join(operands, [](const Value& value) { return value.type().text(); });
@@ -47,15 +52,13 @@ struct Rules {
     return operands[position].type();
   }
 
-  void distinct_dims(int64_t rank) const {
-    for (const int64_t dim : attributes.dims) {
-      require(dim >= 0 && dim < rank && std::ranges::count(attributes.dims, dim) == 1,
-              "distinct dimensions within the rank");
+  void distinct_dims(const Ints& dims, int64_t rank) const {
+    for (const int64_t dim : dims) {
+      require(dim >= 0 && dim < rank && std::ranges::count(dims, dim) == 1, "distinct dimensions within the rank");
     }
   }
 
-  void arithmetic_combiner() const {
-    const Op combiner = attributes.combiner;
+  void arithmetic_combiner(Op combiner) const {
     require(combiner == Op::Add || combiner == Op::Mul || combiner == Op::Max || combiner == Op::Min,
             "add, mul, max or min as its combiner");
     require(accepts(info(combiner).domain, at(0).dtype), "a dtype that its combiner supports");
@@ -77,23 +80,23 @@ struct Rules {
     }
   }
 
-  Shape other_dims() const {
+  Shape other_dims(const Ints& dims) const {
     Shape shape;
     for (int64_t dim = 0; dim < at(0).rank(); ++dim) {
-      if (!contains(attributes.dims, dim)) shape.push_back(at(0).shape[dim]);
+      if (!contains(dims, dim)) shape.push_back(at(0).shape[dim]);
     }
     return shape;
   }
 
-  Type indexed_part(size_t first_index) const {
-    distinct_dims(at(0).rank());
-    arity(first_index + attributes.dims.size());
+  Type indexed_part(const Ints& dims, size_t first_index) const {
+    distinct_dims(dims, at(0).rank());
+    arity(first_index + dims.size());
     Shape shape = at(first_index).shape;
-    for (size_t k = 0; k < attributes.dims.size(); ++k) {
+    for (size_t k = 0; k < dims.size(); ++k) {
       require(at(first_index + k) == Type{DType::Int64, shape}, "int64 indices of one shape");
-      require(at(0).shape[attributes.dims[k]] != 0, "something to index");
+      require(at(0).shape[dims[k]] != 0, "something to index");
     }
-    for (const Size& extent : other_dims()) shape.push_back(extent);
+    for (const Size& extent : other_dims(dims)) shape.push_back(extent);
     return {at(0).dtype, shape};
   }
 
@@ -103,7 +106,17 @@ struct Rules {
     return at(0);
   }
 
-  Type declared() const { return {attributes.dtype, attributes.shape}; }
+  Type declared() const {
+    return std::visit(
+        [&](const auto& own) -> Type {
+          if constexpr (requires { own.type; }) return own.type;
+          if constexpr (requires { own.dtype, own.shape; }) return {own.dtype, own.shape};
+          if constexpr (requires { own.dtype; }) return {own.dtype};
+          throw_wrong_attributes(op);
+        },
+        attributes);
+  }
+
   Type unary() const { return same_types(1); }
   Type binary() const { return same_types(2); }
   Type ternary() const { return same_types(3); }
@@ -111,28 +124,28 @@ struct Rules {
 
   Type size() const {
     arity(0);
-    require(attributes.starts.size() == 1, "one size");
     return {DType::Int64, {}};
   }
 
   Type iota() const {
-    require(attributes.dims.size() == 1 && attributes.dtype == DType::Int64, "one dimension and int64");
-    distinct_dims(std::ssize(attributes.shape));
-    return declared();
+    const auto& own = as<attr::Iota>();
+    distinct_dims({own.dim}, std::ssize(own.shape));
+    return {DType::Int64, own.shape};
   }
 
   Type convert() const {
-    const auto [earlier, later] = std::minmax({at(0).dtype, attributes.dtype});
+    const auto& own = as<attr::Convert>();
+    const auto [earlier, later] = std::minmax({at(0).dtype, own.dtype});
     const bool is_half = later == DType::Float16 || later == DType::BFloat16;
     require(!is_opaque(later) || (is_half && earlier == DType::Float32), "supported dtypes");
-    return {attributes.dtype, unary().shape};
+    return {own.dtype, unary().shape};
   }
 
   Type bitcast() const {
-    require(size_of(attributes.dtype) == size_of(at(0).dtype) && attributes.dtype != DType::Bool &&
-                at(0).dtype != DType::Bool,
+    const auto& own = as<attr::Convert>();
+    require(size_of(own.dtype) == size_of(at(0).dtype) && own.dtype != DType::Bool && at(0).dtype != DType::Bool,
             "numbers of one size");
-    return {attributes.dtype, unary().shape};
+    return {own.dtype, unary().shape};
   }
 
   Type part() const {
@@ -151,93 +164,103 @@ struct Rules {
   }
 
   Type broadcast() const {
-    distinct_dims(std::ssize(attributes.shape));
-    require(std::ssize(attributes.dims) == unary().rank() && std::ranges::is_sorted(attributes.dims),
+    const auto& own = as<attr::Broadcast>();
+    distinct_dims(own.dims, std::ssize(own.shape));
+    require(std::ssize(own.dims) == unary().rank() && std::ranges::is_sorted(own.dims),
             "a rising place for each dimension");
     for (int64_t dim = 0; dim < at(0).rank(); ++dim) {
-      require(at(0).shape[dim] == attributes.shape[attributes.dims[dim]], "matching extents");
+      require(at(0).shape[dim] == own.shape[own.dims[dim]], "matching extents");
     }
-    return {at(0).dtype, attributes.shape};
+    return {at(0).dtype, own.shape};
   }
 
   Type reshape() const {
-    require(unary().elements() == product(attributes.shape), "the same number of elements");
-    return {at(0).dtype, attributes.shape};
+    const auto& own = as<attr::Reshape>();
+    require(unary().elements() == product(own.shape), "the same number of elements");
+    return {at(0).dtype, own.shape};
   }
 
   Type transpose() const {
-    distinct_dims(unary().rank());
-    require(std::ssize(attributes.dims) == at(0).rank(), "a permutation");
+    const auto& own = as<attr::Transpose>();
+    distinct_dims(own.dims, unary().rank());
+    require(std::ssize(own.dims) == at(0).rank(), "a permutation");
     Type result{at(0).dtype, {}};
-    for (const int64_t dim : attributes.dims) result.shape.push_back(at(0).shape[dim]);
+    for (const int64_t dim : own.dims) result.shape.push_back(at(0).shape[dim]);
     return result;
   }
 
   Type reverse() const {
-    distinct_dims(unary().rank());
+    const auto& own = as<attr::Reverse>();
+    distinct_dims(own.dims, unary().rank());
     return at(0);
   }
 
   Type slice() const {
-    box_fits(unary().shape, attributes.shape, attributes.starts, attributes.steps);
-    return {at(0).dtype, attributes.shape};
+    const auto& own = as<attr::Slice>();
+    box_fits(unary().shape, own.shape, own.starts, own.steps);
+    return {at(0).dtype, own.shape};
   }
 
   Type dynamic_slice() const {
+    const auto& own = as<attr::DynamicSlice>();
     scalars_from(1, at(0).rank());
-    box_fits(at(0).shape, attributes.shape, Ints(at(0).rank(), 0), Ints(at(0).rank(), 1));
-    return {at(0).dtype, attributes.shape};
+    box_fits(at(0).shape, own.shape, Ints(at(0).rank(), 0), Ints(at(0).rank(), 1));
+    return {at(0).dtype, own.shape};
   }
 
   Type window() const {
-    const Ints& dims = attributes.dims;
-    distinct_dims(at(0).rank());
+    const auto& own = as<attr::Window>();
+    const Ints& dims = own.dims;
+    distinct_dims(own.dims, at(0).rank());
     scalars_from(2, 2 * dims.size());
-    require(at(1) == Type{at(0).dtype, {}} && attributes.steps.size() == dims.size(), "a scalar fill, and steps");
+    require(at(1) == Type{at(0).dtype, {}} && own.steps.size() == dims.size(), "a scalar fill, and steps");
     Ints steps(at(0).rank(), 1);
-    for (size_t k = 0; k < dims.size(); ++k) steps[dims[k]] = attributes.steps[k];
-    box_fits(at(0).shape, attributes.shape, Ints(at(0).rank(), 0), steps);
+    for (size_t k = 0; k < dims.size(); ++k) steps[dims[k]] = own.steps[k];
+    box_fits(at(0).shape, own.shape, Ints(at(0).rank(), 0), steps);
     for (int64_t dim = 0; dim < at(0).rank(); ++dim) {
-      require(contains(dims, dim) || attributes.shape[dim] == at(0).shape[dim], "the other dimensions whole");
+      require(contains(dims, dim) || own.shape[dim] == at(0).shape[dim], "the other dimensions whole");
     }
-    return {at(0).dtype, attributes.shape};
+    return {at(0).dtype, own.shape};
   }
 
   Type pad() const {
+    const auto& own = as<attr::Pad>();
     arity(2);
     require(at(1) == Type{at(0).dtype, {}}, "a scalar fill of the same dtype");
-    box_fits(attributes.shape, at(0).shape, attributes.starts, Ints(at(0).rank(), 1));
-    return {at(0).dtype, attributes.shape};
+    box_fits(own.shape, at(0).shape, own.starts, Ints(at(0).rank(), 1));
+    return {at(0).dtype, own.shape};
   }
 
-  Type gather() const { return indexed_part(1); }
+  Type gather() const { return indexed_part(as<attr::Gather>().dims, 1); }
 
   Type reduce() const {
-    distinct_dims(unary().rank());
-    arithmetic_combiner();
-    return {at(0).dtype, other_dims()};
+    const auto& own = as<attr::Reduce>();
+    distinct_dims(own.dims, unary().rank());
+    arithmetic_combiner(own.combiner);
+    return {at(0).dtype, other_dims(own.dims)};
   }
 
   Type cumulative() const {
-    require(attributes.dims.size() == 1, "one dimension");
-    distinct_dims(unary().rank());
-    arithmetic_combiner();
+    const auto& own = as<attr::Cumulative>();
+    distinct_dims({own.dim}, unary().rank());
+    arithmetic_combiner(own.combiner);
     return at(0);
   }
 
   Type order() const {
+    const auto& own = as<attr::Order>();
     const Shape source = unary().shape;
-    require(!source.empty() && attributes.shape.size() == source.size() &&
-                std::equal(source.begin(), source.end() - 1, attributes.shape.begin()) &&
-                may_be_count(source.back() - attributes.shape.back()),
+    require(!source.empty() && own.shape.size() == source.size() &&
+                std::equal(source.begin(), source.end() - 1, own.shape.begin()) &&
+                may_be_count(source.back() - own.shape.back()),
             "no more positions than a row has");
-    return {DType::Int64, attributes.shape};
+    return {DType::Int64, own.shape};
   }
 
   Type concat() const {
-    require(attributes.dims.size() == 1, "one dimension");
-    distinct_dims(at(0).rank());
-    const int64_t dim = attributes.dims[0];
+    const auto& own = as<attr::Concat>();
+    distinct_dims({own.dim}, at(0).rank());
+    const int64_t dim = own.dim;
     Type result = at(0);
     result.shape[dim] = 0;
     for (const Value& operand : operands) {
@@ -263,27 +286,30 @@ struct Rules {
   }
 
   Type update_slice() const {
-    scalars_from(2, at(0).rank() + attributes.dims.size());
+    const auto& own = as<attr::Update>();
+    scalars_from(2, at(0).rank() + own.dims.size());
     require(at(0).dtype == at(1).dtype, "an update of the same dtype");
-    box_fits(at(0).shape, at(1).shape, Ints(at(0).rank(), 0), attributes.steps);
+    box_fits(at(0).shape, at(1).shape, Ints(at(0).rank(), 0), own.steps);
     return at(0);
   }
 
   Type update_window() const {
-    require(!attributes.dims.empty(), "a dimension with a length");
-    distinct_dims(at(0).rank());
+    const auto& own = as<attr::Update>();
+    require(!own.dims.empty(), "a dimension with a length");
+    distinct_dims(own.dims, at(0).rank());
     return update_slice();
   }
 
   Type scatter() const {
-    require(at(1) == indexed_part(2), "one update for each indexed element");
-    if (attributes.combiner != Op::Copy) arithmetic_combiner();
+    const auto& own = as<attr::Scatter>();
+    require(at(1) == indexed_part(own.dims, 2), "one update for each indexed element");
+    if (own.combiner != Op::Copy) arithmetic_combiner(own.combiner);
     return at(0);
   }
 };
 
 constexpr Type (Rules::* kRules[])() const = {
-#define TX_RULE(op, name, kind, rule, domain) &Rules::rule,
+#define TX_RULE(op, name, kind, rule, ...) &Rules::rule,
     TX_OP_TABLE(TX_RULE)
 #undef TX_RULE
 };
@@ -296,7 +322,8 @@ Type infer_type(Op op, const Values& operands, const Attributes& attributes) {
     rules.require(accepts(info(op).domain, operands[0].dtype()), "another dtype");
   Type type = (rules.*kRules[static_cast<int>(op)])();
   // Once lowered, a layout says how to read memory, and is no longer a property of a value.
-  type.layout = op == Op::Raw || op == Op::FromRaw ? nullptr : attributes.layout;
+  // Other ops do not pass their operand's on.
+  if (op == Op::Raw || op == Op::FromRaw || kRules[static_cast<int>(op)] != &Rules::declared) type.layout = nullptr;
   double bytes = size_of(type.dtype);
   for (const Size& extent : type.shape) {
     rules.require(may_be_count(extent), "sizes that are not negative");

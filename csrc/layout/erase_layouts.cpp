@@ -14,25 +14,26 @@ class Eraser : public Rewriter {
     switch (node.op) {
       case Op::ToLayout: return converted(operands[0], node.type().dtype);
       case Op::ViewLayout: return operands[0];
-      case Op::StreamLayout: return node.attributes.combiner == Op::Copy ? operands[0] : combined(node, operands[0]);
-      case Op::Raw: return raw(operands[0], *node.attributes.layout);
+      case Op::StreamLayout:
+        return node.as<attr::Stream>().combiner == Op::Copy ? operands[0] : combined(node, operands[0]);
+      case Op::Raw: return raw(operands[0], *node.as<attr::Relayout>().type.layout);
       default: return Rewriter::rewrite(node, std::move(operands));
     }
   }
 
   Value converted(const Value& value, DType dtype) {
-    return value.dtype() == dtype ? value : builder_.emit(Op::Convert, {value}, {.dtype = dtype});
+    return value.dtype() == dtype ? value : builder_.emit<Op::Convert>({value}, {.dtype = dtype});
   }
 
   Value reshaped(const Value& value, const Ints& shape) {
-    return builder_.emit(Op::Reshape, {value}, {.shape = shape});
+    return builder_.emit<Op::Reshape>({value}, {.shape = shape});
   }
   Value transposed(const Value& value, const Ints& dims) {
-    return builder_.emit(Op::Transpose, {value}, {.dims = dims});
+    return builder_.emit<Op::Transpose>({value}, {.dims = dims});
   }
 
   Value padded(const Value& value, const Value& fill, const Ints& shape) {
-    return builder_.emit(Op::Pad, {value, fill}, {.shape = shape, .starts = Ints(shape.size(), 0)});
+    return builder_.emit<Op::Pad>({value, fill}, {.shape = shape, .starts = Ints(shape.size(), 0)});
   }
 
   Value collapsed(const Value& value, const Geometry& geometry) {
@@ -46,7 +47,7 @@ class Eraser : public Rewriter {
     const DType integer = size == 1 ? DType::Int8 : size == 2 ? DType::Int16 : size == 4 ? DType::Int32 : DType::Int64;
     const int unused = 64 - 8 * size;
     const Bits bits = static_cast<Bits>(padding_element(pad, dtype)[0] << unused) >> unused;
-    return builder_.emit(Op::Bitcast, {builder_.constant(bits, integer)}, {.dtype = dtype});
+    return builder_.emit<Op::Bitcast>({builder_.constant(bits, integer)}, {.dtype = dtype});
   }
 
   // Each axis becomes four: shard, tile, face and element.
@@ -71,16 +72,16 @@ class Eraser : public Rewriter {
 
   Value combined(const Node& stream, const Value& operand) {
     const Value source = is_opaque(operand.dtype()) ? converted(operand, DType::Float32) : operand;
-    const Geometry geometry(stream.attributes.streaming->pieces);
-    const int64_t axis = stream.attributes.streaming->reduced_axis;
-    const Op combiner = stream.attributes.combiner;
+    const Geometry geometry(stream.as<attr::Stream>().streaming->pieces);
+    const int64_t axis = stream.as<attr::Stream>().streaming->reduced_axis;
+    const Op combiner = stream.as<attr::Stream>().combiner;
     Ints over_grid = geometry.collapsed().counts, sharded = over_grid, ordered;
     over_grid[axis] = geometry.grid()[axis] * geometry.shard()[axis];
     sharded[axis] = geometry.shard()[axis];
     sharded.insert(sharded.begin() + axis, geometry.grid()[axis]);
     const Value fill = builder_.constant(identity_of(combiner, source.dtype()), source.dtype());
     const Value shards = reshaped(padded(collapsed(source, geometry), fill, over_grid), sharded);
-    const Value result = builder_.emit(Op::Reduce, {shards}, {.dims = {axis}, .combiner = combiner});
+    const Value result = builder_.emit<Op::Reduce>({shards}, {.dims = {axis}, .combiner = combiner});
     const Ints shape = with_rank_two(stream.type().shape);
     Ints inverse(shape.size());
     for (const int64_t dim : geometry.order()) {

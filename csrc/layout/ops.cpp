@@ -32,7 +32,6 @@ std::optional<Ints> reshaped_strides(const Ints& from, const Ints& strides, cons
 }
 
 std::optional<StoredAt> through_view(const Node& view, StoredAt location) {
-  const Attributes& attributes = view.attributes;
   if (view.op == Op::Reshape && view.type().shape == view.operands[0].shape()) return location;
   if (location.arrangement.layout) return std::nullopt;
   const Ints inner = location.arrangement.strides;
@@ -44,11 +43,11 @@ std::optional<StoredAt> through_view(const Node& view, StoredAt location) {
     return location;
   }
   for (size_t dim = 0; dim < inner.size(); ++dim) {
-    if (view.op == Op::Transpose) strides[dim] = inner[attributes.dims[dim]];
-    if (view.op == Op::Broadcast) strides[attributes.dims[dim]] = inner[dim];
+    if (view.op == Op::Transpose) strides[dim] = inner[view.as<attr::Transpose>().dims[dim]];
+    if (view.op == Op::Broadcast) strides[view.as<attr::Broadcast>().dims[dim]] = inner[dim];
     if (view.op == Op::Slice) {
-      strides[dim] = inner[dim] * attributes.steps[dim];
-      location.offset += inner[dim] * attributes.starts[dim];
+      strides[dim] = inner[dim] * view.as<attr::Slice>().steps[dim];
+      location.offset += inner[dim] * view.as<attr::Slice>().starts[dim];
     }
   }
   return location;
@@ -80,12 +79,9 @@ Change stream_of(const Type& source, const StreamRequest& request) {
 }
 
 Value emit(Builder& builder, const Value& source, const Change& change, Op combiner) {
-  return builder.emit(change.op, {source},
-                      {.shape = change.result.shape,
-                       .dtype = change.result.dtype,
-                       .combiner = combiner,
-                       .layout = change.result.layout,
-                       .streaming = change.streaming ? std::make_shared<Streaming>(*change.streaming) : nullptr});
+  if (!change.streaming) return builder.emit(change.op, {source}, attr::Relayout{change.result});
+  return builder.emit<Op::StreamLayout>({source},
+                                        {change.result, std::make_shared<Streaming>(*change.streaming), combiner});
 }
 
 Value typed_as(Builder& builder, const Value& value, const Layout& layout) {
@@ -98,11 +94,11 @@ Value typed_as(Builder& builder, const Value& value, const Layout& layout) {
 
 Value emit_raw(Builder& builder, const Value& value, const Layout& layout) {
   const int64_t elements = Geometry(layout, value.shape()).stored_elements();
-  return builder.emit(Op::Raw, {value}, {.shape = {elements}, .dtype = value.dtype(), .layout = shared(layout)});
+  return builder.emit<Op::Raw>({value}, {.type = {value.dtype(), {elements}, shared(layout)}});
 }
 
 Value emit_from_raw(Builder& builder, const Value& raw, const Type& type) {
-  return builder.emit(Op::FromRaw, {raw}, {.shape = type.shape, .dtype = type.dtype, .layout = type.layout});
+  return builder.emit<Op::FromRaw>({raw}, {.type = type});
 }
 
 std::optional<StoredAt> locate(const Value& value, const std::function<std::optional<Ints>(const Value&)>& strides_of) {
@@ -114,7 +110,7 @@ std::optional<StoredAt> locate(const Value& value, const std::function<std::opti
   switch (node.op) {
     case Op::FromRaw:
       if (!strides_of(node.operands[0])) return std::nullopt;
-      return StoredAt{node.operands[0], {node.attributes.layout}};
+      return StoredAt{node.operands[0], {node.as<attr::Relayout>().type.layout}};
     case Op::ViewLayout:
     case Op::StreamLayout:
     case Op::Pull: return locate(node.operands[0], strides_of);
@@ -131,40 +127,39 @@ std::optional<StoredAt> locate(const Value& value, const std::function<std::opti
 
 Arrangement recorded_arrangement(const Value& source) {
   const auto strides_of = [](const Value& value) -> std::optional<Ints> {
-    const Attributes& attributes = value.node->attributes;
-    const bool passes_on = value.op() == Op::ViewLayout || value.op() == Op::StreamLayout;
-    if (kind_of(value.op()) == OpKind::View || (passes_on && attributes.combiner == Op::Copy)) return std::nullopt;
-    return kind_of(value.op()) == OpKind::Leaf && !attributes.steps.empty() ? attributes.steps
-                                                                            : dense_strides(value.shape());
+    const bool passes_on = value.op() == Op::StreamLayout && value.as<attr::Stream>().combiner == Op::Copy;
+    if (kind_of(value.op()) == OpKind::View || passes_on) return std::nullopt;
+    const Sizes strides = value.op() == Op::Data        ? value.as<attr::Data>().strides
+                          : value.op() == Op::Parameter ? value.as<attr::Parameter>().strides
+                                                        : Sizes();
+    return strides.empty() ? dense_strides(value.shape()) : strides;
   };
   const std::optional<StoredAt> location = locate(source, strides_of);
   return location ? location->arrangement : Arrangement{nullptr, dense_strides(source.shape())};
 }
 
 Stream planned_stream(const Value& stream) {
-  TX_ASSERT(stream.node->attributes.streaming, name_of(stream.op()), " has no transfers");
-  return {*stream.node->attributes.streaming, recorded_arrangement(stream.operand(0))};
+  TX_ASSERT(is_stream(*stream.node), name_of(stream.op()), " has no transfers");
+  return {*stream.as<attr::Stream>().streaming, recorded_arrangement(stream.operand(0))};
 }
 
 bool has_layouts(const Computation& computation) {
   bool found = false;
-  for_each_node(computation.body,
-                [&](const NodePtr& node) { found |= node->attributes.layout || node->attributes.streaming; });
+  for_each_node(computation.body, [&](const NodePtr& node) { found |= layout_in(*node) || is_stream(*node); });
   return found;
 }
 
 bool takes_local_memory(const Node& node) {
   const auto is_local = [](const LayoutPtr& layout) { return layout && layout->memory == MemorySpace::Local; };
-  const Attributes& attributes = node.attributes;
-  if (attributes.streaming) return is_local(attributes.streaming->storage.layout);
-  return is_local(attributes.layout) && kind_of(node.op) != OpKind::View;
+  if (is_stream(node)) return is_local(node.as<attr::Stream>().streaming->storage.layout);
+  return is_local(layout_in(node)) && kind_of(node.op) != OpKind::View;
 }
 
 Values in_local_memory(const Values& values) { return matching_nodes(values, takes_local_memory); }
 
 bool is_streamed(const Value& value) {
   const Op op = value.op();
-  if (op == Op::Pull || op == Op::StreamLayout) return value.node->attributes.combiner == Op::Copy;
+  if (op == Op::Pull || op == Op::StreamLayout) return value.as<attr::Stream>().combiner == Op::Copy;
   const bool keeps_all = op == Op::Transpose || op == Op::Reshape || op == Op::Broadcast || op == Op::ViewLayout;
   return keeps_all && is_streamed(value.operand(0));
 }

@@ -10,13 +10,13 @@ Sizes describe_aten_call(const Node& node) {
     words.push_back(std::ssize(items));
     words.insert(words.end(), items.begin(), items.end());
   };
-  const Attributes& attributes = node.attributes;
+  const auto& attributes = node.as<attr::Aten>();
   add_list(attributes.name);
-  words.insert(words.end(), {static_cast<int64_t>(node.type().dtype), node.type().elements(), attributes.number});
-  add_list(attributes.dims);
-  words.push_back(std::ssize(attributes.texts));
+  words.insert(words.end(), {static_cast<int64_t>(node.type().dtype), node.type().elements(), attributes.result_count});
+  add_list(attributes.kept);
+  words.push_back(std::ssize(attributes.arguments));
   size_t next_operand = 0;
-  for (const AtenArgument& argument : aten_arguments(attributes)) {
+  for (const AtenArgument& argument : aten_arguments(node)) {
     Sizes numbers = argument.numbers;
     if (argument.kind == AtenArgument::Kind::Tensor) {
       const Type& type = node.operands.at(next_operand++).type();

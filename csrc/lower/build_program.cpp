@@ -25,7 +25,7 @@ Limits loop_limits(const Step& step) {
   Limits limits = step.term_limits;
   limits.resize(step.reduction->operands[0].type().rank());
   for (int64_t dim = 0, next = 0; dim < std::ssize(limits); ++dim) {
-    if (!contains(step.reduction->attributes.dims, dim)) limits[dim] = kept[next++];
+    if (!contains(step.reduction->as<attr::Reduce>().dims, dim)) limits[dim] = kept[next++];
   }
   return limits;
 }
@@ -109,7 +109,7 @@ class RegionWriter : public RegionBuffers {
       case Op::Check:
         writer_.entry.ordered({.code = Code::Require,
                                .operands = {load(node->operands[0]), load(node->operands[1])},
-                               .number = node->attributes.number});
+                               .number = node->as<attr::Effect>().handler});
         return;
       default: break;
     }
@@ -119,8 +119,8 @@ class RegionWriter : public RegionBuffers {
     Nest nest{.value = value, .destination = place, .reduction = step_->reduction, .limits = loop_limits(*step_)};
     if (node->op == Op::Cumulative) {
       nest.value = node->operands[0];
-      nest.combiner = node->attributes.combiner;
-      nest.running_dim = node->attributes.dims[0];
+      nest.combiner = node->as<attr::Cumulative>().combiner;
+      nest.running_dim = node->as<attr::Cumulative>().dim;
     }
     launch(nest);
     settle(value, place);
@@ -195,17 +195,17 @@ class RegionWriter : public RegionBuffers {
     const Sizes strides = dense_strides(shape);
     Nest nest{.value = node.operands[1],
               .destination = {buffer},
-              .combiner = node.attributes.combiner,
+              .combiner = node.op == Op::Scatter ? node.as<attr::Scatter>().combiner : Op::Copy,
               .limits = step_->limits};
     if (node.op == Op::Scatter) nest.destination.strides.resize(node.operands[2].shape().size());
     for (int64_t dim = 0; dim < std::ssize(shape); ++dim) {
-      const Ints& indexed = node.attributes.dims;
+      const Ints& indexed = node.op == Op::Scatter ? node.as<attr::Scatter>().dims : limited_dims_of(node);
       if (node.op != Op::Scatter) {
-        const int64_t step = node.attributes.steps[dim];
+        const int64_t step = node.as<attr::Update>().steps[dim];
         const Size span = contains(indexed, dim) ? Size(1) : (nest.value.shape()[dim] - 1) * step + 1;
         nest.destination.strides.push_back(strides[dim] * step);
-        nest.displacements.push_back(
-            {node.operands[2 + dim], shape[dim] - span, strides[dim], contains(node.attributes.in_bounds, dim)});
+        nest.displacements.push_back({node.operands[2 + dim], shape[dim] - span, strides[dim],
+                                      contains(node.as<attr::Update>().in_bounds, dim)});
       } else if (const auto found = std::ranges::find(indexed, dim); found != indexed.end()) {
         nest.displacements.push_back({node.operands[2 + (found - indexed.begin())], shape[dim] - 1, strides[dim]});
       } else {
@@ -218,7 +218,7 @@ class RegionWriter : public RegionBuffers {
   }
 
   void write_concat(const Value& value) {
-    const int64_t dim = value.node->attributes.dims[0];
+    const int64_t dim = value.as<attr::Concat>().dim;
     const Place whole{choose_idle_buffer(value), shared_.order.strides_of(value)};
     Place destination = whole;
     for (const Value& part : value.node->operands) {
@@ -233,7 +233,7 @@ class RegionWriter : public RegionBuffers {
       const Place& stored = places_.at(beneath_transpose(operand));
       Place place = stored;
       for (size_t dim = 0; operand.op() == Op::Transpose && dim < place.strides.size(); ++dim) {
-        place.strides[dim] = stored.strides[operand.node->attributes.dims[dim]];
+        place.strides[dim] = stored.strides[operand.as<attr::Transpose>().dims[dim]];
       }
       return place;
     };
@@ -244,7 +244,7 @@ class RegionWriter : public RegionBuffers {
   }
 
   void write_aten_call(const Value& value) {
-    AtenCall call{{choose_idle_buffer(value)}, value.node->attributes.name, describe_aten_call(*value.node)};
+    AtenCall call{{choose_idle_buffer(value)}, value.as<attr::Aten>().name, describe_aten_call(*value.node)};
     for (const Value& operand : value.node->operands) call.buffers.push_back(dense_buffer_of(operand));
     settle(value, call.buffers[0]);
     writer_.append(std::move(call));
@@ -266,13 +266,13 @@ class RegionWriter : public RegionBuffers {
   void write_ordering(const Value& value) {
     const Value& keys = value.operand(0);
     const Ordering ordering{dense_buffer_of(keys), choose_idle_buffer(value), keys.type(), value.shape().back(),
-                            !value.node->attributes.dims.empty()};
+                            value.as<attr::Order>().is_descending};
     writer_.append(ordering);
     settle(value, ordering.positions);
   }
 
   void write_call(const NodePtr& node) {
-    HostCall call{.handler = node->attributes.number, .name = node->attributes.name};
+    HostCall call{.handler = node->as<attr::Effect>().handler, .name = node->as<attr::Effect>().name};
     for (const Value& operand : node->operands) call.buffers.push_back(dense_buffer_of(operand));
     for (const Value& result : results_of(node)) {
       call.buffers.push_back(choose_idle_buffer(result));
@@ -492,7 +492,7 @@ Program build_program(const Computation& computation, const Target& target, cons
   for_each_node(computation.body, [&](const NodePtr& node) { shared.has_streams |= node->op == Op::Pull; });
   int64_t position = 0;
   for (const Value& parameter : computation.parameters) {
-    const Sizes& strides = parameter.node->attributes.steps;
+    const Sizes& strides = parameter.as<attr::Parameter>().strides;
     shared.places[parameter] = {shared.writer.caller_buffer(parameter.type(), position++),
                                 strides.empty() ? dense_strides(parameter.shape()) : strides};
   }
@@ -508,7 +508,7 @@ Program build_program(const Computation& computation, const Target& target, cons
   }
   const std::vector<NodePtr>& nodes = computation.body.nodes;
   const auto commit = std::ranges::find_if(
-      nodes, [](const NodePtr& node) { return node->op == Op::Call && node->attributes.name == kCommit; });
+      nodes, [](const NodePtr& node) { return node->op == Op::Call && node->as<attr::Effect>().name == kCommit; });
   // Written parameters come first, since an update in place must stay in their memory.
   for (auto move = moves.rbegin(); move != moves.rend(); ++move) {
     if (!is_dense(move->source.shape(), move->destination.strides)) continue;

@@ -38,8 +38,8 @@ Indices before_split(const Shape& from, const Shape& to, const Indices& indices)
 Reg Evaluator::evaluate(const Value& value, const Indices& indices) {
   const Node& node = *value.node;
   if (&node == assumed_.first) return assumed_.second;
-  if (node.op == Op::Constant) return builder_.constant(node.attributes.number, value.dtype());
-  if (node.op == Op::Size) return builder_.integer(node.attributes.starts[0]);
+  if (node.op == Op::Constant) return builder_.constant(node.as<attr::Constant>().bits, value.dtype());
+  if (node.op == Op::Size) return builder_.integer(node.as<attr::Formula>().size);
   if (const auto place = context_.places.find(value); place != context_.places.end()) {
     const Index address = address_in(place->second, indices);
     const Slot slot = context_.slot_of(place->second.buffer);
@@ -53,11 +53,11 @@ Reg Evaluator::evaluate(const Value& value, const Indices& indices) {
 
 Index Evaluator::evaluate_index(const Value& value, const Indices& indices, const Size& highest, bool is_in_bounds) {
   const Indices leading(indices.begin(), indices.begin() + value.type().rank());
-  if (value.op() == Op::Iota && surely_at_most(value.shape()[value.node->attributes.dims[0]], highest + 1)) {
-    return leading[value.node->attributes.dims[0]];
+  if (value.op() == Op::Iota && surely_at_most(value.shape()[value.as<attr::Iota>().dim], highest + 1)) {
+    return leading[value.as<attr::Iota>().dim];
   }
-  if (value.op() == Op::Size && (is_in_bounds || highest == value.node->attributes.starts[0]))
-    return {value.node->attributes.starts[0]};
+  if (value.op() == Op::Size && (is_in_bounds || highest == value.as<attr::Formula>().size))
+    return {value.as<attr::Formula>().size};
   for (const Index& index : leading) context_.record_access({index, Purpose::Gathered});
   return builder_.clamped(evaluate(value, leading), highest, is_in_bounds);
 }
@@ -69,7 +69,7 @@ Reg Evaluator::compute(const Node& node, const Indices& indices) {
     return builder_.apply(node.op, std::move(operands), node.type().dtype);
   }
   if (node.op == Op::Iota) {
-    const Index& counted = indices[node.attributes.dims[0]];
+    const Index& counted = indices[node.as<attr::Iota>().dim];
     context_.record_access({counted, Purpose::Counted});
     return builder_.value_of(counted, lanes_.count);
   }
@@ -80,7 +80,6 @@ Reg Evaluator::compute(const Node& node, const Indices& indices) {
 }
 
 Indices Evaluator::source_indices(const Node& view, const Indices& indices) {
-  const Attributes& attributes = view.attributes;
   const Shape& shape = view.operands[0].shape();
   Indices source(shape.size());
   switch (view.op) {
@@ -89,32 +88,34 @@ Indices Evaluator::source_indices(const Node& view, const Indices& indices) {
     case Op::FromRaw: return {stored_address(context_, view, indices, lanes_)};
     case Op::Reshape: return before_split(shape, view.type().shape, indices);
     case Op::Broadcast:
-      for (size_t dim = 0; dim < shape.size(); ++dim) source[dim] = indices[attributes.dims[dim]];
+      for (size_t dim = 0; dim < shape.size(); ++dim) source[dim] = indices[view.as<attr::Broadcast>().dims[dim]];
       return source;
     case Op::Transpose:
-      for (size_t dim = 0; dim < shape.size(); ++dim) source[attributes.dims[dim]] = indices[dim];
+      for (size_t dim = 0; dim < shape.size(); ++dim) source[view.as<attr::Transpose>().dims[dim]] = indices[dim];
       return source;
     case Op::Reverse:
       source = indices;
-      for (const int64_t dim : attributes.dims) source[dim] = indices[dim] * -1 + (shape[dim] - 1);
+      for (const int64_t dim : view.as<attr::Reverse>().dims) source[dim] = indices[dim] * -1 + (shape[dim] - 1);
       return source;
     case Op::Slice:
       for (size_t dim = 0; dim < shape.size(); ++dim) {
-        source[dim] = indices[dim] * attributes.steps[dim] + attributes.starts[dim];
+        source[dim] = indices[dim] * view.as<attr::Slice>().steps[dim] + view.as<attr::Slice>().starts[dim];
       }
       return source;
     case Op::DynamicSlice:
       for (size_t dim = 0; dim < shape.size(); ++dim) {
-        source[dim] = indices[dim] + evaluate_index(view.operands[1 + dim], {}, shape[dim] - attributes.shape[dim],
-                                                    contains(attributes.in_bounds, dim));
+        source[dim] = indices[dim] + evaluate_index(view.operands[1 + dim], {},
+                                                    shape[dim] - view.as<attr::DynamicSlice>().shape[dim],
+                                                    contains(view.as<attr::DynamicSlice>().in_bounds, dim));
       }
       return source;
     case Op::Gather: {
       size_t next = view.operands[1].shape().size();
       for (size_t dim = 0; dim < shape.size(); ++dim) {
-        const size_t k = std::ranges::find(attributes.dims, dim) - attributes.dims.begin();
-        source[dim] = k < attributes.dims.size() ? evaluate_index(view.operands[1 + k], indices, shape[dim] - 1)
-                                                 : indices[next++];
+        const size_t k = std::ranges::find(view.as<attr::Gather>().dims, dim) - view.as<attr::Gather>().dims.begin();
+        source[dim] = k < view.as<attr::Gather>().dims.size()
+                          ? evaluate_index(view.operands[1 + k], indices, shape[dim] - 1)
+                          : indices[next++];
       }
       return source;
     }
@@ -163,14 +164,14 @@ Evaluator::Placed Evaluator::place(const Value& part, const Shape& whole, const 
 }
 
 Reg Evaluator::pad(const Node& node, const Indices& indices) {
-  const auto [element, inside] = place(node.operands[0], node.type().shape, node.attributes.starts, indices);
+  const auto [element, inside] = place(node.operands[0], node.type().shape, node.as<attr::Pad>().starts, indices);
   const Reg fill = evaluate(node.operands[1], {});
   if (element == kNone) return fill;
   return inside == kNone ? element : builder_.apply(Op::Select, {inside, element, fill}, node.type().dtype);
 }
 
 Reg Evaluator::concat(const Node& node, const Indices& indices) {
-  const int64_t dim = node.attributes.dims[0];
+  const int64_t dim = node.as<attr::Concat>().dim;
   Sizes starts(indices.size(), 0);
   Reg result = kNone;
   for (const Value& part : node.operands) {
@@ -187,7 +188,7 @@ Reg Evaluator::concat(const Node& node, const Indices& indices) {
 
 // As a pad, but the operand is not even read from the length on, where it may have no memory.
 Reg Evaluator::window(const Node& node, Indices indices) {
-  const Ints& dims = node.attributes.dims;
+  const Ints& dims = node.as<attr::Window>().dims;
   const Reg outer_mask = mask_;
   Reg inside = kNone;
   for (size_t k = 0; k < dims.size(); ++k) {
@@ -207,7 +208,7 @@ Reg Evaluator::window(const Node& node, Indices indices) {
         index = builder_.clamped(builder_.apply(Op::Min, position, last), node.type().shape[dims[k]] - 1);
       }
     }
-    index = index * node.attributes.steps[k] + start;
+    index = index * node.as<attr::Window>().steps[k] + start;
   }
   const Reg element = evaluate(node.operands[0], indices);
   mask_ = outer_mask;

@@ -165,7 +165,7 @@ class Fuser {
 
   // A sum along rows yields scalars. Costly work on those is better done afterwards, in vectors.
   static bool can_be_epilogue(const Node& reduction, const Use& use) {
-    const bool along_rows = contains(reduction.attributes.dims, reduction.operands[0].type().rank() - 1);
+    const bool along_rows = contains(reduction.as<attr::Reduce>().dims, reduction.operands[0].type().rank() - 1);
     return use.path == kAligned && !use.group->step->reduction &&
            !(along_rows && use.group->is_costly && reduction.type().usual_elements() > 1);
   }

@@ -18,7 +18,7 @@ constexpr int64_t kMaxVariants = 32;
 constexpr int64_t kMaxNarrowParts = 64;
 constexpr int64_t kMaxTotalsBytes = 16 << 20;
 
-const Streaming& streaming_of(const Value& stream) { return *stream.node->attributes.streaming; }
+const Streaming& streaming_of(const Value& stream) { return *stream.as<attr::Stream>().streaming; }
 
 std::string label_of(const std::string& what, const Node& node) {
   if (!node.location) return what;
@@ -78,7 +78,7 @@ Value LayoutWriter::scalar_at(BufferId position, int64_t offset) {
 
 void LayoutWriter::fill(const Place& place, const Type& type, Op combiner) {
   const Value identity = builder_.constant(identity_of(combiner, type.dtype), type.dtype);
-  writer_.launch({builder_.emit(Op::Broadcast, {identity}, {.shape = type.shape}), place}, places_, is_in_loop_);
+  writer_.launch({builder_.emit<Op::Broadcast>({identity}, {.shape = type.shape}), place}, places_, is_in_loop_);
 }
 
 layout::StoredAt LayoutWriter::locate(const Value& value, bool must_be_strided) {
@@ -98,7 +98,7 @@ layout::StoredAt LayoutWriter::locate(const Value& value, bool must_be_strided) 
 
 void LayoutWriter::write_raw(const Value& raw, BufferId buffer) {
   const Value& source = raw.operand(0);
-  const Type type{source.dtype(), source.shape(), raw.node->attributes.layout};
+  const Type type{source.dtype(), source.shape(), raw.as<attr::Relayout>().type.layout};
   writer_.count_as_local(buffer, layout::local_bytes(type), label_of(type.text(), *raw.node));
   if (source.type().layout) return;
   const auto [base, arrangement, offset] = locate(source, /*must_be_strided=*/true);
@@ -155,7 +155,7 @@ void LayoutWriter::launch(const Nest& nest) {
 
 // Copies the pieces to a new buffer, or joins them there. The buffer has the dimensions in the order of the layout.
 Place LayoutWriter::assemble(const Value& value, DType dtype) {
-  const Op combiner = value.node->attributes.combiner;
+  const Op combiner = value.as<attr::Stream>().combiner;
   const int64_t reduced_axis = streaming_of(value).reduced_axis;
   StreamedLaunch streamed{.inputs = {input_of(value)}, .is_collapsed = true, .is_serial = reduced_axis >= 0};
   StreamInput& input = streamed.inputs[0];
@@ -179,10 +179,10 @@ Place LayoutWriter::assemble(const Value& value, DType dtype) {
   }
   const Value slot = slot_of(input, stream);
   for (int64_t variant = 0; variant < parts.variants(); ++variant) {
-    Attributes part{.starts = Ints(geometry.rank(), 0), .steps = Ints(geometry.rank(), 1)};
+    attr::Slice part{.starts = Ints(geometry.rank(), 0), .steps = Ints(geometry.rank(), 1)};
     for (const Segment& segment : parts.shape_of(variant)) part.shape.push_back(segment.count);
     nest.value = builder_.emit(Op::Slice, {slot}, part);
-    if (dtype != slot.dtype()) nest.value = builder_.emit(Op::Convert, {nest.value}, {.dtype = dtype});
+    if (dtype != slot.dtype()) nest.value = builder_.emit<Op::Convert>({nest.value}, {.dtype = dtype});
     streamed.variants.push_back(writer_.prepare(nest, places_));
   }
   writer_.append(std::move(streamed));
@@ -200,7 +200,7 @@ void LayoutWriter::write_reducing_stream(const Value& stream, BufferId buffer) {
   const DType dtype = is_opaque(stream.dtype()) ? DType::Float32 : stream.dtype();
   Value totals = builder_.parameter({dtype, stream.shape()}, 0, {});
   lend(totals, assemble(stream, dtype));
-  if (dtype != stream.dtype()) totals = builder_.emit(Op::Convert, {totals}, {.dtype = stream.dtype()});
+  if (dtype != stream.dtype()) totals = builder_.emit<Op::Convert>({totals}, {.dtype = stream.dtype()});
   writer_.launch({totals, {buffer, dense_strides(stream.shape())}}, places_, is_in_loop_);
 }
 
@@ -211,7 +211,7 @@ LayoutWriter::Totals LayoutWriter::totals_for(const Nest& nest, const Stream& st
   const Type& type = nest.value.type();
   Totals totals{nest.destination, type.dtype, Op::Copy, Ints(geometry.rank(), 0)};
   if (!nest.reduction) return totals;
-  const auto is_reduced = [&](int64_t dim) { return contains(nest.reduction->attributes.dims, dims[dim]); };
+  const auto is_reduced = [&](int64_t dim) { return contains(nest.reduction->as<attr::Reduce>().dims, dims[dim]); };
   int64_t most_parts = 1;
   for (int64_t variant = 0; variant < parts.variants(); ++variant) {
     const Shape box = box_of(geometry, parts.shape_of(variant));
@@ -222,7 +222,7 @@ LayoutWriter::Totals LayoutWriter::totals_for(const Nest& nest, const Stream& st
   }
   if (most_parts == 1) return totals;
 
-  totals.combiner = nest.reduction->attributes.combiner;
+  totals.combiner = nest.reduction->as<attr::Reduce>().combiner;
   int64_t elements = type.elements();
   for (int64_t axis = 0; axis < geometry.rank(); ++axis) {
     if (stream.cuts(axis).size() == 1 || std::ranges::none_of(geometry.map().axes[axis].dims, is_reduced)) continue;
@@ -253,9 +253,9 @@ void LayoutWriter::finish_totals(const Nest& nest, const Totals& totals, const S
   shape.insert(shape.begin(), count_totals(totals.shard_strides, stream));
   const Value all = builder_.parameter({totals.dtype, shape}, 0, {});
   lend(all, {totals.place.buffer, dense_strides(shape)});
-  const Value joined = builder_.emit(Op::Reduce, {all}, {.dims = {0}, .combiner = totals.combiner});
+  const Value joined = builder_.emit<Op::Reduce>({all}, {.dims = {0}, .combiner = totals.combiner});
   const Value result =
-      totals.dtype == nest.value.dtype() ? joined : builder_.emit(Op::Convert, {joined}, {.dtype = nest.value.dtype()});
+      totals.dtype == nest.value.dtype() ? joined : builder_.emit<Op::Convert>({joined}, {.dtype = nest.value.dtype()});
   writer_.launch({result, nest.destination, joined.node.get(), nest.displacements}, places_, is_in_loop_);
 }
 
@@ -310,10 +310,10 @@ void LayoutWriter::launch_by_pieces(const Nest& nest, const Values& pulls, const
     for (size_t k = 0; k < pulls.size(); ++k) {
       Values operands = starts;
       operands.insert(operands.begin(), slots[k]);
-      Value piece = builder_.emit(Op::DynamicSlice, std::move(operands), {.shape = collapsed});
+      Value piece = builder_.emit<Op::DynamicSlice>(std::move(operands), {.shape = collapsed});
       piece =
-          builder_.emit(Op::Transpose, {builder_.emit(Op::Reshape, {piece}, {.shape = ordered})}, {.dims = inverse});
-      pieces[pulls[k]] = builder_.emit(Op::Reshape, {piece}, {.shape = {box.end() - own_dims.size(), box.end()}});
+          builder_.emit<Op::Transpose>({builder_.emit<Op::Reshape>({piece}, {.shape = ordered})}, {.dims = inverse});
+      pieces[pulls[k]] = builder_.emit<Op::Reshape>({piece}, {.shape = {box.end() - own_dims.size(), box.end()}});
     }
 
     part.value = restrict_to(builder_, root, loops, pieces, places_);
@@ -322,9 +322,9 @@ void LayoutWriter::launch_by_pieces(const Nest& nest, const Values& pulls, const
       part.reduction = part.value.node.get();
     }
     if (totals.dtype != part.value.dtype())
-      part.value = builder_.emit(Op::Convert, {part.value}, {.dtype = totals.dtype});
+      part.value = builder_.emit<Op::Convert>({part.value}, {.dtype = totals.dtype});
     for (int64_t dim = 0, kept = 0; dim < root.type().rank(); ++dim) {
-      if (nest.reduction && contains(nest.reduction->attributes.dims, dim)) continue;
+      if (nest.reduction && contains(nest.reduction->as<attr::Reduce>().dims, dim)) continue;
       const int64_t stride = totals.place.strides[kept++], highest = root.shape()[dim] - loops.extents[dim];
       if (highest > 0) part.displacements.push_back({loops.origins[dim], highest, stride});
     }

@@ -12,9 +12,9 @@ std::optional<LoopDims> dims_of_operands(const Node& node, const LoopDims& dims)
   const Shape &source = node.operands[0].shape(), &shape = node.type().shape;
   LoopDims inner(source.size(), -1);
   if (node.op == Op::Broadcast) {
-    for (size_t dim = 0; dim < source.size(); ++dim) inner[dim] = dims[node.attributes.dims[dim]];
+    for (size_t dim = 0; dim < source.size(); ++dim) inner[dim] = dims[node.as<attr::Broadcast>().dims[dim]];
   } else if (node.op == Op::Transpose) {
-    for (size_t dim = 0; dim < source.size(); ++dim) inner[node.attributes.dims[dim]] = dims[dim];
+    for (size_t dim = 0; dim < source.size(); ++dim) inner[node.as<attr::Transpose>().dims[dim]] = dims[dim];
   } else if (node.op == Op::Reshape && without_unit_dims(source) == without_unit_dims(shape)) {
     for (size_t dim = 0, next = 0; dim < source.size(); ++dim) {
       if (source[dim] == 1) continue;
@@ -59,7 +59,7 @@ class Restricter {
     Values operands;
     for (const Value& operand : node.operands) operands.push_back(part_of(operand, inner));
     Attributes attributes = node.attributes;
-    attributes.shape = shape_at(dims);
+    if (Shape* const shape = declared_shape(attributes)) *shape = shape_at(dims);
     return builder_.emit(node.op, std::move(operands), std::move(attributes));
   }
 
@@ -69,7 +69,7 @@ class Restricter {
     for (const int64_t dim : dims) {
       operands.push_back(dim >= 0 && box_.origins[dim].node ? box_.origins[dim] : builder_.constant(0, DType::Int64));
     }
-    return builder_.emit(Op::DynamicSlice, std::move(operands), {.shape = shape_at(dims)});
+    return builder_.emit<Op::DynamicSlice>(std::move(operands), {.shape = shape_at(dims)});
   }
 
   Builder& builder_;

@@ -40,8 +40,10 @@ Computation with_dense_parameters(const Computation& computation) { return Dense
 void require_no_runtime(const Computation& computation) {
   for_each_node(computation.body, [](const NodePtr& node) {
     if (node->op != Op::Aten && node->op != Op::Call) return;
-    throw RuleError(str(node->attributes.name, place_text(node->location),
-                        node->op == Op::Aten ? " needs a kernel of ATen" : " runs in Python or in ATen"));
+    const bool is_aten = node->op == Op::Aten;
+    throw RuleError(str(is_aten ? node->as<attr::Aten>().name : node->as<attr::Effect>().name,
+                        place_text(node->location),
+                        is_aten ? " needs a kernel of ATen" : " runs in Python or in ATen"));
   });
 }
 

@@ -136,8 +136,8 @@ void ProgramWriter::append(Call call, std::vector<Reg> operands) {
 }
 
 Reg ProgramWriter::load(const Value& scalar, const ValueMap<Place>& places) {
-  if (scalar.op() == Op::Constant) return entry.constant(scalar.node->attributes.number, scalar.dtype());
-  if (scalar.op() == Op::Size) return entry.integer(scalar.node->attributes.starts[0]);
+  if (scalar.op() == Op::Constant) return entry.constant(scalar.as<attr::Constant>().bits, scalar.dtype());
+  if (scalar.op() == Op::Size) return entry.integer(scalar.as<attr::Formula>().size);
   const Place& place = places.at(scalar);
   return entry.load(place.buffer, scalar.dtype(), {place.offset}, {}, kNone, true);
 }

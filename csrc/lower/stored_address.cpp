@@ -36,7 +36,7 @@ Index divide(FunctionBuilder& builder, const Index& index, int64_t divisor, Lane
 }  // namespace
 
 Index stored_address(KernelContext& context, const Node& from_raw, Indices indices, Lanes lanes) {
-  const layout::Geometry geometry(*from_raw.attributes.layout, from_raw.type().shape);
+  const layout::Geometry geometry(*from_raw.as<attr::Relayout>().type.layout, from_raw.type().shape);
   indices.insert(indices.begin(), geometry.shape().size() - indices.size(), Index{});
   Index address;
   for (const layout::IndexMap::Axis& axis : geometry.map().axes) {

@@ -88,7 +88,7 @@ class NestWriter {
       if (use == Purpose::Load || use == Purpose::Store) other_bytes = std::max(other_bytes, size_of(dtype));
     }
     pattern.element_bytes = float_bytes && other_bytes <= 8 ? float_bytes : other_bytes;
-    if (nest_.reduction) pattern.reduced = nest_.reduction->attributes.dims;
+    if (nest_.reduction) pattern.reduced = nest_.reduction->as<attr::Reduce>().dims;
     for (const Displacement& displacement : nest_.displacements) {
       if (displacement.index.type().rank() > 0) pattern.ordered = count_up(displacement.index.type().rank());
     }
@@ -284,7 +284,7 @@ class NestWriter {
     if (nest_.reduction) {
       indices.clear();
       for (int64_t dim = 0; dim < std::ssize(extents_); ++dim) {
-        if (!contains(nest_.reduction->attributes.dims, dim)) indices.push_back(point.indices[dim]);
+        if (!contains(nest_.reduction->as<attr::Reduce>().dims, dim)) indices.push_back(point.indices[dim]);
       }
       indices = before_split(nest_.value.shape(), nest_.reduction->type().shape, indices);
     }
@@ -331,7 +331,7 @@ class NestWriter {
   };
 
   void write_reduction(const Tile& tile) {
-    const Op combiner = nest_.reduction->attributes.combiner;
+    const Op combiner = nest_.reduction->as<attr::Reduce>().combiner;
     const DType dtype = nest_.reduction->type().dtype;
     const int blocked_level = combiner == Op::Add && dtype == DType::Float32 ? level_to_block() : -1;
     std::vector<Accumulator> accumulators(tile.size());
@@ -357,7 +357,7 @@ class NestWriter {
     std::vector<Reg> results;
     for (const Reg variable : accumulator.partial) results.push_back(builder_.read(variable));
     for (size_t next = 0; next + 1 < results.size(); next += 2) {
-      results.push_back(builder_.apply(nest_.reduction->attributes.combiner, results[next], results[next + 1]));
+      results.push_back(builder_.apply(nest_.reduction->as<attr::Reduce>().combiner, results[next], results[next + 1]));
     }
     return results.back();
   }
@@ -421,7 +421,7 @@ class NestWriter {
   // The factors of a float sum's terms, if they are a product that is computed here.
   const Node* fused_product() const {
     const Value& terms = nest_.reduction->operands[0];
-    const bool fuses = may_fuse_ && nest_.reduction->attributes.combiner == Op::Add && terms.op() == Op::Mul &&
+    const bool fuses = may_fuse_ && nest_.reduction->as<attr::Reduce>().combiner == Op::Add && terms.op() == Op::Mul &&
                        is_float(terms.dtype()) && !context_.places.contains(terms);
     return fuses ? terms.node.get() : nullptr;
   }
@@ -443,7 +443,7 @@ class NestWriter {
             builder_.apply(Op::MulAdd, {left, evaluator.evaluate(product->operands[1], point.indices), before}, dtype);
       } else {
         const Reg term = evaluator.evaluate(nest_.reduction->operands[0], point.indices);
-        after = builder_.apply(nest_.reduction->attributes.combiner, before, term);
+        after = builder_.apply(nest_.reduction->as<attr::Reduce>().combiner, before, term);
       }
       if (schedule_.reduces_lanes() && point.active < schedule_.lanes) {
         const Reg lane = builder_.value_of({.per_lane = 1}, schedule_.lanes);

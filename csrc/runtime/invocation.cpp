@@ -16,8 +16,8 @@ Invocation::Invocation(Entry entry, int64_t arena_bytes, ArenaBytes measure, con
     : entry_(entry), arena_bytes_(arena_bytes), measure_(measure), checks_memory_(checks_memory) {
   for (const Value& leaf : parameters) {
     scalars_.push_back(leaf.node->payload ? std::nullopt
-                       : is_size(leaf) ? size_in(leaf)
-                                       : std::optional<Size>(stored_form(leaf.node->attributes.number, leaf.dtype())));
+                       : is_size(leaf)    ? size_in(leaf)
+                                          : std::optional<Size>(stored_form(leaf.as<attr::Data>().bits, leaf.dtype())));
   }
 }
 

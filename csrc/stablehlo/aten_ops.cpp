@@ -19,14 +19,14 @@ struct Convolution {
 class AtenOpWriter {
  public:
   AtenOpWriter(OpWriter& out, const Node& node, const Names& operands) : out_(out), node_(node), operands_(operands) {
-    for (AtenArgument& argument : aten_arguments(node.attributes)) arguments_[argument.name] = argument.numbers;
+    for (AtenArgument& argument : aten_arguments(node)) arguments_[argument.name] = argument.numbers;
   }
 
   Name write() {
-    const std::string& name = node_.attributes.name;
+    const std::string& name = node_.as<attr::Aten>().name;
     if (name == "aten::convolution") return number("transposed") ? transposed_convolution() : convolution();
     if (name == "aten::convolution_backward") return weight_gradient();
-    if (name == "aten::linalg_cholesky_ex" && node_.attributes.dims == Ints{0}) return cholesky();
+    if (name == "aten::linalg_cholesky_ex" && node_.as<attr::Aten>().kept == Ints{0}) return cholesky();
     if (name == "aten::linalg_solve_triangular") return triangular_solve();
     if (name == kFft) return fft();
     throw RuleError(str(name, place_text(node_.location), " is a kernel of ATen that has no StableHLO form"));
@@ -88,7 +88,7 @@ class AtenOpWriter {
 
   // The output's gradient slides over the input, and the batch is summed. If transposed, the two change places.
   Name weight_gradient() {
-    TX_ASSERT(node_.attributes.dims == Ints{1}, "convolution_backward is called only for the weight");
+    TX_ASSERT(node_.as<attr::Aten>().kept == Ints{1}, "convolution_backward is called only for the weight");
     const bool is_transposed = number("transposed");
     const Name &image = operands_[is_transposed ? 0 : 1], &window = operands_[is_transposed ? 1 : 0];
     Ints after;

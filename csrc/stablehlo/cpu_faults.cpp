@@ -41,11 +41,11 @@ class FaultAvoider : public Rewriter {
       return builder_.emit(Op::Select, {builder_.emit(Op::Or, {is_beyond, is_nan(left)}), left, right});
     }
     const Value result = Rewriter::rewrite(node, operands);
-    if (node.op != Op::Reduce || !is_extreme(node.attributes.combiner)) return result;
-    if (operands[0].type().elements() < kLibraryElements || node.attributes.may_drop_nan) return result;
+    if (node.op != Op::Reduce || !is_extreme(node.as<attr::Reduce>().combiner)) return result;
+    if (operands[0].type().elements() < kLibraryElements || node.as<attr::Reduce>().may_drop_nan) return result;
     // Only a NaN among the terms makes this NaN.
-    const Value sum = builder_.emit(Op::Reduce, {builder_.emit(Op::Abs, operands)},
-                                    {.dims = node.attributes.dims, .combiner = Op::Add});
+    const Value sum = builder_.emit<Op::Reduce>({builder_.emit(Op::Abs, operands)},
+                                                {.dims = node.as<attr::Reduce>().dims, .combiner = Op::Add});
     return builder_.emit(Op::Select, {is_nan(sum), sum, result});
   }
 
@@ -61,7 +61,7 @@ class FaultAvoider : public Rewriter {
     const Value nan =
         builder_.constant(bits_of(std::numeric_limits<double>::quiet_NaN(), value.dtype()), value.dtype());
     return builder_.emit(Op::Select,
-                         {is_nan(value), builder_.emit(Op::Broadcast, {nan}, {.shape = value.shape()}), value});
+                         {is_nan(value), builder_.emit<Op::Broadcast>({nan}, {.shape = value.shape()}), value});
   }
 
   const bool is_exact_;

@@ -37,7 +37,7 @@ class Exporter : private OpWriter {
     // Writing one decomposition may add others.
     for (size_t k = 0; k < decompositions_.size(); ++k) {
       const Node& node = *decompositions_[k];
-      write_function("private @" + string_literal(node.attributes.texts[kSymbol]), node.arguments, node.regions[0],
+      write_function("private @" + string_literal(node.as<attr::Composite>().symbol), node.arguments, node.regions[0],
                      &node);
     }
     module_.text = text_ + "}\n";
@@ -49,12 +49,13 @@ class Exporter : private OpWriter {
     module_.parameter_shardings.resize(computation.parameters.size());
     for_each_node(computation.body, [&](const NodePtr& node) {
       if (node->op != Op::Shard) return;
-      const std::string& mesh = node->attributes.texts[0];
+      const std::string& mesh = node->as<attr::Shard>().mesh;
       if (!module_.mesh.empty() && module_.mesh != mesh)
         throw RuleError(str("it has two meshes, ", module_.mesh, " and ", mesh));
       module_.mesh = mesh;
       const Node& source = *node->operands[0].node;
-      if (source.op == Op::Parameter) module_.parameter_shardings[source.attributes.number] = node->attributes.texts[1];
+      if (source.op == Op::Parameter)
+        module_.parameter_shardings[source.as<attr::Parameter>().id] = node->as<attr::Shard>().dimensions;
     });
   }
 
@@ -84,7 +85,7 @@ class Exporter : private OpWriter {
     if (module_.mesh.empty() || (keeps && result.op() != Op::Shard && !result.shape().empty())) return "";
     return " {" +
            sharding_attribute(result.type(),
-                              keeps && result.op() == Op::Shard ? result.node->attributes.texts[1] : "") +
+                              keeps && result.op() == Op::Shard ? result.as<attr::Shard>().dimensions : "") +
            "}";
   }
 
@@ -110,13 +111,13 @@ class Exporter : private OpWriter {
 
   // XLA drops a composite whose decomposition does nothing. It keeps this, and knows to do nothing for it.
   void write_side_effect(const Node& composite, const Names& operands) {
-    if (composite.attributes.texts[kSideEffect].empty()) return;
+    if (!composite.as<attr::Composite>().has_side_effect) return;
     const Name marked = operands.empty() ? constant(0, DType::Int32) : operands[0];
     write_one("custom_call", {marked}, marked.type, "call_target_name = \"Sharding\", has_side_effect = true");
   }
 
   Names write_composite(const Node& node) {
-    const Attributes& attributes = node.attributes;
+    const auto& own = node.as<attr::Composite>();
     const Names operands = names(node.operands);
     if (options_.inline_composites) {
       write_side_effect(node, operands);
@@ -124,22 +125,20 @@ class Exporter : private OpWriter {
       write_nodes(node.regions[0]);
       return names(node.regions[0].results);
     }
-    if (symbols_.insert(attributes.texts[kSymbol]).second) decompositions_.push_back(&node);
+    if (symbols_.insert(own.symbol).second) decompositions_.push_back(&node);
     // In the custom form, as consumers' documents show it.
     const Names made = fresh(node.types);
-    text_ +=
-        str(indent_, made.empty() ? "" : texts(made) + " = ", "stablehlo.composite ", string_literal(attributes.name),
-            " ", texts(operands), " {composite_attributes = ", attributes.texts[kAttributes], ", decomposition = @",
-            string_literal(attributes.texts[kSymbol]), ", version = ", attributes.number,
-            " : i32} : ", tensor_types(types(operands)), " -> ", tensor_types(node.types), location_suffix(location_),
-            "\n");
+    text_ += str(indent_, made.empty() ? "" : texts(made) + " = ", "stablehlo.composite ", string_literal(own.name),
+                 " ", texts(operands), " {composite_attributes = ", own.dictionary, ", decomposition = @",
+                 string_literal(own.symbol), ", version = ", own.version, " : i32} : ", tensor_types(types(operands)),
+                 " -> ", tensor_types(node.types), location_suffix(location_), "\n");
     return made;
   }
 
   Names write_call(const Node& node) {
     const bool is_sharded = !module_.mesh.empty();
-    if (!backend_ || (is_sharded && node.attributes.number != kPollHandler)) {
-      throw RuleError(str(node.attributes.name, place_text(node.location), " runs on the host, and has no ",
+    if (!backend_ || (is_sharded && node.as<attr::Effect>().handler != kPollHandler)) {
+      throw RuleError(str(node.as<attr::Effect>().name, place_text(node.location), " runs on the host, and has no ",
                           is_sharded ? "sharded" : "StableHLO", " form"));
     }
     const auto row_major = [](const Type& type) {
@@ -147,7 +146,7 @@ class Exporter : private OpWriter {
       std::ranges::reverse(order);
       return str("dense<", order.empty() ? "" : bracketed(order), "> : tensor<", order.size(), "xindex>");
     };
-    module_.call_handlers.push_back(node.attributes.number);
+    module_.call_handlers.push_back(node.as<attr::Effect>().handler);
     return write(
         "stablehlo.custom_call", names(node.operands), node.types,
         str("call_target_name = ", string_literal(backend_->callback_target),
@@ -238,13 +237,13 @@ class ParameterMarker : public Rewriter {
   Computation mark(const Computation& computation, const BackendOptions& options) {
     bool can_keep = true;
     for_each_node(computation.body, [&](const NodePtr& node) {
-      can_keep &= node->op != Op::Call && (node->op != Op::Shard || node->attributes.texts[0] == options.mesh);
+      can_keep &= node->op != Op::Call && (node->op != Op::Shard || node->as<attr::Shard>().mesh == options.mesh);
     });
     if (!can_keep || options.parameter_shardings.empty()) return computation;
     for (const Value& parameter : computation.parameters) replacements_[parameter] = parameter;
     for (const auto& [id, dimensions] : options.parameter_shardings) {
       const Value& parameter = computation.parameters.at(id);
-      replacements_[parameter] = builder_.emit(Op::Shard, {parameter}, {.texts = {options.mesh, dimensions}});
+      replacements_[parameter] = builder_.emit<Op::Shard>({parameter}, {options.mesh, dimensions});
     }
     return {computation.name, computation.parameters, rewrite_body(computation.body), computation.written};
   }

@@ -100,7 +100,7 @@ class PollAdder : public Rewriter {
   Value poll_if_due() {
     const Value is_due = builder_.emit(Op::Lt, {budget_, word(1)});
     builder_.open_region();
-    builder_.effect(Op::Call, {}, {}, {.number = kPollHandler, .name = "poll"}, nullptr);
+    builder_.effect(Op::Call, {}, {}, {.handler = kPollHandler, .name = "poll"}, nullptr);
     Region poll = builder_.close_region({});
     builder_.open_region();
     Region nothing = builder_.close_region({});

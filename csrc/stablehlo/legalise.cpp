@@ -64,7 +64,7 @@ class Legaliser : public Rewriter {
     switch (node.op) {
       case Op::Copy: return operands[0];
       case Op::Undefined:
-        return builder_.emit(Op::Broadcast, {builder_.constant(0, type.dtype)}, {.shape = type.shape});
+        return builder_.emit<Op::Broadcast>({builder_.constant(0, type.dtype)}, {.shape = type.shape});
       case Op::Erf: return erf(operands[0]);
       case Op::MulAdd: return apply(Op::Add, apply(Op::Mul, operands[0], operands[1]), operands[2]);
       case Op::Abs: return magnitude(operands[0]);
@@ -75,20 +75,20 @@ class Legaliser : public Rewriter {
         if (is_float(operands[0].dtype()) && is_integer(type.dtype)) return float_to_integer(operands[0], type.dtype);
         // XLA turns a product with a converted bool into a select, which makes 0 of NaN * 0.
         if (operands[0].dtype() == DType::Bool && !is_integer(type.dtype) && type.dtype != DType::Bool) {
-          operands[0] = builder_.emit(Op::Convert, operands, {.dtype = DType::Int8});
+          operands[0] = builder_.emit<Op::Convert>(operands, {.dtype = DType::Int8});
         }
         break;
       case Op::UpdateSlice:
-        if (product(node.attributes.steps) != 1) return strided_update(node, operands);
+        if (product(node.as<attr::Update>().steps) != 1) return strided_update(node, operands);
         return dense_update(std::move(operands));
       case Op::Window: return padded_window(builder_, node, operands);
       case Op::UpdateWindow: return without_steps(padded_update(builder_, node, operands));
       case Op::Scatter:
         // StableHLO skips an update that is out of range.
-        for (size_t k = 0; k < node.attributes.dims.size(); ++k) {
+        for (size_t k = 0; k < node.as<attr::Scatter>().dims.size(); ++k) {
           Value& index = operands[2 + k];
           index = apply(Op::Min, apply(Op::Max, index, like(index, 0)),
-                        spread(word(type.shape[node.attributes.dims[k]] - 1), index.shape()));
+                        spread(word(type.shape[node.as<attr::Scatter>().dims[k]] - 1), index.shape()));
         }
         break;
       default: break;
@@ -107,7 +107,7 @@ class Legaliser : public Rewriter {
       return inner.op == Op::Size ||
              std::ranges::any_of(inner.operands, [](const Value& x) { return x.shape().is_symbolic(); });
     });
-    const bool is_inlined = (inline_composites_ || has_formulas) && node.attributes.texts[kSideEffect].empty();
+    const bool is_inlined = (inline_composites_ || has_formulas) && !node.as<attr::Composite>().has_side_effect;
     return is_inlined ? inline_composite(node, node.regions[0]) : copy_composite(node, 1);
   }
 
@@ -118,7 +118,7 @@ class Legaliser : public Rewriter {
   }
 
   Value spread(const Value& scalar, const Shape& shape) {
-    return shape.empty() ? scalar : builder_.emit(Op::Broadcast, {scalar}, {.shape = shape});
+    return shape.empty() ? scalar : builder_.emit<Op::Broadcast>({scalar}, {.shape = shape});
   }
 
   Value like(const Value& model, double number) { return filled(model.dtype(), model.shape(), number); }
@@ -128,14 +128,14 @@ class Legaliser : public Rewriter {
     const DType wide = converts_floats_through(dtype);
     const double limit = std::ldexp(1.0, 8 * size_of(wide) - 1);
     const Value fits = apply(Op::Lt, builder_.emit(Op::Abs, {x}), like(x, limit));
-    const Value converted = builder_.emit(Op::Convert, {x}, {.dtype = wide});
+    const Value converted = builder_.emit<Op::Convert>({x}, {.dtype = wide});
     Value beyond = like(converted, -limit);
     if (kHostSaturates) {
       beyond = builder_.emit(Op::Select, {apply(Op::Lt, like(x, 0), x), builder_.emit(Op::Not, {beyond}), beyond});
       beyond = builder_.emit(Op::Select, {apply(Op::Eq, x, x), beyond, like(converted, 0)});
     }
     const Value result = builder_.emit(Op::Select, {fits, converted, beyond});
-    return wide == dtype ? result : builder_.emit(Op::Convert, {result}, {.dtype = dtype});
+    return wide == dtype ? result : builder_.emit<Op::Convert>({result}, {.dtype = dtype});
   }
 
   Value evaluate(const Polynomial& polynomial, const Value& x) {
@@ -177,7 +177,7 @@ class Legaliser : public Rewriter {
 
   // Reads the span that the update covers, replaces every step-th element, and writes the span back.
   Value strided_update(const Node& node, Values operands) {
-    const Ints& steps = node.attributes.steps;
+    const Ints& steps = node.as<attr::Update>().steps;
     const Shape counts = operands[1].shape();
     Shape spread, whole, span;
     Ints dims;
@@ -188,16 +188,16 @@ class Legaliser : public Rewriter {
       span.push_back((counts[dim] - 1) * steps[dim] + 1);
     }
     const Ints ones(counts.size(), 1);
-    Value repeated = builder_.emit(Op::Broadcast, {operands[1]}, {.shape = spread, .dims = dims});
-    repeated = builder_.emit(Op::Reshape, {repeated}, {.shape = whole});
-    repeated = builder_.emit(Op::Slice, {repeated}, {.shape = span, .starts = Ints(counts.size(), 0), .steps = ones});
+    Value repeated = builder_.emit<Op::Broadcast>({operands[1]}, {.shape = spread, .dims = dims});
+    repeated = builder_.emit<Op::Reshape>({repeated}, {.shape = whole});
+    repeated = builder_.emit<Op::Slice>({repeated}, {.shape = span, .starts = Ints(counts.size(), 0), .steps = ones});
 
     Values read = operands;
     read.erase(read.begin() + 1);
-    const Value before = builder_.emit(Op::DynamicSlice, read, {.shape = span});
+    const Value before = builder_.emit<Op::DynamicSlice>(read, {.shape = span});
     for (int64_t dim = 0; dim < std::ssize(counts); ++dim) {
       if (steps[dim] == 1) continue;
-      const Value position = builder_.emit(Op::Iota, {}, {.shape = span, .dims = {dim}, .dtype = DType::Int64});
+      const Value position = builder_.emit<Op::Iota>({}, {.shape = span, .dim = dim});
       const Value is_hit = apply(Op::Eq, apply(Op::Rem, position, like(position, steps[dim])), like(position, 0));
       repeated = builder_.emit(Op::Select, {is_hit, repeated, before});
     }
@@ -207,7 +207,7 @@ class Legaliser : public Rewriter {
 
   // Where XLA would overwrite what it has yet to read, the result is selected instead.
   Value dense_update(Values operands) {
-    const Attributes attributes{.steps = Ints(operands[0].shape().size(), 1)};
+    const attr::Update attributes{.steps = Ints(operands[0].shape().size(), 1)};
     if (!reads_under_another_shape(operands[1], operands[0]))
       return builder_.emit(Op::UpdateSlice, operands, attributes);
     const auto placed = [&](const Value& part) {

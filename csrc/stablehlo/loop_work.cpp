@@ -18,7 +18,7 @@ CountedWork with_steps_of(const Node& loop, size_t counter, CountedWork around) 
   Ints ids;
   for (const NodePtr& node : collect_region({lower, upper}, {}, 0).nodes) {
     if (node->op == Op::Parameter && node->type().shape.empty() && is_integer(node->type().dtype)) {
-      ids.push_back(node->attributes.number);
+      ids.push_back(node->as<attr::Parameter>().id);
     }
   }
   const std::optional<Bits> first = uniform_constant(lower), last = uniform_constant(upper);

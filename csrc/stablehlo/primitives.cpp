@@ -36,7 +36,7 @@ OpWriter::RegionWriter combining(OpWriter& out, Op combiner, DType dtype) {
   };
 }
 
-Name write_slice(OpWriter& out, const Name& operand, const Attributes& attributes) {
+Name write_slice(OpWriter& out, const Name& operand, const attr::Slice& attributes) {
   Sizes starts, limits;
   for (size_t dim = 0; dim < attributes.shape.size(); ++dim) {
     const Size& count = attributes.shape[dim];
@@ -67,7 +67,7 @@ Name write_dynamic_slice(OpWriter& out, const Type& type, const Names& operands)
 }
 
 Name write_pad(OpWriter& out, const Node& node, Names operands) {
-  const Attributes& attributes = node.attributes;
+  const auto& attributes = node.as<attr::Pad>();
   const Sizes none(attributes.shape.size(), 0);
   Sizes after;
   for (size_t dim = 0; dim < none.size(); ++dim)
@@ -100,7 +100,7 @@ std::string window_attributes(const Shape& shape, int64_t along) {
 // StableHLO has no window of a dynamic size. So each element takes in the one 1, 2, 4... places before it.
 Name write_running_results(OpWriter& out, const Node& node, const Names& operands) {
   const Type &type = node.type(), word{DType::Int64, {}};
-  const int64_t along = node.attributes.dims[0];
+  const int64_t along = node.as<attr::Cumulative>().dim;
   const auto is_short = [&] {
     const Name distance = out.start_block({word, type})[0];
     out.terminate("stablehlo.return", {out.compare("LT", {distance, out.size(type.shape[along])})});
@@ -113,12 +113,28 @@ Name write_running_results(OpWriter& out, const Node& node, const Names& operand
                                 str("dimension = ", along, " : i64"))};
     read.resize(1 + type.rank(), out.size(0));
     read[1 + along] = out.write_one("subtract", {out.size(type.shape[along]), carries[0]}, word);
-    const Name joined = out.write_one(spelling_of(node.attributes.combiner, type.dtype),
+    const Name joined = out.write_one(spelling_of(node.as<attr::Cumulative>().combiner, type.dtype),
                                       {write_dynamic_slice(out, type, read), carries[1]}, type);
     // XLA's analysis of trip counts crashes on a counter that is added to itself.
     out.terminate("stablehlo.return", {out.write_one("multiply", {carries[0], out.size(2)}, word), joined});
   };
   return out.write("stablehlo.while", {out.size(1), operands[0]}, {word, type}, "", {is_short, combine})[1];
+}
+
+Name write_cumulative(OpWriter& out, const Node& node, const Name& terms) {
+  const auto& [dim, combiner] = node.as<attr::Cumulative>();
+  const Type& type = node.type();
+  const Names operands = {terms, out.constant(identity_of(combiner, type.dtype), type.dtype)};
+  if (type.shape[dim].is_symbolic()) return write_running_results(out, node, operands);
+  return out.write_one("reduce_window", operands, type, window_attributes(type.shape, dim),
+                       {combining(out, combiner, type.dtype)});
+}
+
+Name write_reduce(OpWriter& out, const Node& node, const Name& terms) {
+  const auto& own = node.as<attr::Reduce>();
+  const DType dtype = node.type().dtype;
+  return out.write_one("reduce", {terms, out.constant(identity_of(own.combiner, dtype), dtype)}, node.type(),
+                       "dimensions = " + int_array(own.dims), {combining(out, own.combiner, dtype)});
 }
 
 // The index tensors, joined along a new last dimension.
@@ -139,7 +155,7 @@ Ints window_dims(int64_t index_rank, int64_t part_rank) {
 }
 
 Name write_gather(OpWriter& out, const Node& node, const Names& operands) {
-  const Ints& dims = node.attributes.dims;
+  const Ints& dims = node.as<attr::Gather>().dims;
   const int64_t index_rank = operands[1].type.rank();
   Shape sizes = operands[0].type.shape;
   for (const int64_t dim : dims) sizes[dim] = 1;
@@ -154,14 +170,14 @@ Name write_gather(OpWriter& out, const Node& node, const Names& operands) {
 }
 
 Name write_scatter(OpWriter& out, const Node& node, const Names& operands) {
-  const std::string dims = bracketed(node.attributes.dims);
+  const std::string dims = bracketed(node.as<attr::Scatter>().dims);
   const int64_t index_rank = operands[2].type.rank();
   return out.write_one(
       "scatter", {operands[0], index_vectors(out, std::span(operands).subspan(2)), operands[1]}, node.type(),
       str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",
           bracketed(window_dims(index_rank, operands[1].type.rank())), ", inserted_window_dims = ", dims,
           ", scatter_dims_to_operand_dims = ", dims, ", index_vector_dim = ", index_rank, ">"),
-      {combining(out, node.attributes.combiner, node.type().dtype)});
+      {combining(out, node.as<attr::Scatter>().combiner, node.type().dtype)});
 }
 
 Name write_order(OpWriter& out, const Node& node, const Name& keys) {
@@ -170,7 +186,7 @@ Name write_order(OpWriter& out, const Node& node, const Name& keys) {
   const std::string last = str(all.rank() - 1, " : i64");
   const OpWriter::RegionWriter precedes = [&] {
     Names pair = out.start_block({key, key, position, position});
-    if (!node.attributes.dims.empty()) std::swap(pair[0], pair[1]);
+    if (node.as<attr::Order>().is_descending) std::swap(pair[0], pair[1]);
     Name less = out.compare("LT", {pair[0], pair[1]});
     if (is_float(key.dtype)) {
       const Names nan_is_second = {out.compare("EQ", {pair[0], pair[0]}), out.compare("NE", {pair[1], pair[1]})};
@@ -182,34 +198,32 @@ Name write_order(OpWriter& out, const Node& node, const Name& keys) {
   const Name sorted = out.write("stablehlo.sort", {keys, positions}, {keys.type, all},
                                 "is_stable = true, dimension = " + last, {precedes})[1];
   if (all == node.type()) return sorted;
-  const Attributes first{.shape = node.type().shape, .starts = Ints(all.rank(), 0), .steps = Ints(all.rank(), 1)};
+  const attr::Slice first{.shape = node.type().shape, .starts = Ints(all.rank(), 0), .steps = Ints(all.rank(), 1)};
   return write_slice(out, sorted, first);
 }
 
 }  // namespace
 
 Name write_primitive(OpWriter& out, const Node& node, Names operands) {
-  const Attributes& attributes = node.attributes;
   const Type& type = node.type();
-  const Shape source = operands.empty() ? Shape() : operands[0].type.shape;
   const auto plain = [&](const std::string& op, const std::string& text) {
     return out.write_one(op, operands, type, text);
   };
   switch (node.op) {
-    case Op::Constant: return out.constant(attributes.number, type.dtype);
-    case Op::Iota: return out.iota(type, attributes.dims[0]);
-    case Op::Size: return out.size(attributes.starts[0]);
+    case Op::Constant: return out.constant(node.as<attr::Constant>().bits, type.dtype);
+    case Op::Iota: return out.iota(type, node.as<attr::Iota>().dim);
+    case Op::Size: return out.size(node.as<attr::Formula>().size);
     case Op::Reshape: return out.reshape(operands[0], type);
     case Op::Eq: return out.compare("EQ", operands);
     case Op::Ne: return out.compare("NE", operands);
     case Op::Lt: return out.compare("LT", operands);
     case Op::Le: return out.compare("LE", operands);
-    case Op::Broadcast: return out.broadcast(operands[0], type, attributes.dims);
-    case Op::Transpose: return plain("transpose", "permutation = " + int_array(attributes.dims));
-    case Op::Reverse: return plain("reverse", "dimensions = " + int_array(attributes.dims));
+    case Op::Broadcast: return out.broadcast(operands[0], type, node.as<attr::Broadcast>().dims);
+    case Op::Transpose: return plain("transpose", "permutation = " + int_array(node.as<attr::Transpose>().dims));
+    case Op::Reverse: return plain("reverse", "dimensions = " + int_array(node.as<attr::Reverse>().dims));
     case Op::DynamicSlice: return write_dynamic_slice(out, type, operands);
-    case Op::Concat: return plain("concatenate", str("dimension = ", attributes.dims[0], " : i64"));
-    case Op::Slice: return write_slice(out, operands[0], attributes);
+    case Op::Concat: return plain("concatenate", str("dimension = ", node.as<attr::Concat>().dim, " : i64"));
+    case Op::Slice: return write_slice(out, operands[0], node.as<attr::Slice>());
     case Op::Pad: return write_pad(out, node, operands);
     case Op::Dot:
       return plain("dot_general", dot_attributes(type.rank()) + out.precision_config(operands[0].type.dtype));
@@ -217,18 +231,11 @@ Name write_primitive(OpWriter& out, const Node& node, Names operands) {
     case Op::Order: return write_order(out, node, operands[0]);
     case Op::Shard:
       return out.write("sdy.sharding_constraint", operands, {type},
-                       "sharding = #sdy.sharding<@mesh, " + attributes.texts[1] + ">")[0];
+                       "sharding = #sdy.sharding<@mesh, " + node.as<attr::Shard>().dimensions + ">")[0];
     case Op::Gather: return write_gather(out, node, operands);
     case Op::Scatter: return write_scatter(out, node, operands);
-    case Op::Reduce:
-    case Op::Cumulative:
-      operands.push_back(out.constant(identity_of(attributes.combiner, type.dtype), type.dtype));
-      if (node.op == Op::Cumulative && source[attributes.dims[0]].is_symbolic())
-        return write_running_results(out, node, operands);
-      return out.write_one(node.op == Op::Reduce ? "reduce" : "reduce_window", operands, type,
-                           node.op == Op::Reduce ? "dimensions = " + int_array(attributes.dims)
-                                                 : window_attributes(source, attributes.dims[0]),
-                           {combining(out, attributes.combiner, type.dtype)});
+    case Op::Reduce: return write_reduce(out, node, operands[0]);
+    case Op::Cumulative: return write_cumulative(out, node, operands[0]);
     default: return plain(spelling_of(node.op, type.dtype), "");
   }
 }

@@ -36,14 +36,14 @@ class StatusThreader : public Rewriter {
   Values rewrite_effect(const Node& node, Values operands) override {
     if (node.op == Op::Check) {
       const Value fails = builder_.emit(Op::And, {builder_.emit(Op::Not, {operands[0]}), is_healthy()});
-      status_ = {builder_.emit(Op::Select, {fails, word(node.attributes.number + 1), status_[0]}),
+      status_ = {builder_.emit(Op::Select, {fails, word(node.as<attr::Effect>().handler + 1), status_[0]}),
                  builder_.emit(Op::Select, {fails, operands[1], status_[1]})};
       return {};
     }
     std::vector<Type> types = node.types;
     types.insert(types.begin(), kWord);
-    Values results = results_of(
-        builder_.effect(Op::Call, joined({run_number_, status_[0]}, operands), types, node.attributes, nullptr));
+    Values results = results_of(builder_.effect(Op::Call, joined({run_number_, status_[0]}, operands), types,
+                                                node.as<attr::Effect>(), nullptr));
     status_[0] = results[0];
     results.erase(results.begin());
     return results;

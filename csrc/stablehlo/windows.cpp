@@ -6,15 +6,15 @@ namespace {
 Value integer(Builder& builder, const Size& size) { return builder.integer(size); }
 
 Value spread(Builder& builder, const Value& scalar, const Shape& shape) {
-  return builder.emit(Op::Broadcast, {scalar}, {.shape = shape});
+  return builder.emit<Op::Broadcast>({scalar}, {.shape = shape});
 }
 
 Value positions(Builder& builder, const Shape& shape, int64_t dim) {
-  return builder.emit(Op::Iota, {}, {.shape = shape, .dims = {dim}, .dtype = DType::Int64});
+  return builder.emit<Op::Iota>({}, {.shape = shape, .dim = dim});
 }
 
 Value padded(Builder& builder, const Value& x, int64_t dim, const Size& before, const Size& after) {
-  Attributes attributes{.shape = x.shape(), .starts = Ints(x.type().rank(), 0)};
+  attr::Pad attributes{.shape = x.shape(), .starts = Ints(x.type().rank(), 0)};
   attributes.shape[dim] += before + after;
   attributes.starts[dim] = before;
   return builder.emit(Op::Pad, {x, builder.constant(0, x.dtype())}, attributes);
@@ -25,9 +25,9 @@ Value strided_read(Builder& builder, const Value& x, const Values& starts, const
   for (size_t dim = 0; dim < shape.size(); ++dim) spans[dim] = (shape[dim] - 1) * steps[dim] + 1;
   Values operands = {x};
   operands.insert(operands.end(), starts.begin(), starts.end());
-  const Value covered = builder.emit(Op::DynamicSlice, operands, {.shape = spans});
+  const Value covered = builder.emit<Op::DynamicSlice>(operands, {.shape = spans});
   if (spans == shape) return covered;
-  return builder.emit(Op::Slice, {covered}, {.shape = shape, .starts = Ints(shape.size(), 0), .steps = steps});
+  return builder.emit<Op::Slice>({covered}, {.shape = shape, .starts = Ints(shape.size(), 0), .steps = steps});
 }
 
 // `count` elements along `dim`. None may be past the end.
@@ -42,7 +42,7 @@ Value read_along(Builder& builder, const Value& x, int64_t dim, const Value& sta
 }  // namespace
 
 Value padded_window(Builder& builder, const Node& window, const Values& operands) {
-  const Attributes& attributes = window.attributes;
+  const auto& attributes = window.as<attr::Window>();
   const Shape& shape = attributes.shape;
   const size_t count = attributes.dims.size();
   Value result = operands[0];
@@ -63,7 +63,7 @@ Value padded_window(Builder& builder, const Node& window, const Values& operands
 }
 
 Value padded_update(Builder& builder, const Node& update, const Values& operands) {
-  const Ints &dims = update.attributes.dims, steps = update.attributes.steps;
+  const Ints &dims = update.as<attr::Update>().dims, steps = update.as<attr::Update>().steps;
   const Shape &whole = update.type().shape, shape = operands[1].shape();
   Value target = operands[0], part = operands[1], is_written;
   Values starts(operands.begin() + 2, operands.end() - dims.size());
@@ -91,10 +91,10 @@ Value padded_update(Builder& builder, const Node& update, const Values& operands
   Values updated = {target,
                     builder.emit(Op::Select, {is_written, part, strided_read(builder, target, starts, shape, steps)})};
   updated.insert(updated.end(), starts.begin(), starts.end());
-  const Value result = builder.emit(Op::UpdateSlice, updated, {.steps = steps});
+  const Value result = builder.emit<Op::UpdateSlice>(updated, {.steps = steps});
   if (result.shape() == whole) return result;
-  return builder.emit(Op::Slice, {result},
-                      {.shape = whole, .starts = Ints(whole.size(), 0), .steps = Ints(whole.size(), 1)});
+  return builder.emit<Op::Slice>({result},
+                                 {.shape = whole, .starts = Ints(whole.size(), 0), .steps = Ints(whole.size(), 1)});
 }
 
 }  // namespace tx::stablehlo

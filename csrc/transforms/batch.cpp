@@ -10,10 +10,7 @@ namespace {
 
 using Flags = std::vector<bool>;
 
-// The name of a loop whose last two carries are a mask and whether that has a lane, which is its test. A step changes
-// nothing outside the mask, so another batch around it needs no mask of its own.
-constexpr char kMasked[] = "masked";
-bool is_masked(const Node& loop) { return loop.attributes.name == kMasked; }
+bool is_masked(const Node& loop) { return loop.as<attr::Loop>().is_masked; }
 
 Values values_of(const Operands& operands) {
   Values values;
@@ -152,7 +149,7 @@ class Batcher {
   }
 
   Value any(const Value& mask) {
-    return builder_.emit(Op::Reduce, {mask}, {.dims = count_up(mask.type().rank()), .combiner = Op::Max});
+    return builder_.emit<Op::Reduce>({mask}, {.dims = count_up(mask.type().rank()), .combiner = Op::Max});
   }
   Value within(const Value& mask, const Value& flags) {
     return mask.node ? builder_.emit(Op::And, {mask, flags}) : flags;
@@ -165,7 +162,7 @@ class Batcher {
       Values zeros;
       for (const Value& result : taken.results)
         zeros.push_back(
-            builder_.emit(Op::Broadcast, {builder_.constant(0, result.dtype())}, {.shape = result.shape()}));
+            builder_.emit<Op::Broadcast>({builder_.constant(0, result.dtype())}, {.shape = result.shape()}));
       return zeros;
     });
     return results_of(builder_.cond(predicate, std::move(taken), std::move(skipped)));
@@ -173,7 +170,7 @@ class Batcher {
 
   Values copy(const Node& node, Values operands) {
     if (!node.has_effects) return {builder_.emit(node.op, std::move(operands), node.attributes)};
-    return results_of(builder_.effect(node.op, std::move(operands), node.types, node.attributes, node.payload));
+    return results_of(builder_.effect(node.op, std::move(operands), node.types, node.as<attr::Effect>(), node.payload));
   }
 
   Operands plain(const Node& node, const Value& mask) {
@@ -189,7 +186,7 @@ class Batcher {
   Values lane_by_lane(const Node& node, const Operands& operands, const Value& mask) {
     Values initial = {builder_.integer(0)};
     for (const Type& type : node.types) {
-      const Attributes all{.shape = rules_.with_lanes(type.shape)};
+      const attr::Broadcast all{.shape = rules_.with_lanes(type.shape)};
       initial.push_back(builder_.emit(Op::Broadcast, {builder_.constant(0, type.dtype)}, all));
     }
     if (lanes_ == 0) return {initial.begin() + 1, initial.end()};
@@ -204,8 +201,8 @@ class Batcher {
     };
     const auto read = [&](const Value& rows) {
       const auto [values, shape] = row_of(rows, {rows});
-      const Value row = builder_.emit(Op::DynamicSlice, values, {.shape = shape});
-      return builder_.emit(Op::Reshape, {row}, {.shape = Shape(shape.begin() + 1, shape.end())});
+      const Value row = builder_.emit<Op::DynamicSlice>(values, {.shape = shape});
+      return builder_.emit<Op::Reshape>({row}, {.shape = Shape(shape.begin() + 1, shape.end())});
     };
     const auto one_lane = [&] {
       Values values;
@@ -219,8 +216,8 @@ class Batcher {
       for (const Value& result : mask.node ? only_if(read(mask), one_lane) : one_lane()) {
         const Value& rows = carries[next.size()];
         auto [values, shape] = row_of(rows, {rows, result});
-        values[1] = builder_.emit(Op::Reshape, {result}, {.shape = shape});
-        next.push_back(builder_.emit(Op::UpdateSlice, values, {.steps = Sizes(shape.size(), 1)}));
+        values[1] = builder_.emit<Op::Reshape>({result}, {.shape = shape});
+        next.push_back(builder_.emit<Op::UpdateSlice>(values, {.steps = Sizes(shape.size(), 1)}));
       }
       return next;
     });
@@ -241,7 +238,7 @@ class Batcher {
     if (detail.is_batched) {
       const Value lowest = rules_.spread({builder_.constant(std::numeric_limits<int64_t>::min(), DType::Int64)});
       reported =
-          builder_.emit(Op::Reduce, {rules_.choose(fails, reported, lowest)}, {.dims = {0}, .combiner = Op::Max});
+          builder_.emit<Op::Reduce>({rules_.choose(fails, reported, lowest)}, {.dims = {0}, .combiner = Op::Max});
     }
     copy(node, {builder_.emit(Op::Not, {any(fails)}), reported});
     return {};
@@ -292,7 +289,7 @@ class Batcher {
       next.back() = any(next.end()[-2]);
       return next;
     });
-    return marked(results_of(builder_.loop(initial, arguments, std::move(test), std::move(body), {.name = kMasked})),
+    return marked(results_of(builder_.loop(initial, arguments, std::move(test), std::move(body), {.is_masked = true})),
                   carries);
   }
 
@@ -325,7 +322,7 @@ class Batcher {
       return with_test(next, active);
     });
     const Values finals =
-        results_of(builder_.loop(initial, arguments, std::move(test), std::move(body), {.name = kMasked}));
+        results_of(builder_.loop(initial, arguments, std::move(test), std::move(body), {.is_masked = true}));
     Operands results = marked(finals, carries);
     for (size_t n = 0; n < counters.size(); ++n) results[counters[n]] = {finals[carries.size() + n], true};
     return results;
@@ -343,9 +340,9 @@ class Batcher {
       bind(node, values_of(operands), given);
       return marked(fitted(emit(node.regions[0], mask), are_batched), are_batched);
     }
-    Attributes attributes = node.attributes;
+    attr::Composite attributes = node.as<attr::Composite>();
     if (has_lanes) {
-      std::string &text = attributes.texts[kAttributes], &symbol = attributes.texts[kSymbol];
+      std::string &text = attributes.dictionary, &symbol = attributes.symbol;
       const std::string name = str("vmap", std::ranges::count(symbol, '#'));
       const std::string list =
           join(count_up(std::ssize(given)), [&](int64_t k) { return given[k] ? "true" : "false"; });

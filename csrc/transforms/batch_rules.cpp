@@ -29,29 +29,27 @@ Value Rules::spread(const Operand& operand) {
   const Value& value = operand.value;
   if (operand.is_batched) return value;
   const Shape shape = with_lanes(value.shape());
-  if (value.op() == Op::Undefined) return builder_.emit(Op::Undefined, {}, {.shape = shape, .dtype = value.dtype()});
-  return builder_.emit(Op::Broadcast, {value}, {.shape = shape, .dims = shifted(count_up(value.type().rank()))});
+  if (value.op() == Op::Undefined) return builder_.emit<Op::Undefined>({}, {.shape = shape, .dtype = value.dtype()});
+  return builder_.emit<Op::Broadcast>({value}, {.shape = shape, .dims = shifted(count_up(value.type().rank()))});
 }
 
 // One scalar, or one for each lane.
 Value Rules::fill(const Value& scalars, const Shape& shape) {
   if (scalars.shape() == shape) return scalars;
-  return builder_.emit(Op::Broadcast, {scalars}, {.shape = shape, .dims = count_up(scalars.type().rank())});
+  return builder_.emit<Op::Broadcast>({scalars}, {.shape = shape, .dims = count_up(scalars.type().rank())});
 }
 
-Value Rules::iota(const Shape& shape, int64_t dim) {
-  return builder_.emit(Op::Iota, {}, {.shape = shape, .dims = {dim}, .dtype = DType::Int64});
-}
+Value Rules::iota(const Shape& shape, int64_t dim) { return builder_.emit<Op::Iota>({}, {.shape = shape, .dim = dim}); }
 
 Value Rules::times(const Value& value, const Size& factor) {
   return builder_.emit(Op::Mul, {value, fill(builder_.integer(factor), value.shape())});
 }
 
 Value Rules::reshape(const Value& value, const Shape& shape) {
-  return builder_.emit(Op::Reshape, {value}, {.shape = shape});
+  return builder_.emit<Op::Reshape>({value}, {.shape = shape});
 }
 Value Rules::transpose(const Value& value, const Ints& dims) {
-  return builder_.emit(Op::Transpose, {value}, {.dims = dims});
+  return builder_.emit<Op::Transpose>({value}, {.dims = dims});
 }
 
 Value Rules::choose(const Value& mask, const Value& on_true, const Value& on_false) {
@@ -63,13 +61,13 @@ Value Rules::choose(const Value& mask, const Value& on_true, const Value& on_fal
     while (earlier.op() == Op::UpdateSlice && earlier != on_false) earlier = Value(earlier.operand(0));
     return earlier == on_false;
   };
-  if (update.op == Op::UpdateSlice && update.attributes.steps == Sizes(on_true.shape().size(), 1) &&
+  if (update.op == Op::UpdateSlice && update.as<attr::Update>().steps == Sizes(on_true.shape().size(), 1) &&
       update.operands[1].shape()[0] == lanes_ && is_update_of_other()) {
     Values operands = update.operands;
     operands[0] = choose(mask, operands[0], on_false);
     Values read = operands;
     read.erase(read.begin() + 1);
-    operands[1] = choose(mask, operands[1], builder_.emit(Op::DynamicSlice, read, {.shape = operands[1].shape()}));
+    operands[1] = choose(mask, operands[1], builder_.emit<Op::DynamicSlice>(read, {.shape = operands[1].shape()}));
     return builder_.emit(Op::UpdateSlice, operands, update.attributes);
   }
   return builder_.emit(Op::Select, {fill(mask, on_true.shape()), on_true, on_false});
@@ -82,8 +80,8 @@ Value Rules::sum(const Value& value, int depth) {
     return builder_.emit(Op::Complex, {sum(builder_.emit(Op::Real, {value})), sum(builder_.emit(Op::Imag, {value}))});
   }
   if (is_opaque(value.dtype())) {
-    const Value wide = builder_.emit(Op::Convert, {value}, {.dtype = DType::Float32});
-    return builder_.emit(Op::Convert, {sum(wide)}, {.dtype = value.dtype()});
+    const Value wide = builder_.emit<Op::Convert>({value}, {.dtype = DType::Float32});
+    return builder_.emit<Op::Convert>({sum(wide)}, {.dtype = value.dtype()});
   }
   const auto has_lanes = [&](const Value& operand) {
     return operand.type().rank() > 0 && operand.shape()[0] == lanes_;
@@ -92,8 +90,8 @@ Value Rules::sum(const Value& value, int depth) {
   if (depth < kDeepestSum && !node.operands.empty() && has_lanes(node.operands[0])) {
     if (node.op == Op::Add) return builder_.emit(Op::Add, {inner(0), inner(1)});
     if (node.op == Op::Reshape) return reshape(inner(0), shape);
-    if (node.op == Op::Transpose && node.attributes.dims[0] == 0) {
-      Ints dims(node.attributes.dims.begin() + 1, node.attributes.dims.end());
+    if (node.op == Op::Transpose && node.as<attr::Transpose>().dims[0] == 0) {
+      Ints dims(node.as<attr::Transpose>().dims.begin() + 1, node.as<attr::Transpose>().dims.end());
       for (int64_t& dim : dims) --dim;
       return transpose(inner(0), dims);
     }
@@ -103,7 +101,7 @@ Value Rules::sum(const Value& value, int depth) {
                                      reshape(node.operands[1], {terms, shape[1]})});
     }
   }
-  return builder_.emit(Op::Reduce, {value}, {.dims = {0}, .combiner = Op::Add});
+  return builder_.emit<Op::Reduce>({value}, {.dims = {0}, .combiner = Op::Add});
 }
 
 Values Rules::with_zero_start(Values front, const Operands& operands, size_t first) {
@@ -129,7 +127,7 @@ Values Rules::positions(const Shape& whole, const Shape& part, const Sizes& step
 Value Rules::gather_elements(const Operand& source, Values indices) {
   if (source.is_batched) indices.insert(indices.begin(), iota(indices[0].shape(), 0));
   const Ints dims = count_up(std::ssize(indices));
-  return builder_.emit(Op::Gather, prepended(source.value, std::move(indices)), {.dims = dims});
+  return builder_.emit<Op::Gather>(prepended(source.value, std::move(indices)), {.dims = dims});
 }
 
 // A matrix that all lanes share is multiplied once, with the lanes as more rows.
@@ -145,7 +143,7 @@ Value Rules::dot(const Operand& left, const Operand& right) {
 }
 
 Value Rules::pad(const Node& node, const Operands& operands) {
-  const Attributes attributes{.shape = with_lanes(node.type().shape), .starts = prepended(0, node.attributes.starts)};
+  const attr::Pad attributes{with_lanes(node.type().shape), prepended(0, node.as<attr::Pad>().starts)};
   const Value source = spread(operands[0]);
   if (!operands[1].is_batched) return builder_.emit(Op::Pad, {source, operands[1].value}, attributes);
   const Value is_inside = builder_.emit(
@@ -156,13 +154,13 @@ Value Rules::pad(const Node& node, const Operands& operands) {
 }
 
 Value Rules::window(const Node& node, const Operands& operands) {
-  const Attributes& attributes = node.attributes;
+  const auto& attributes = node.as<attr::Window>();
   const Shape shape = with_lanes(node.type().shape);
   if (!any_batched(from(operands, 1))) {
     Values values;
     for (const Operand& operand : operands) values.push_back(operand.value);
-    return builder_.emit(Op::Window, values,
-                         {.shape = shape, .dims = shifted(attributes.dims), .steps = attributes.steps});
+    return builder_.emit<Op::Window>(values,
+                                     {.shape = shape, .dims = shifted(attributes.dims), .steps = attributes.steps});
   }
   Values indices;
   for (int64_t dim = 1; dim < std::ssize(shape); ++dim) indices.push_back(iota(shape, dim));
@@ -178,7 +176,7 @@ Value Rules::window(const Node& node, const Operands& operands) {
 
 // Each element of the whole looks up its place in the update.
 Value Rules::update_window(const Node& node, const Operands& operands) {
-  const Attributes& attributes = node.attributes;
+  const auto& attributes = node.as<attr::Update>();
   const Shape shape = with_lanes(node.type().shape);
   const int64_t rank = node.type().rank();
   const auto everywhere = [&](const Size& number) { return fill(builder_.integer(number), shape); };
@@ -205,7 +203,8 @@ Value Rules::indexed(const Node& node, const Operands& operands) {
   Values values;
   for (const Operand& operand : operands) values.push_back(spread(operand));
   if (is_scatter || operands[0].is_batched) {
-    attributes.dims = prepended(0, shifted(attributes.dims));
+    Ints& dims = is_scatter ? std::get<attr::Scatter>(attributes).dims : std::get<attr::Gather>(attributes).dims;
+    dims = prepended(0, shifted(dims));
     values.insert(values.begin() + 1 + is_scatter, iota(values.back().shape(), 0));
   } else {
     values[0] = operands[0].value;
@@ -214,7 +213,7 @@ Value Rules::indexed(const Node& node, const Operands& operands) {
 }
 
 std::optional<Value> Rules::kernel(const Node& node, const Operands& operands) {
-  Attributes attributes = node.attributes;
+  attr::Aten attributes = node.as<attr::Aten>();
   const Shape result = with_lanes(attributes.shape);
   const bool is_convolution = attributes.name == "aten::convolution" && !operands[1].is_batched;
   if (attributes.name == kFft || is_convolution) {
@@ -233,7 +232,7 @@ std::optional<Value> Rules::kernel(const Node& node, const Operands& operands) {
     return std::nullopt;
   Values values;
   for (const Operand& operand : operands) values.push_back(spread(operand));
-  const bool is_single = attributes.dims.size() == 1;
+  const bool is_single = attributes.kept.size() == 1;
   attributes.shape = is_single ? result : Shape{product(result)};
   const Value whole = builder_.emit(Op::Aten, std::move(values), attributes);
   if (is_single) return whole;
@@ -244,34 +243,45 @@ std::optional<Value> Rules::kernel(const Node& node, const Operands& operands) {
   Values parts;
   Size start;
   for (const Size& size : sizes) {
-    const Value part = builder_.emit(Op::Slice, {whole}, {.shape = {lanes_ * size}, .starts = {start}, .steps = {1}});
+    const Value part = builder_.emit<Op::Slice>({whole}, {.shape = {lanes_ * size}, .starts = {start}, .steps = {1}});
     parts.push_back(reshape(part, {lanes_, size}));
     start += lanes_ * size;
   }
-  return builder_.emit(Op::Concat, std::move(parts), {.dims = {1}});
+  return builder_.emit<Op::Concat>(std::move(parts), {.dim = 1});
 }
 
 std::optional<Value> Rules::apply(const Node& node, const Operands& operands) {
-  Attributes attributes = node.attributes;
   const Shape shape = with_lanes(node.type().shape);
   if (product(shape) == 0) return fill(builder_.constant(0, node.type().dtype), shape);
+  const auto on_all_lanes = [&](Attributes attributes) {
+    Values values;
+    for (const Operand& operand : operands) values.push_back(spread(operand));
+    return builder_.emit(node.op, std::move(values), std::move(attributes));
+  };
   switch (node.op) {
     case Op::Broadcast:
-    case Op::Transpose: attributes.dims = prepended(0, shifted(attributes.dims)); break;
-    case Op::Reverse:
-    case Op::Reduce:
-    case Op::Cumulative:
-    case Op::Concat: attributes.dims = shifted(attributes.dims); break;
-    case Op::Slice:
-      attributes.starts = prepended(0, attributes.starts);
-      attributes.steps = prepended(1, attributes.steps);
-      break;
-    case Op::Reshape:
-    case Op::Order:
-    case Op::Copy: break;
+      return on_all_lanes(attr::Broadcast{shape, prepended(0, shifted(node.as<attr::Broadcast>().dims))});
+    case Op::Transpose: return on_all_lanes(attr::Transpose{prepended(0, shifted(node.as<attr::Transpose>().dims))});
+    case Op::Reverse: return on_all_lanes(attr::Reverse{shifted(node.as<attr::Reverse>().dims)});
+    case Op::Reduce: {
+      const auto& [dims, combiner, may_drop_nan] = node.as<attr::Reduce>();
+      return on_all_lanes(attr::Reduce{shifted(dims), combiner, may_drop_nan});
+    }
+    case Op::Cumulative: {
+      const auto& [dim, combiner] = node.as<attr::Cumulative>();
+      return on_all_lanes(attr::Cumulative{dim + 1, combiner});
+    }
+    case Op::Concat: return on_all_lanes(attr::Concat{node.as<attr::Concat>().dim + 1});
+    case Op::Slice: {
+      const auto& own = node.as<attr::Slice>();
+      return on_all_lanes(attr::Slice{shape, prepended(0, own.starts), prepended(1, own.steps)});
+    }
+    case Op::Reshape: return on_all_lanes(attr::Reshape{shape});
+    case Op::Order: return on_all_lanes(attr::Order{shape, node.as<attr::Order>().is_descending});
+    case Op::Copy: return on_all_lanes({});
     case Op::DynamicSlice:
       if (!any_batched(from(operands, 1)))
-        return builder_.emit(node.op, with_zero_start({operands[0].value}, operands, 1), {.shape = shape});
+        return builder_.emit<Op::DynamicSlice>(with_zero_start({operands[0].value}, operands, 1), {.shape = shape});
       return gather_elements(operands[0], positions(node.operands[0].shape(), node.type().shape,
                                                     Sizes(node.type().shape.size(), 1), from(operands, 1)));
     case Op::UpdateSlice:
@@ -279,15 +289,16 @@ std::optional<Value> Rules::apply(const Node& node, const Operands& operands) {
       Values values = {spread(operands[0]), spread(operands[1])};
       if (!any_batched(from(operands, 2))) {
         return builder_.emit(node.op, with_zero_start(values, operands, 2),
-                             {.dims = shifted(attributes.dims), .steps = prepended(1, attributes.steps)});
+                             attr::Update{.dims = shifted(node.as<attr::Update>().dims),
+                                          .steps = prepended(1, node.as<attr::Update>().steps)});
       }
       if (node.operands[1].type().elements() == 0) return values[0];
       if (node.op == Op::UpdateWindow) return update_window(node, operands);
       values.push_back(iota(values[1].shape(), 0));
       for (const Value& index :
-           positions(node.type().shape, node.operands[1].shape(), attributes.steps, from(operands, 2)))
+           positions(node.type().shape, node.operands[1].shape(), node.as<attr::Update>().steps, from(operands, 2)))
         values.push_back(index);
-      return builder_.emit(Op::Scatter, std::move(values), {.dims = count_up(std::ssize(shape))});
+      return builder_.emit<Op::Scatter>(std::move(values), {.dims = count_up(std::ssize(shape))});
     }
     case Op::Window: return window(node, operands);
     case Op::Pad: return pad(node, operands);
@@ -295,14 +306,8 @@ std::optional<Value> Rules::apply(const Node& node, const Operands& operands) {
     case Op::Scatter: return indexed(node, operands);
     case Op::Dot: return dot(operands[0], operands[1]);
     case Op::Aten: return kernel(node, operands);
-    default:
-      if (!is_elementwise(node.op)) return std::nullopt;
+    default: return is_elementwise(node.op) ? std::optional(on_all_lanes(node.attributes)) : std::nullopt;
   }
-  if (node.op == Op::Broadcast || node.op == Op::Reshape || node.op == Op::Slice || node.op == Op::Order)
-    attributes.shape = shape;
-  Values values;
-  for (const Operand& operand : operands) values.push_back(spread(operand));
-  return builder_.emit(node.op, std::move(values), std::move(attributes));
 }
 
 }  // namespace tx::batching

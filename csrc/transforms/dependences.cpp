@@ -142,29 +142,29 @@ class AccessFinder {
   // Nothing where it may be clamped.
   std::optional<Affine> start_of(const Node& node, int64_t dim) {
     const Value& start = starts_of(node)[dim];
-    const bool is_exact = contains(node.attributes.in_bounds, dim) || uniform_constant(start) == 0;
+    const bool is_exact = contains(in_bounds_of(node), dim) || uniform_constant(start) == 0;
     if (is_exact) return integers_.of(start);
     const bool is_read = node.op == Op::DynamicSlice;
     const auto number = size_in(start);
     const Size count = (is_read ? node.type() : node.operands[1].type()).shape[dim];
-    const Size room = node.operands[0].shape()[dim] - (count - 1) * (is_read ? Size(1) : node.attributes.steps[dim]);
+    const Size room =
+        node.operands[0].shape()[dim] - (count - 1) * (is_read ? Size(1) : node.as<attr::Update>().steps[dim]);
     return number && surely_at_most(0, *number) && surely_less(*number, room) ? std::optional(integers_.of(*number))
                                                                               : std::nullopt;
   }
 
   Part written_part(const Node& node, Part part) {
-    const Ints& limited = node.attributes.dims;
+    const Ints& limited = node.as<attr::Update>().dims;
     for (int64_t dim = 0; dim < std::ssize(starts_of(node)); ++dim) {
       const auto found = std::ranges::find(limited, dim);
       const Affine count = found == limited.end() ? integers_.of(node.operands[1].shape()[dim])
                                                   : integers_.of(node.operands.end()[found - limited.end()]);
-      narrow(part, dim, start_of(node, dim), count, node.attributes.steps[dim]);
+      narrow(part, dim, start_of(node, dim), count, node.as<attr::Update>().steps[dim]);
     }
     return part;
   }
 
   std::optional<Part> view_of(const Node& node, Part part) {
-    const Attributes& attributes = node.attributes;
     const Shape &shape = node.type().shape, &source = node.operands[0].shape();
     const Ints dims = part.dims;
     switch (node.op) {
@@ -174,17 +174,18 @@ class AccessFinder {
         return part;
       case Op::Slice:
         for (int64_t dim = 0; dim < std::ssize(shape); ++dim) {
-          narrow(part, dim, integers_.of(attributes.starts[dim]), integers_.of(shape[dim]), attributes.steps[dim]);
+          narrow(part, dim, integers_.of(node.as<attr::Slice>().starts[dim]), integers_.of(shape[dim]),
+                 node.as<attr::Slice>().steps[dim]);
         }
         return part;
       case Op::Window:
-        for (size_t k = 0, count = attributes.dims.size(); k < count; ++k) {
-          narrow(part, attributes.dims[k], integers_.of(node.operands[2 + k]),
-                 integers_.of(node.operands[2 + count + k]), attributes.steps[k]);
+        for (size_t k = 0, count = node.as<attr::Window>().dims.size(); k < count; ++k) {
+          narrow(part, node.as<attr::Window>().dims[k], integers_.of(node.operands[2 + k]),
+                 integers_.of(node.operands[2 + count + k]), node.as<attr::Window>().steps[k]);
         }
         return part;
       case Op::Transpose:
-        for (size_t dim = 0; dim < shape.size(); ++dim) part.dims[dim] = dims[attributes.dims[dim]];
+        for (size_t dim = 0; dim < shape.size(); ++dim) part.dims[dim] = dims[node.as<attr::Transpose>().dims[dim]];
         return part;
       case Op::Reshape:
         if (without_unit_dims(shape) != without_unit_dims(source)) return std::nullopt;

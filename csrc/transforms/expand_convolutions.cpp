@@ -16,10 +16,10 @@ class ConvolutionExpander : public Rewriter {
  private:
   Value rewrite(const Node& node, Values operands) override {
     if (!expands(node)) return Rewriter::rewrite(node, std::move(operands));
-    for (AtenArgument& argument : aten_arguments(node.attributes)) arguments_[argument.name] = argument.numbers;
+    for (AtenArgument& argument : aten_arguments(node)) arguments_[argument.name] = argument.numbers;
     groups_ = arguments_["groups"][0];
     const bool is_transposed = arguments_["transposed"][0];
-    if (node.attributes.name == "aten::convolution")
+    if (node.as<attr::Aten>().name == "aten::convolution")
       return convolved(operands[0], operands[1], node.type().shape, is_transposed);
     // The output's gradient meets the windows of the input. If transposed, the two change places.
     return weight_gradient(operands[is_transposed ? 0 : 1], operands[is_transposed ? 1 : 0], node.type().shape);
@@ -28,12 +28,12 @@ class ConvolutionExpander : public Rewriter {
   static Shape spatial(const Shape& shape) { return {shape.begin() + 2, shape.end()}; }
 
   Value reshaped(const Value& value, const Shape& shape) {
-    return builder_.emit(Op::Reshape, {value}, {.shape = shape});
+    return builder_.emit<Op::Reshape>({value}, {.shape = shape});
   }
 
   // Splits it as `parts`, reorders those, and joins them as `shape`.
   Value rearranged(const Value& value, const Shape& parts, const Ints& order, const Shape& shape) {
-    return reshaped(builder_.emit(Op::Transpose, {reshaped(value, parts)}, {.dims = order}), shape);
+    return reshaped(builder_.emit<Op::Transpose>({reshaped(value, parts)}, {.dims = order}), shape);
   }
 
   // [group, output and image, tap and channel]. What lies outside the image is zero.
@@ -43,15 +43,13 @@ class ConvolutionExpander : public Rewriter {
     space.insert(space.end(), taps.begin(), taps.end());
     const auto apply = [&](Op op, const Value& left, const Value& right) { return builder_.emit(op, {left, right}); };
     const auto spread = [&](const Value& scalar, const Shape& shape) {
-      return builder_.emit(Op::Broadcast, {scalar}, {.shape = shape});
+      return builder_.emit<Op::Broadcast>({scalar}, {.shape = shape});
     };
     const auto number = [&](const Size& size) { return spread(word(size), space); };
-    const auto along = [&](int64_t dim) {
-      return builder_.emit(Op::Iota, {}, {.shape = space, .dims = {dim}, .dtype = DType::Int64});
-    };
+    const auto along = [&](int64_t dim) { return builder_.emit<Op::Iota>({}, {.shape = space, .dim = dim}); };
     Ints channels_last;
     for (int64_t dim = 0; dim < rank + 2; ++dim) channels_last.push_back((dim + 2) % (rank + 2));
-    Values read = {builder_.emit(Op::Copy, {builder_.emit(Op::Transpose, {image}, {.dims = channels_last})})};
+    Values read = {builder_.emit(Op::Copy, {builder_.emit<Op::Transpose>({image}, {.dims = channels_last})})};
     Value is_inside = spread(builder_.constant(true, DType::Bool), space);
     for (int64_t k = 0; k < rank; ++k) {
       const Value stride = number(arguments_["stride"][k]);
@@ -64,8 +62,8 @@ class ConvolutionExpander : public Rewriter {
       is_inside = apply(Op::And, apply(Op::And, is_inside, apply(Op::Le, number(0), at)),
                         apply(Op::Lt, read.back(), number(image.shape()[2 + k])));
     }
-    const Value all = builder_.emit(Op::Gather, read, {.dims = count_up(rank)});
-    const Value mask = builder_.emit(Op::Broadcast, {is_inside}, {.shape = all.shape(), .dims = count_up(2 * rank)});
+    const Value all = builder_.emit<Op::Gather>(read, {.dims = count_up(rank)});
+    const Value mask = builder_.emit<Op::Broadcast>({is_inside}, {.shape = all.shape(), .dims = count_up(2 * rank)});
     const Value kept = builder_.emit(Op::Select, {mask, all, spread(builder_.constant(0, image.dtype()), all.shape())});
     const Size images = image.shape()[0], channels = image.shape()[1] / groups_;
     return rearranged(kept, {product(outputs), product(taps), images, groups_, channels}, {3, 0, 2, 1, 4},

@@ -10,17 +10,16 @@ namespace {
 
 // Whether neighbours along `dim` are neighbours in memory, as far as the views before `value` show.
 bool is_contiguous_along(const Value& value, int64_t dim) {
-  const Attributes& attributes = value.node->attributes;
   switch (value.op()) {
-    case Op::Transpose: return is_contiguous_along(value.operand(0), attributes.dims[dim]);
-    case Op::Slice: return attributes.steps[dim] == 1 && is_contiguous_along(value.operand(0), dim);
+    case Op::Transpose: return is_contiguous_along(value.operand(0), value.as<attr::Transpose>().dims[dim]);
+    case Op::Slice: return value.as<attr::Slice>().steps[dim] == 1 && is_contiguous_along(value.operand(0), dim);
     case Op::Convert:
     case Op::Window:
     case Op::ViewLayout:
     case Op::StreamLayout:
     case Op::DynamicSlice: return is_contiguous_along(value.operand(0), dim);
     case Op::Parameter:
-      if (!attributes.steps.empty()) return attributes.steps[dim] == 1;
+      if (!value.as<attr::Parameter>().strides.empty()) return value.as<attr::Parameter>().strides[dim] == 1;
       [[fallthrough]];
     default: return dense_strides(value.shape())[dim] == 1;
   }
@@ -64,7 +63,7 @@ class ProductExpander : public Rewriter {
     const Value product = columns == 1 && rows > 1
                               ? expand(transposed(operands[1]), transposed(operands[0]), is_invariant(operands[0]))
                               : expand(operands[0], operands[1], is_large || is_invariant(operands[1]));
-    return builder_.emit(Op::Reshape, {product}, {.shape = shape});
+    return builder_.emit<Op::Reshape>({product}, {.shape = shape});
   }
 
   bool is_invariant(const Value& value) const {
@@ -74,7 +73,7 @@ class ProductExpander : public Rewriter {
   Value transposed(const Value& value) {
     Ints dims = count_up(value.type().rank());
     std::swap(dims.end()[-1], dims.end()[-2]);
-    return builder_.emit(Op::Transpose, {value}, {.dims = dims});
+    return builder_.emit<Op::Transpose>({value}, {.dims = dims});
   }
 
   // A right operand that is read many times is worth laying out first.
@@ -154,9 +153,9 @@ class ProductExpander : public Rewriter {
   Value sum_of_products(const Shape& space, const Value& left, const Ints& left_dims, const Value& right,
                         const Ints& right_dims, int64_t summed_dim) {
     const Value terms =
-        builder_.emit(Op::Mul, {builder_.emit(Op::Broadcast, {left}, {.shape = space, .dims = left_dims}),
-                                builder_.emit(Op::Broadcast, {right}, {.shape = space, .dims = right_dims})});
-    return builder_.emit(Op::Reduce, {terms}, {.dims = {summed_dim}, .combiner = Op::Add});
+        builder_.emit(Op::Mul, {builder_.emit<Op::Broadcast>({left}, {.shape = space, .dims = left_dims}),
+                                builder_.emit<Op::Broadcast>({right}, {.shape = space, .dims = right_dims})});
+    return builder_.emit<Op::Reduce>({terms}, {.dims = {summed_dim}, .combiner = Op::Add});
   }
 
   const Target target_;

@@ -10,7 +10,7 @@ namespace {
 class Hoister : public Rewriter {
   Value rewrite(const Node& node, Values operands) override {
     // Outside the loop, it would hold local memory through every step.
-    if (kind_of(node.op) == OpKind::Stored && !node.attributes.streaming && layout::takes_local_memory(node)) {
+    if (kind_of(node.op) == OpKind::Stored && !is_stream(node) && layout::takes_local_memory(node)) {
       return Rewriter::rewrite(node, std::move(operands));
     }
     int needed = 0;

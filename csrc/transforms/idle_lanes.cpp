@@ -8,7 +8,7 @@ namespace {
 
 bool is_any(const Value& value) {
   return value.op() == Op::Reduce && value.type() == Type{DType::Bool, {}} &&
-         value.node->attributes.combiner == Op::Max;
+         value.as<attr::Reduce>().combiner == Op::Max;
 }
 
 // The part of the condition that is not a counter's test.

@@ -28,21 +28,21 @@ class FactorisationInliner : public Rewriter {
     // Several results lie end to end, and each is read as one slice.
     if (const auto found = results_.find(node.op == Op::Slice ? node.operands[0].node.get() : nullptr);
         found != results_.end()) {
-      const auto part = found->second.find(node.attributes.starts[0].text());
+      const auto part = found->second.find(node.as<attr::Slice>().starts[0].text());
       if (part != found->second.end() && part->second.type().elements() == node.type().elements())
         return reshaped(part->second, node.type().shape);
     }
     const Values results = node.op == Op::Aten && is_small(node) ? expand(node, operands) : Values{};
     if (results.empty()) return Rewriter::rewrite(node, std::move(operands));
-    if (node.attributes.dims.size() == 1) return results[node.attributes.dims[0]];
+    if (node.as<attr::Aten>().kept.size() == 1) return results[node.as<attr::Aten>().kept[0]];
     Values flat;
     Size start;
-    for (const int64_t kept : node.attributes.dims) {
+    for (const int64_t kept : node.as<attr::Aten>().kept) {
       results_[&node][start.text()] = results[kept];
       flat.push_back(reshaped(results[kept], {results[kept].type().elements()}));
       start += flat.back().shape()[0];
     }
-    return builder_.emit(Op::Concat, std::move(flat), {.dims = {0}});
+    return builder_.emit<Op::Concat>(std::move(flat), {.dim = 0});
   }
 
   // A call that is made once costs less than compiling its code.
@@ -56,9 +56,9 @@ class FactorisationInliner : public Rewriter {
 
   Values expand(const Node& node, const Values& operands) {
     const auto flag = [&](const char* name) {
-      return std::ranges::count(node.attributes.texts, std::string(name) + "=1") > 0;
+      return std::ranges::count(node.as<attr::Aten>().arguments, std::string(name) + "=1") > 0;
     };
-    const std::string& name = node.attributes.name;
+    const std::string& name = node.as<attr::Aten>().name;
     batch_ = {operands[0].shape().begin(), operands[0].shape().end() - 2};
     dtype_ = operands[0].dtype();
     if (name == "aten::linalg_cholesky_ex") return cholesky(entries_of(operands[0], flag("upper")), flag("upper"));
@@ -75,14 +75,14 @@ class FactorisationInliner : public Rewriter {
   }
 
   Value reshaped(const Value& value, const Shape& shape) {
-    return builder_.emit(Op::Reshape, {value}, {.shape = shape});
+    return builder_.emit<Op::Reshape>({value}, {.shape = shape});
   }
   Value apply(Op op, const Value& left, const Value& right) { return builder_.emit(op, {left, right}); }
   Value select(const Value& mask, const Value& on_true, const Value& on_false) {
     return builder_.emit(Op::Select, {mask, on_true, on_false});
   }
   Value number(double value) {
-    return builder_.emit(Op::Broadcast, {builder_.constant(bits_of(value, dtype_), dtype_)}, {.shape = batch_});
+    return builder_.emit<Op::Broadcast>({builder_.constant(bits_of(value, dtype_), dtype_)}, {.shape = batch_});
   }
   Value less_product(const Value& from, const Value& left, const Value& right) {
     return apply(Op::Sub, from, apply(Op::Mul, left, right));
@@ -95,9 +95,9 @@ class FactorisationInliner : public Rewriter {
   }
 
   Value entry_of(const Value& whole, const Ints& position) {
-    Attributes part{.shape = after_batch(Shape(position.size(), 1)),
-                    .starts = Ints(batch_.size(), 0),
-                    .steps = Ints(whole.type().rank(), 1)};
+    attr::Slice part{.shape = after_batch(Shape(position.size(), 1)),
+                     .starts = Ints(batch_.size(), 0),
+                     .steps = Ints(whole.type().rank(), 1)};
     part.starts.insert(part.starts.end(), position.begin(), position.end());
     return reshaped(builder_.emit(Op::Slice, {whole}, part), batch_);
   }
@@ -116,7 +116,7 @@ class FactorisationInliner : public Rewriter {
   Value joined(const Values& entries, size_t rank) {
     Values parts;
     for (const Value& entry : entries) parts.push_back(reshaped(entry, after_batch(Shape(rank, 1))));
-    return builder_.emit(Op::Concat, std::move(parts), {.dims = {static_cast<int64_t>(batch_.size() + rank) - 1}});
+    return builder_.emit<Op::Concat>(std::move(parts), {.dim = static_cast<int64_t>(batch_.size() + rank) - 1});
   }
 
   Value joined(const Matrix& matrix, bool is_transposed) {
@@ -126,7 +126,7 @@ class FactorisationInliner : public Rewriter {
       for (size_t column = 0; is_transposed && column < matrix.size(); ++column) entries.push_back(matrix[column][row]);
       rows.push_back(joined(entries, size_t{2}));
     }
-    return builder_.emit(Op::Concat, std::move(rows), {.dims = {std::ssize(batch_)}});
+    return builder_.emit<Op::Concat>(std::move(rows), {.dim = std::ssize(batch_)});
   }
 
   // LAPACK's status: the first step that failed, counted from 1.
@@ -200,7 +200,7 @@ class FactorisationInliner : public Rewriter {
   // With `is_adjoint`, the factors are given transposed.
   Value lu_solve(const Matrix& factors, const Value& pivots, Matrix x, bool is_adjoint) {
     const auto swap = [&](size_t k) {
-      swap_rows(x, k, builder_.emit(Op::Convert, {entry_of(pivots, {static_cast<int64_t>(k)})}, {.dtype = dtype_}), 0);
+      swap_rows(x, k, builder_.emit<Op::Convert>({entry_of(pivots, {static_cast<int64_t>(k)})}, {.dtype = dtype_}), 0);
     };
     for (size_t k = 0; !is_adjoint && k < x.size(); ++k) swap(k);
     substitute(factors, x, false, !is_adjoint);
@@ -220,7 +220,7 @@ class FactorisationInliner : public Rewriter {
 bool is_inlined_if_standalone(const Node& node) {
   constexpr std::string_view kNames[] = {"aten::linalg_cholesky_ex", "aten::linalg_lu_factor_ex",
                                          "aten::linalg_lu_solve", "aten::linalg_solve_triangular"};
-  return std::ranges::count(kNames, node.attributes.name) && has_small_order(node) &&
+  return std::ranges::count(kNames, node.as<attr::Aten>().name) && has_small_order(node) &&
          !node.operands.back().shape().back().is_symbolic() && !node.operands[0].shape().back().is_symbolic();
 }
 

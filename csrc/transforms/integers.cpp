@@ -35,7 +35,7 @@ Affine Integers::of(const Size& size) {
 }
 
 Affine Integers::take_apart(const Value& value) {
-  if (is_size(value)) return of(value.node->attributes.starts[0]);
+  if (is_size(value)) return of(*size_in(value));
   if (const auto number = known(value)) return {*number};
   if (depth_ < kDeepestExpression && is_exact(value)) {
     switch (value.op()) {
@@ -78,7 +78,7 @@ Constraints Integers::bounds_of(int unknown) {
   const Value value = value_of(unknown);
   const Affine own = Affine::of(unknown);
   if (value.op() == Op::Size) {
-    const symbolic::Expr expr = value.node->attributes.starts[0].expr();
+    const symbolic::Expr expr = value.as<attr::Formula>().size.expr();
     const symbolic::Atom& atom = atom_of(expr);
     if (expr.terms[0].factors.size() > 1 || atom.kind != symbolic::AtomKind::Quotient) return {};
     const Affine rest = of(Size(atom.operands[0])) - own * atom.number;
@@ -119,9 +119,9 @@ bool is_same_part(const Node& view, const Node& update) {
   const bool is_slice = view.op == Op::Slice || view.op == Op::DynamicSlice;
   if (!is_slice || update.op != Op::UpdateSlice || view.type() != update.operands[1].type()) return false;
   if (view.op == Op::DynamicSlice)
-    return product(update.attributes.steps) == 1 && std::ranges::equal(starts_of(view), starts_of(update));
-  return view.attributes.steps == update.attributes.steps &&
-         std::ranges::equal(view.attributes.starts, starts_of(update),
+    return product(update.as<attr::Update>().steps) == 1 && std::ranges::equal(starts_of(view), starts_of(update));
+  return view.as<attr::Slice>().steps == update.as<attr::Update>().steps &&
+         std::ranges::equal(view.as<attr::Slice>().starts, starts_of(update),
                             [](const Size& start, const Value& given) { return size_in(given) == start; });
 }
 

@@ -81,7 +81,7 @@ class LaneFinder {
   // Whether the flag holds just if it does for each lane by itself.
   bool holds_in_each(const Value& flag) const {
     const auto is_extreme = [&](const Value& value, Op combiner) {
-      return reduces_lanes(value) && value.node->attributes.combiner == combiner;
+      return reduces_lanes(value) && value.as<attr::Reduce>().combiner == combiner;
     };
     const auto is_fixed = [&](size_t k) { return flag.operand(k).node->depth <= loop_.depth; };
     if (flag.op() == Op::And) return holds_in_each(flag.operand(0)) && holds_in_each(flag.operand(1));
@@ -208,21 +208,20 @@ class LaneFinder {
 
 std::optional<int64_t> lanes_of_operand(const Node& node, size_t position, int64_t dim) {
   if (dim == kShared || is_elementwise(node.op)) return dim;
-  const Attributes& attributes = node.attributes;
   const Shape &shape = node.type().shape, &source = node.operands[position].shape();
   const auto only_if = [](bool holds, int64_t found) { return holds ? std::optional(found) : std::nullopt; };
   switch (node.op) {
     case Op::Broadcast: {
-      const auto found = std::ranges::find(attributes.dims, dim);
-      return found == attributes.dims.end() ? kShared : found - attributes.dims.begin();
+      const auto found = std::ranges::find(node.as<attr::Broadcast>().dims, dim);
+      return found == node.as<attr::Broadcast>().dims.end() ? kShared : found - node.as<attr::Broadcast>().dims.begin();
     }
     case Op::Reshape: return only_if(same_dim(shape, dim, source) >= 0, same_dim(shape, dim, source));
-    case Op::Transpose: return attributes.dims[dim];
-    case Op::Reduce: return position_among_others(dim, attributes.dims);
-    case Op::Copy:
-    case Op::Reverse:
-    case Op::Cumulative:
-    case Op::Concat: return only_if(!contains(attributes.dims, dim), dim);
+    case Op::Transpose: return node.as<attr::Transpose>().dims[dim];
+    case Op::Reduce: return position_among_others(dim, node.as<attr::Reduce>().dims);
+    case Op::Copy: return dim;
+    case Op::Reverse: return only_if(!contains(node.as<attr::Reverse>().dims, dim), dim);
+    case Op::Cumulative: return only_if(node.as<attr::Cumulative>().dim != dim, dim);
+    case Op::Concat: return only_if(node.as<attr::Concat>().dim != dim, dim);
     case Op::Slice:
     case Op::Pad:
     case Op::DynamicSlice:
@@ -230,7 +229,7 @@ std::optional<int64_t> lanes_of_operand(const Node& node, size_t position, int64
     case Op::Gather: {
       const int64_t indexed = node.operands[1].type().rank();
       if (dim < indexed) return position == 0 ? kShared : dim;
-      return position == 0 ? position_among_others(dim - indexed, attributes.dims) : kShared;
+      return position == 0 ? position_among_others(dim - indexed, node.as<attr::Gather>().dims) : kShared;
     }
     default: return std::nullopt;
   }

@@ -11,19 +11,18 @@ constexpr int kSearchDepth = 12;  // from a reduction down to the window that en
 
 // The dimension of a view's operand that has the same index as `dim` of the view, or -1.
 int64_t source_dim(const Node& view, int64_t dim) {
-  const Attributes& attributes = view.attributes;
   const Shape &shape = view.type().shape, &source = view.operands[0].shape();
   switch (view.op) {
     case Op::Copy: return dim;
-    case Op::Transpose: return attributes.dims[dim];
+    case Op::Transpose: return view.as<attr::Transpose>().dims[dim];
     case Op::Reshape: return same_dim(shape, dim, source);
     case Op::Broadcast: {
-      const auto found = std::ranges::find(attributes.dims, dim);
-      return found == attributes.dims.end() ? -1 : found - attributes.dims.begin();
+      const auto found = std::ranges::find(view.as<attr::Broadcast>().dims, dim);
+      return found == view.as<attr::Broadcast>().dims.end() ? -1 : found - view.as<attr::Broadcast>().dims.begin();
     }
-    case Op::Slice: return attributes.starts[dim] == 0 && attributes.steps[dim] == 1 ? dim : -1;
+    case Op::Slice: return view.as<attr::Slice>().starts[dim] == 0 && view.as<attr::Slice>().steps[dim] == 1 ? dim : -1;
     case Op::DynamicSlice: return shape[dim] == source[dim] ? dim : -1;
-    case Op::Reverse: return contains(attributes.dims, dim) ? -1 : dim;
+    case Op::Reverse: return contains(view.as<attr::Reverse>().dims, dim) ? -1 : dim;
     default: return -1;
   }
 }
@@ -37,7 +36,7 @@ Value constant_from(const Value& value, int64_t dim, Bits bits, int depth = 0) {
   };
   if (node.op == Op::Window) {
     if (uniform_constant(node.operands[1]) != bits) return {};
-    return contains(node.attributes.dims, dim) ? lengths_of(node)[dim] : of_operand(0, dim);
+    return contains(node.as<attr::Window>().dims, dim) ? lengths_of(node)[dim] : of_operand(0, dim);
   }
   // Both factors must be 0, since 0 times an infinity is not.
   if (node.op == Op::Mul && bits == 0) {
@@ -82,7 +81,7 @@ int64_t same_dim(const Shape& from, int64_t dim, const Shape& to) {
 }
 
 Limits lengths_of(const Node& window) {
-  const Ints& dims = window.attributes.dims;
+  const Ints& dims = limited_dims_of(window);
   Limits lengths(window.type().rank());
   for (size_t k = 0; k < dims.size(); ++k) lengths[dims[k]] = window.operands[window.operands.size() - dims.size() + k];
   return lengths;
@@ -119,23 +118,24 @@ void LimitAnalysis::visit(const Region& region) {
 
 void LimitAnalysis::pass_to_operands(const Node& node, const Limits& limits) {
   const Values& operands = node.operands;
-  const Ints& dims = node.attributes.dims;
   // What a loop or a cond captures is needed only as far as its regions read it.
   const size_t count = node.op == Op::While ? node.arguments.size() : node.op == Op::Cond ? 1 : operands.size();
   std::vector<Limits> needed(count);
   if (is_elementwise(node.op) || node.op == Op::Cumulative) {
     std::ranges::fill(needed, limits);
   } else if (node.op == Op::Window) {
+    const Ints& dims = node.as<attr::Window>().dims;
     needed[0] = limits;
     for (size_t k = 0; k < dims.size(); ++k) {
-      const bool is_prefix = uniform_constant(operands[2 + k]) == 0 && node.attributes.steps[k] == 1;
+      const bool is_prefix = uniform_constant(operands[2 + k]) == 0 && node.as<attr::Window>().steps[k] == 1;
       needed[0][dims[k]] = is_prefix ? lengths_of(node)[dims[k]] : Value{};
     }
   } else if (node.op == Op::UpdateWindow) {
     needed[1] = lengths_of(node);
   } else if (node.op == Op::Reduce) {
+    const Ints& dims = node.as<attr::Reduce>().dims;
     Limits terms(operands[0].type().rank());
-    const Bits identity = identity_of(node.attributes.combiner, node.type().dtype);
+    const Bits identity = identity_of(node.as<attr::Reduce>().combiner, node.type().dtype);
     for (const int64_t dim : dims) terms[dim] = constant_from(operands[0], dim, identity);
     needed[0] = terms;
     for (int64_t dim = 0, kept = 0; dim < std::ssize(terms); ++dim) {

@@ -7,7 +7,7 @@ namespace {
 
 // The layout in which a lowered value is stored, or null.
 LayoutPtr stored_layout(const Value& value) {
-  return value.op() == Op::FromRaw ? value.node->attributes.layout : nullptr;
+  return value.op() == Op::FromRaw ? value.as<attr::Relayout>().type.layout : nullptr;
 }
 
 bool is_stored_as(const Value& value, const Layout& layout) {
@@ -40,15 +40,15 @@ class LayoutLowering : public Rewriter {
     switch (node.op) {
       case Op::ToLayout:
         if (operands[0].dtype() != node.type().dtype) {
-          operands[0] = builder_.emit(Op::Convert, operands, {.dtype = node.type().dtype});
+          operands[0] = builder_.emit<Op::Convert>(operands, {.dtype = node.type().dtype});
         }
         return stored(operands[0], node.type());
-      case Op::Raw: return raw(operands[0], *node.attributes.layout);
+      case Op::Raw: return raw(operands[0], *node.as<attr::Relayout>().type.layout);
       // A view's map and its inverse, which its readers apply, compose to nothing. The base's map is what remains.
       case Op::ViewLayout: return operands[0];
       case Op::StreamLayout: {
-        Attributes attributes = node.attributes;
-        attributes.layout = nullptr;
+        attr::Stream attributes = node.as<attr::Stream>();
+        attributes.type.layout = nullptr;
         return builder_.emit(attributes.combiner == Op::Copy ? Op::Pull : node.op, {without_pull(operands[0])},
                              attributes);
       }

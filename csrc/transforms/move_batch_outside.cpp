@@ -39,7 +39,7 @@ class BatchMover : public Rewriter {
 
   Value lane_of(const Value& whole, int64_t dim) {
     if (dim == kShared) return whole;
-    Attributes part{.shape = whole.shape(), .in_bounds = {dim}};
+    attr::DynamicSlice part{.shape = whole.shape(), .in_bounds = {dim}};
     part.shape[dim] = 1;
     Values operands = starts_at_lane(whole.type().rank(), dim);
     operands.insert(operands.begin(), whole);
@@ -49,8 +49,8 @@ class BatchMover : public Rewriter {
   Value with_lane(const Value& whole, int64_t dim, const Value& part) {
     Values operands = starts_at_lane(whole.type().rank(), dim);
     operands.insert(operands.begin(), {whole, part});
-    return builder_.emit(Op::UpdateSlice, std::move(operands),
-                         {.steps = Ints(whole.type().rank(), 1), .in_bounds = {dim}});
+    return builder_.emit<Op::UpdateSlice>(std::move(operands),
+                                          {.steps = Ints(whole.type().rank(), 1), .in_bounds = {dim}});
   }
 
   // The replacement of an operand, as one lane sees it.
@@ -71,7 +71,7 @@ class BatchMover : public Rewriter {
       Shape each = given.shape();
       each.insert(each.begin(), split_->count);
       const bool is_shared = dim_of(node.arguments[k]) == kShared;
-      initial.push_back(is_shared ? builder_.emit(Op::Undefined, {}, {.shape = each, .dtype = given.dtype()}) : given);
+      initial.push_back(is_shared ? builder_.emit<Op::Undefined>({}, {.shape = each, .dtype = given.dtype()}) : given);
     }
     const Values arguments = arguments_like(initial);
     lane_ = arguments[0];
@@ -89,7 +89,7 @@ class BatchMover : public Rewriter {
       next.push_back(split_->whole.contains(node.arguments[k]) ? finals[k]
                      : dim != kShared
                          ? with_lane(arguments[k + 1], dim, finals[k])
-                         : with_lane(arguments[k + 1], 0, builder_.emit(Op::Reshape, {finals[k]}, {.shape = row})));
+                         : with_lane(arguments[k + 1], 0, builder_.emit<Op::Reshape>({finals[k]}, {.shape = row})));
     }
     Region body = builder_.close_region(next);
     Values results = results_of(builder_.loop(initial, arguments, std::move(cond), std::move(body)));
@@ -102,11 +102,11 @@ class BatchMover : public Rewriter {
 
   // Where lanes stop by themselves, the loop's count and flag are those of the lane that went on longest.
   Value shared_result(const Value& each, const Type& type) {
-    if (split_->any && type.shape.empty()) return builder_.emit(Op::Reduce, {each}, {.dims = {0}, .combiner = Op::Max});
-    Attributes first{
+    if (split_->any && type.shape.empty()) return builder_.emit<Op::Reduce>({each}, {.dims = {0}, .combiner = Op::Max});
+    attr::Slice first{
         .shape = each.shape(), .starts = Ints(each.type().rank(), 0), .steps = Ints(each.type().rank(), 1)};
     first.shape[0] = 1;
-    return builder_.emit(Op::Reshape, {builder_.emit(Op::Slice, {each}, first)}, {.shape = type.shape});
+    return builder_.emit<Op::Reshape>({builder_.emit(Op::Slice, {each}, first)}, {.shape = type.shape});
   }
 
   // `wholes` are the carries of the loop over lanes, if this is the outermost loop in it.
@@ -154,13 +154,14 @@ class BatchMover : public Rewriter {
     for (size_t k = is_whole; k < operands.size(); ++k)
       operands[k] = lane_value(node.operands[k], *lanes_of_operand(node, k, dim));
     Attributes attributes = node.attributes;
-    if (!attributes.shape.empty()) attributes.shape[dim] = 1;
+    Shape* const shape = declared_shape(attributes);
+    if (shape) (*shape)[dim] = 1;
     if (is_whole) {
       operands[2 + dim] = lane_;
-      if (!contains(attributes.in_bounds, dim)) attributes.in_bounds.push_back(dim);
+      if (!contains(in_bounds_of(node), dim)) in_bounds_of(attributes).push_back(dim);
     }
-    if (node.op == Op::Iota && attributes.dims[0] == dim)
-      return builder_.emit(Op::Broadcast, {lane_}, {.shape = attributes.shape});
+    if (node.op == Op::Iota && node.as<attr::Iota>().dim == dim)
+      return builder_.emit<Op::Broadcast>({lane_}, {.shape = *shape});
     return builder_.emit(node.op, std::move(operands), std::move(attributes));
   }
 
@@ -174,7 +175,7 @@ class BatchMover : public Rewriter {
 
 Computation move_batch_outside(const Computation& computation, const Target& target) {
   bool has_streams = false;
-  for_each_node(computation.body, [&](const NodePtr& node) { has_streams |= bool(node->attributes.streaming); });
+  for_each_node(computation.body, [&](const NodePtr& node) { has_streams |= is_stream(*node); });
   if (has_streams) return computation;
   // Once for the rows of a grid, and once for their elements.
   const Computation by_rows = BatchMover(target).run(computation);

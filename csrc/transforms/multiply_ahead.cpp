@@ -23,9 +23,8 @@ class ProductBatcher : public Rewriter {
     if (products.empty()) return Rewriter::rewrite_loop(node);
     Values initial = initial_carries(node);
     for (const RowProduct& found : products) {
-      initial.push_back(builder_.emit(
-          Op::Undefined, {},
-          {.shape = {found.steps, found.product->type().elements()}, .dtype = found.product->type().dtype}));
+      initial.push_back(builder_.emit<Op::Undefined>(
+          {}, {.shape = {found.steps, found.product->type().elements()}, .dtype = found.product->type().dtype}));
       initial.push_back(word(-found.steps));
     }
     const Values arguments = arguments_like(initial);
@@ -84,7 +83,7 @@ class ProductBatcher : public Rewriter {
       const Affine rest = integers_.of(start) - integers_.of(counted.counter) * slope;
       const auto is_fixed = [&](const auto& term) { return integers_.value_of(term.first).node->depth <= loop.depth; };
       if (found || std::abs(slope) != 1 || !std::ranges::all_of(rest.terms, is_fixed) || slice.type().shape[dim] != 1 ||
-          !contains(slice.attributes.in_bounds, dim)) {
+          !contains(slice.as<attr::DynamicSlice>().in_bounds, dim)) {
         return std::nullopt;
       }
       found = {dim, slope < 0};
@@ -102,17 +101,16 @@ class ProductBatcher : public Rewriter {
         Op::And, {builder_.emit(Op::Le, {word(0), offset}), builder_.emit(Op::Lt, {offset, word(found.steps)})});
     // Laid out by rows here, as nothing is hoisted from a branch.
     Value weights = operands[!found.is_turned];
-    if (found.is_turned) weights = builder_.emit(Op::Transpose, {weights}, {.dims = {1, 0}});
+    if (found.is_turned) weights = builder_.emit<Op::Transpose>({weights}, {.dims = {1, 0}});
     weights = builder_.emit(Op::Copy, {weights});
     builder_.open_region();
     Region kept = builder_.close_region(carries);
     builder_.open_region();
     Region made = builder_.close_region(products_from(index, found, weights));
     carries = results_of(builder_.cond(is_there, std::move(kept), std::move(made)));
-    const Value row =
-        builder_.emit(Op::DynamicSlice, {carries[0], builder_.emit(Op::Sub, {index, carries[1]}), word(0)},
-                      {.shape = {1, node.type().elements()}});
-    return builder_.emit(Op::Reshape, {row}, {.shape = node.type().shape});
+    const Value row = builder_.emit<Op::DynamicSlice>(
+        {carries[0], builder_.emit(Op::Sub, {index, carries[1]}), word(0)}, {.shape = {1, node.type().elements()}});
+    return builder_.emit<Op::Reshape>({row}, {.shape = node.type().shape});
   }
 
   Values products_from(const Value& index, const RowProduct& found, const Value& weights) {
@@ -122,16 +120,16 @@ class ProductBatcher : public Rewriter {
         Op::Min, {builder_.emit(Op::Max, {wanted, word(0)}), word(slice.operands[0].shape()[found.dim] - found.steps)});
     Values operands = replacements(slice.operands);
     operands[1 + found.dim] = first;
-    Attributes block = slice.attributes;
+    attr::DynamicSlice block = slice.as<attr::DynamicSlice>();
     block.shape[found.dim] = found.steps;
     Ints order = count_up(slice.type().rank());
     std::rotate(order.begin(), order.begin() + found.dim, order.begin() + found.dim + 1);
     const Value rows =
-        builder_.emit(Op::Transpose, {builder_.emit(Op::DynamicSlice, std::move(operands), block)}, {.dims = order});
+        builder_.emit<Op::Transpose>({builder_.emit(Op::DynamicSlice, std::move(operands), block)}, {.dims = order});
     const Size depth = weights.shape()[0];
     const Value all = builder_.emit(
-        Op::Dot, {builder_.emit(Op::Reshape, {rows}, {.shape = {rows.type().elements() / depth, depth}}), weights});
-    return {builder_.emit(Op::Reshape, {all}, {.shape = {found.steps, found.product->type().elements()}}), first};
+        Op::Dot, {builder_.emit<Op::Reshape>({rows}, {.shape = {rows.type().elements() / depth, depth}}), weights});
+    return {builder_.emit<Op::Reshape>({all}, {.shape = {found.steps, found.product->type().elements()}}), first};
   }
 
   Integers integers_;

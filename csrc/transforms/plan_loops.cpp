@@ -70,7 +70,7 @@ class LoopPlanner {
         const Value& tensor = node->operands[k];
         if (tensor.node->depth == 0 || cost::is_small(tensor.type())) continue;
         const bool is_write = node->op != Op::DynamicSlice;
-        is_by_rows &= k == 0 && contains(node->attributes.in_bounds, 0) &&
+        is_by_rows &= k == 0 && contains(in_bounds_of(*node), 0) &&
                       (is_write ? node->operands[1].type() : node->type()).shape[0] == 1;
         if (!is_by_rows) return;
         const Affine offset = integers_.of(starts_of(*node)[0]) - integers_.of(plan.counted.counter);
@@ -88,7 +88,7 @@ class LoopPlanner {
     const Affine count = integers_.of(plan.counted.end) - integers_.of(plan.counted.begin);
     if (count.terms.empty()) plan.usual_steps = plan.most_steps = std::max<int64_t>(count.constant, 1);
     for_each_node(loop.regions[1], [&](const NodePtr& node) {
-      for (const int64_t dim : node->attributes.in_bounds) {
+      for (const int64_t dim : in_bounds_of(*node)) {
         const Affine& start = integers_.of(starts_of(*node)[dim]);
         if (!start.factor_of(counter)) continue;
         const Size& extent = node->operands[0].shape()[dim];
@@ -214,8 +214,7 @@ class LoopPlanner {
       for (const auto& [unknown, factor] : integers_.of(starts_of(node)[dim]).terms) {
         if (!lanes.varying.contains(integers_.value_of(unknown).node.get())) continue;
         const auto slope = slopes_.find(unknown);
-        if (slope == slopes_.end() || !contains(node.attributes.in_bounds, dim))
-          return cost::kGatheredCycles * lanes.count;
+        if (slope == slopes_.end() || !contains(in_bounds_of(node), dim)) return cost::kGatheredCycles * lanes.count;
         stride += static_cast<double>(factor) * static_cast<double>(slope->second * strides[dim].usual());
       }
     }

@@ -69,7 +69,7 @@ class BoundsProver : public Integers {
 
  private:
   std::optional<int64_t> known(const Value& value) const override {
-    return has_own_value(value) ? std::optional(value.node->attributes.number) : std::nullopt;
+    return has_own_value(value) ? std::optional(bits_in(*value.node)) : std::nullopt;
   }
 
   bool is_exact(const Value& value) const override { return range_of(value).is_finite(); }
@@ -85,10 +85,10 @@ class BoundsProver : public Integers {
 
   Bounds range_of(const Value& value) const {
     if (has_own_value(value) && !is_opaque(value.dtype())) {
-      const double number = number_of(value.node->attributes.number, value.dtype());
+      const double number = number_of(bits_in(*value.node), value.dtype());
       return {number, number};
     }
-    if (is_size(value)) return bounds_of_size(value.node->attributes.starts[0]);
+    if (is_size(value)) return bounds_of_size(*size_in(value));
     const auto found = ranges_.find(value);
     return found == ranges_.end() ? Bounds{} : found->second;
   }
@@ -152,9 +152,10 @@ class BoundsProver : public Integers {
       if (starts[dim].op() == Op::Constant) continue;
       const bool is_read = node.op == Op::DynamicSlice;
       const Type& part = is_read ? node.type() : node.operands[1].type();
-      const Size span = is_read                               ? part.shape[dim]
-                        : contains(node.attributes.dims, dim) ? Size(1)
-                                                              : (part.shape[dim] - 1) * node.attributes.steps[dim] + 1;
+      const Size span = is_read ? part.shape[dim]
+                        : contains(node.as<attr::Update>().dims, dim)
+                            ? Size(1)
+                            : (part.shape[dim] - 1) * node.as<attr::Update>().steps[dim] + 1;
       if (note(is_within(starts[dim], node.operands[0].shape()[dim] - span))) facts_.in_bounds[&node].push_back(dim);
       if (part.elements() == 1 && node.operands[0].node->depth > 0) inline_offsets(starts[dim], 0);
     }
@@ -189,13 +190,13 @@ class BoundsProver : public Integers {
   void inline_divisor(const Value& divisor) {
     if (divisor.op() != Op::Broadcast || !is_integer(divisor.dtype())) return;
     const Value& leaf = divisor.operand(0);
-    if (leaf.op() == Op::Data && has_own_value(leaf)) inline_if(leaf.node->attributes.number == 2, leaf);
+    if (leaf.op() == Op::Data && has_own_value(leaf)) inline_if(leaf.as<attr::Data>().bits == 2, leaf);
   }
 
   void inline_if(bool is_wanted, const Value& leaf) {
     if (!note(is_wanted)) return;
     facts_.constant_leaves.insert(leaf.node.get());
-    append_number(facts_.key, leaf.node->attributes.number);
+    append_number(facts_.key, bits_in(*leaf.node));
   }
 
   bool is_impossible(Constraints constraints) {
@@ -256,7 +257,7 @@ class BoundsProver : public Integers {
 
   Bounds bounds_from_operands(const Value& value, bool is_in_loop) {
     const Node& node = *value.node;
-    if (node.op == Op::Iota) return {0, bounds_of_size(value.shape()[node.attributes.dims[0]] - 1).highest};
+    if (node.op == Op::Iota) return {0, bounds_of_size(value.shape()[node.as<attr::Iota>().dim] - 1).highest};
     if (node.op == Op::Select) return bound_select(value, is_in_loop);
     if (node.operands.empty()) return {};
     const Bounds left = range_of(node.operands[0]), right = range_of(node.operands.back());
@@ -268,7 +269,7 @@ class BoundsProver : public Integers {
     switch (node.op) {
       case Op::Convert: return is_integer(node.operands[0].dtype()) ? left : Bounds{};
       case Op::Reduce: {
-        const bool picks = node.attributes.combiner == Op::Min || node.attributes.combiner == Op::Max;
+        const bool picks = node.as<attr::Reduce>().combiner == Op::Min || node.as<attr::Reduce>().combiner == Op::Max;
         return picks ? left : Bounds{};
       }
       case Op::Broadcast:

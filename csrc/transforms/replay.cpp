@@ -73,7 +73,7 @@ class Replayer : public Rewriter {
   }
 
   Values rewrite_composite(const Node& node) override {
-    if (node.attributes.texts[kSideEffect].empty() || !drops_effects()) return Rewriter::rewrite_composite(node);
+    if (!node.as<attr::Composite>().has_side_effect || !drops_effects()) return Rewriter::rewrite_composite(node);
     return inline_composite(node, node.regions[0]);
   }
 

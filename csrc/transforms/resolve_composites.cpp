@@ -27,7 +27,7 @@ class Resolver : public Rewriter {
   }
 
   Values resolved(const Node& node) {
-    bool is_lowered = node.attributes.texts[kBackend] == backend_;
+    bool is_lowered = node.as<attr::Composite>().backend == backend_;
     for_each_node(node.regions.back(), [&](const NodePtr& inner) {
       const bool needs_aten = inner->op == Op::Aten && !is_convolution(*inner) && !is_inlined_if_standalone(*inner);
       is_lowered &= !(is_standalone_ && (needs_aten || inner->op == Op::Call));

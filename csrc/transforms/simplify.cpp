@@ -174,6 +174,11 @@ class Simplifier : public Rewriter {
     learned_.push_back(key);
   }
 
+  template <Op op>
+  Value make(Values operands, AttributesOf<op> attributes) {
+    return make(op, std::move(operands), std::move(attributes));
+  }
+
   Value make(Op op, Values operands, Attributes attributes = {}) {
     const std::string key = key_of(op, operands, attributes);
     if (const Values& known = known_[key]; !known.empty()) return known[0];
@@ -183,15 +188,15 @@ class Simplifier : public Rewriter {
     return value;
   }
 
-  Value splat(const Value& scalar, const Shape& shape) { return make(Op::Broadcast, {scalar}, {.shape = shape}); }
+  Value splat(const Value& scalar, const Shape& shape) { return make<Op::Broadcast>({scalar}, {.shape = shape}); }
 
   Value filled(Bits bits, const Type& type) {
-    return splat(make(Op::Constant, {}, {.dtype = type.dtype, .number = bits}), type.shape);
+    return splat(make<Op::Constant>({}, {.dtype = type.dtype, .bits = bits}), type.shape);
   }
 
   std::optional<Value> fold(const Node& node) {
-    if (node.op == Op::Size && !node.attributes.starts.is_symbolic())
-      return filled(node.attributes.starts[0], node.type());
+    if (node.op == Op::Size && !node.as<attr::Formula>().size.is_symbolic())
+      return filled(node.as<attr::Formula>().size, node.type());
     if (node.operands.empty()) return std::nullopt;
     const Value& source = node.operands[0];
     if (node.type().elements() == 0) {
@@ -248,9 +253,9 @@ class Simplifier : public Rewriter {
     const Value& tested = node.operands[0];
     if (node.type() != Type{DType::Bool, {}}) return std::nullopt;
     if (node.op == Op::Not && tested.op() == Op::Not) return tested.operand(0);
-    if (node.op == Op::Not && tested.op() == Op::Reduce && tested.node->attributes.combiner == Op::Min) {
-      return make(Op::Reduce, {make(Op::Not, {tested.operand(0)})},
-                  {.dims = tested.node->attributes.dims, .combiner = Op::Max});
+    if (node.op == Op::Not && tested.op() == Op::Reduce && tested.as<attr::Reduce>().combiner == Op::Min) {
+      return make<Op::Reduce>({make(Op::Not, {tested.operand(0)})},
+                              {.dims = tested.as<attr::Reduce>().dims, .combiner = Op::Max});
     }
     if (node.op == Op::Eq && tested.dtype() == DType::Int64 && uniform_constant(tested) &&
         uniform_constant(node.operands[1])) {
@@ -269,7 +274,7 @@ class Simplifier : public Rewriter {
     Ints varying;
     for (const Value& operand : node.operands) {
       if (operand.op() != Op::Broadcast) return std::nullopt;
-      for (const int64_t dim : operand.node->attributes.dims) {
+      for (const int64_t dim : operand.as<attr::Broadcast>().dims) {
         if (!contains(varying, dim)) varying.push_back(dim);
       }
     }
@@ -278,34 +283,35 @@ class Simplifier : public Rewriter {
     Values smaller;
     for (const Value& operand : node.operands) {
       Ints dims;
-      for (const int64_t dim : operand.node->attributes.dims) {
+      for (const int64_t dim : operand.as<attr::Broadcast>().dims) {
         dims.push_back(std::ranges::find(varying, dim) - varying.begin());
       }
       smaller.push_back(
-          make(Op::Broadcast, {operand.operand(0)}, {.shape = pick(node.type().shape, varying), .dims = dims}));
+          make<Op::Broadcast>({operand.operand(0)}, {.shape = pick(node.type().shape, varying), .dims = dims}));
     }
-    return make(Op::Broadcast, {make(node.op, smaller, node.attributes)},
-                {.shape = node.type().shape, .dims = varying});
+    return make<Op::Broadcast>({make(node.op, smaller, node.attributes)},
+                               {.shape = node.type().shape, .dims = varying});
   }
 
   std::optional<Value> fold_movement(const Node& node, const Value& source) {
-    const Attributes& attributes = node.attributes;
-    const Attributes& inner = source.node->attributes;
     const Shape& shape = node.type().shape;
     const bool same_shape = source.shape() == shape;
     switch (node.op) {
       case Op::Broadcast:
         if (same_shape) return source;
         if (source.op() != Op::Broadcast) break;
-        return make(Op::Broadcast, {source.operand(0)}, {.shape = shape, .dims = pick(attributes.dims, inner.dims)});
+        return make<Op::Broadcast>(
+            {source.operand(0)},
+            {.shape = shape, .dims = pick(node.as<attr::Broadcast>().dims, source.as<attr::Broadcast>().dims)});
       case Op::Reshape:
         if (same_shape) return source;
         if (source.op() != Op::Reshape) break;
-        return make(Op::Reshape, {source.operand(0)}, attributes);
+        return make(Op::Reshape, {source.operand(0)}, node.attributes);
       case Op::Transpose:
-        if (std::ranges::is_sorted(attributes.dims)) return source;
+        if (std::ranges::is_sorted(node.as<attr::Transpose>().dims)) return source;
         if (source.op() != Op::Transpose) break;
-        return make(Op::Transpose, {source.operand(0)}, {.dims = pick(inner.dims, attributes.dims)});
+        return make<Op::Transpose>({source.operand(0)},
+                                   {.dims = pick(source.as<attr::Transpose>().dims, node.as<attr::Transpose>().dims)});
       case Op::Slice:
         if (same_shape) return source;
         if (source.op() != Op::Concat) break;
@@ -324,9 +330,10 @@ class Simplifier : public Rewriter {
         }
         break;
       case Op::Reduce:
-        if (source.type().elements() == 0) return filled(identity_of(attributes.combiner, source.dtype()), node.type());
+        if (source.type().elements() == 0)
+          return filled(identity_of(node.as<attr::Reduce>().combiner, source.dtype()), node.type());
         if (source.type().elements() != node.type().elements()) break;
-        return make(Op::Reshape, {source}, {.shape = shape});
+        return make<Op::Reshape>({source}, {.shape = shape});
       case Op::Dot:
         if (source.type().elements() != 0) break;
         return filled(0, node.type());
@@ -334,7 +341,7 @@ class Simplifier : public Rewriter {
         if (node.operands[1].shape() == shape) return node.operands[1];
         if (const Node& part = *node.operands[1].node; is_same_part(part, node) && part.operands[0] == source)
           return source;
-        if (source.op() == Op::UpdateSlice && inner.steps == attributes.steps &&
+        if (source.op() == Op::UpdateSlice && source.as<attr::Update>().steps == node.as<attr::Update>().steps &&
             std::equal(node.operands.begin() + 1, node.operands.end(), source.node->operands.begin() + 1))
           return source;
         [[fallthrough]];
@@ -350,8 +357,9 @@ class Simplifier : public Rewriter {
   // A window that only gives another fill to the one beneath it.
   std::optional<Value> merge_windows(const Node& outer) {
     const Node& inner = *outer.operands[0].node;
-    const size_t count = outer.attributes.dims.size();
-    if (inner.op != Op::Window || inner.attributes.dims != outer.attributes.dims || inner.type() != outer.type()) {
+    const size_t count = outer.as<attr::Window>().dims.size();
+    if (inner.op != Op::Window || inner.as<attr::Window>().dims != outer.as<attr::Window>().dims ||
+        inner.type() != outer.type()) {
       return std::nullopt;
     }
     for (size_t k = 2; k < 2 + count; ++k) {
@@ -363,8 +371,8 @@ class Simplifier : public Rewriter {
   }
 
   std::optional<Value> slice_of_one_part(const Node& slice, const Node& concat) {
-    const int64_t dim = concat.attributes.dims[0];
-    Attributes within = slice.attributes;
+    const int64_t dim = concat.as<attr::Concat>().dim;
+    attr::Slice within = slice.as<attr::Slice>();
     const Size span = (within.shape[dim] - 1) * within.steps[dim] + 1;
     for (const Value& part : concat.operands) {
       if (surely_at_most(0, within.starts[dim]) && surely_at_most(within.starts[dim] + span, part.shape()[dim])) {

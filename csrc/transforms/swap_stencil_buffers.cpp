@@ -25,17 +25,17 @@ class StencilRewriter : public Rewriter {
     const Type& type = node.type();
     const auto is_constant = [](const Value& start) { return size_in(start).has_value(); };
     const bool applies = node.op == Op::UpdateSlice && node.depth > 0 && !cost::is_small(type) &&
-                         product(node.attributes.steps) == 1 &&
+                         product(node.as<attr::Update>().steps) == 1 &&
                          2 * operands[1].type().usual_elements() > type.usual_elements() &&
                          std::ranges::all_of(starts_of(node), is_constant) && reads_neighbours(node);
     if (!applies) return Rewriter::rewrite(node, std::move(operands));
-    Attributes box{.shape = type.shape};
+    attr::Pad box{.shape = type.shape};
     for (int64_t dim = 0; dim < type.rank(); ++dim) {
       box.starts.push_back(
           smaller(larger(*size_in(starts_of(node)[dim]), 0), type.shape[dim] - operands[1].shape()[dim]));
     }
     const Value part =
-        builder_.emit(Op::Broadcast, {builder_.constant(1, DType::Bool)}, {.shape = operands[1].shape()});
+        builder_.emit<Op::Broadcast>({builder_.constant(1, DType::Bool)}, {.shape = operands[1].shape()});
     const Value is_inside = builder_.emit(Op::Pad, {part, builder_.constant(0, DType::Bool)}, box);
     return builder_.emit(
         Op::Select,

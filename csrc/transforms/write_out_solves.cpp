@@ -6,14 +6,14 @@ namespace {
 
 class SolveWriter : public Rewriter {
   Value rewrite(const Node& node, Values operands) override {
+    if (node.op != Op::Aten) return Rewriter::rewrite(node, std::move(operands));
     const auto flag = [&](const char* name) {
-      return std::ranges::count(node.attributes.texts, std::string(name) + "=1") > 0;
+      return std::ranges::count(node.as<attr::Aten>().arguments, std::string(name) + "=1") > 0;
     };
-    const std::string& name = node.attributes.name;
-    if (node.op == Op::Aten && name == "aten::linalg_cholesky_ex" && node.attributes.dims == Ints{0})
+    const std::string& name = node.as<attr::Aten>().name;
+    if (name == "aten::linalg_cholesky_ex" && node.as<attr::Aten>().kept == Ints{0})
       return turned(upper_factor(turned(operands[0], !flag("upper"))), !flag("upper"));
-    if (node.op != Op::Aten || name != "aten::linalg_solve_triangular")
-      return Rewriter::rewrite(node, std::move(operands));
+    if (name != "aten::linalg_solve_triangular") return Rewriter::rewrite(node, std::move(operands));
     // x a = b is the transpose of a' x' = b'.
     const bool is_turned = !flag("left");
     const Value x = substituted(turned(operands[0], is_turned), turned(operands[1], is_turned),
@@ -26,11 +26,11 @@ class SolveWriter : public Rewriter {
   Value turned(const Value& matrix, bool is_turned) {
     Ints dims = count_up(matrix.type().rank());
     std::swap(dims.end()[-1], dims.end()[-2]);
-    return is_turned ? builder_.emit(Op::Transpose, {matrix}, {.dims = dims}) : matrix;
+    return is_turned ? builder_.emit<Op::Transpose>({matrix}, {.dims = dims}) : matrix;
   }
 
   Value spread(const Value& scalar, const Shape& shape) {
-    return builder_.emit(Op::Broadcast, {scalar}, {.shape = shape});
+    return builder_.emit<Op::Broadcast>({scalar}, {.shape = shape});
   }
   Value zeros_like(const Value& model) { return spread(builder_.constant(0, model.dtype()), model.shape()); }
 
@@ -45,23 +45,21 @@ class SolveWriter : public Rewriter {
     Shape shape = matrix.shape();
     if (row.node) shape.end()[-2] = 1;
     if (column.node) shape.back() = 1;
-    return builder_.emit(Op::DynamicSlice,
-                         with_starts({matrix}, row.node ? row : word(0), column.node ? column : word(0)),
-                         {.shape = shape});
+    return builder_.emit<Op::DynamicSlice>(
+        with_starts({matrix}, row.node ? row : word(0), column.node ? column : word(0)), {.shape = shape});
   }
 
   // Divides a row by one entry of each matrix.
   Value divided(const Value& row, const Value& entry) {
     const Shape batch(row.shape().begin(), row.shape().end() - 2);
-    const Value each = builder_.emit(Op::Reshape, {entry}, {.shape = batch});
+    const Value each = builder_.emit<Op::Reshape>({entry}, {.shape = batch});
     return apply(Op::Div, row,
-                 builder_.emit(Op::Broadcast, {each}, {.shape = row.shape(), .dims = count_up(batch.size())}));
+                 builder_.emit<Op::Broadcast>({each}, {.shape = row.shape(), .dims = count_up(batch.size())}));
   }
 
   // Keeps the entries of a row whose column compares so with `position`, or the other way round.
   Value masked(const Value& row, Op comparison, const Value& position, bool is_reversed) {
-    const Value columns =
-        builder_.emit(Op::Iota, {}, {.shape = row.shape(), .dims = {row.type().rank() - 1}, .dtype = DType::Int64});
+    const Value columns = builder_.emit<Op::Iota>({}, {.shape = row.shape(), .dim = row.type().rank() - 1});
     const Value edge = spread(position, row.shape());
     const Value is_kept = is_reversed ? apply(comparison, edge, columns) : apply(comparison, columns, edge);
     return builder_.emit(Op::Select, {is_kept, row, zeros_like(row)});
@@ -77,8 +75,8 @@ class SolveWriter : public Rewriter {
     builder_.open_region();
     const Value position = goes_up ? apply(Op::Sub, word(rows - 1), carries[0]) : carries[0];
     const Value filled =
-        builder_.emit(Op::UpdateSlice, with_starts({carries[1], row_at(position, carries[1])}, position, word(0)),
-                      {.steps = Ints(like.type().rank(), 1)});
+        builder_.emit<Op::UpdateSlice>(with_starts({carries[1], row_at(position, carries[1])}, position, word(0)),
+                                       {.steps = Ints(like.type().rank(), 1)});
     Region body = builder_.close_region({apply(Op::Add, carries[0], word(1)), filled});
     return {builder_.loop(initial, carries, std::move(cond), std::move(body)), 1};
   }

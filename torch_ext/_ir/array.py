@@ -261,6 +261,7 @@ def emit(
     dtype: torch.dtype = torch.bool,
     combiner: str = "copy",
     may_drop_nan: bool = False,
+    is_descending: bool = False,
 ) -> Array:
     half = None
     if operands and operands[0].dtype in COMPLEX and (name in _COMBINING or combiner != "copy"):
@@ -273,7 +274,16 @@ def emit(
     try:
         result = Array.of(
             graph.builder.emit(
-                _OPS[name], values, shape, dims, starts, steps, code_of(dtype), _OPS[combiner], may_drop_nan
+                _OPS[name],
+                values,
+                shape,
+                dims,
+                starts,
+                steps,
+                code_of(dtype),
+                _OPS[combiner],
+                may_drop_nan,
+                is_descending,
             )
         )
     except _C.RuleError:
@@ -381,7 +391,7 @@ def zeros(shape: Shape, dtype: torch.dtype) -> Array:
 
 
 def iota(shape: Sequence[int], dim: int) -> Array:
-    return emit("iota", [], shape=shape, dims=[dim], dtype=torch.int64)
+    return emit("iota", [], shape=shape, dims=[dim])
 
 
 def window(x: Array, stretches: Sequence[Stretch], fill: Array) -> Array:

@@ -59,7 +59,9 @@ class _Signature:
 
 class _Resolved(NamedTuple):
     bodies: list[Body]  # the decomposition, and perhaps a lowering
-    texts: list[str]  # see CompositeText in graph.h
+    dictionary: str  # its attributes, in MLIR's syntax
+    symbol: str
+    lowered_for: str  # a back end, if the second body is a lowering
     choice: str
 
 
@@ -133,13 +135,8 @@ def _resolve(signature: _Signature, backend: str, offers: tuple[Offer, ...]) -> 
         if best is None
         else [_decomposition(signature, best[1].draws and not decomposition.draws), best[1]]
     )
-    texts = [
-        mlir_text(signature.call.attributes),
-        signature.symbol,
-        "yes" * definition.side_effect,
-        backend if best else "",
-    ]
-    return _Resolved(bodies, texts, f"{definition.name} on {backend}: {best[0] if best else 'its decomposition'}")
+    choice = f"{definition.name} on {backend}: {best[0] if best else 'its decomposition'}"
+    return _Resolved(bodies, mlir_text(signature.call.attributes), signature.symbol, backend if best else "", choice)
 
 
 def record_use(definition: Definition, call: Call, operands: Sequence[Array]) -> tuple[Body, list[Array]]:
@@ -147,11 +144,18 @@ def record_use(definition: Definition, call: Call, operands: Sequence[Array]) ->
     backend = current_options().backend
     # A lowering may fall back on the op that it lowers.
     offers = () if definition.name in _in_progress.lowering else registry.offers[definition.name, backend]
-    bodies, texts, choice = _resolve(_Signature(definition, call), backend, offers)
+    bodies, dictionary, symbol, lowered_for, choice = _resolve(_Signature(definition, call), backend, offers)
     counters.count("composites", choice)
     values = [operand.value for operand in [*operands, *([fresh_key()] if bodies[0].draws else [])]]
     results = graph.builder.composite(
-        values, definition.name, definition.version, texts, [body.computation for body in bodies]
+        values,
+        definition.name,
+        definition.version,
+        dictionary,
+        symbol,
+        bool(definition.side_effect),
+        lowered_for,
+        [body.computation for body in bodies],
     )
     return bodies[0], [Array.of(result) for result in results]
 

@@ -68,11 +68,8 @@ def mul(a: Operand, b: Operand) -> Array:
 
 def _dividing(function: Binary, a: Operand, b: Operand) -> Array:
     dividend, divisor = promote(a, b) if function in _REMAINDERS else with_factor(a, b, result_type(a, b))
-    is_safe = (
-        dividend.dtype.is_floating_point
-        or dividend.size == 0
-        or (not isinstance(b, Array) and divisor.value.number != 0)
-    )
+    is_known = not isinstance(b, Array) and (divisor.value.is_leaf or divisor.value.is_constant)
+    is_safe = dividend.dtype.is_floating_point or dividend.size == 0 or (is_known and divisor.value.number != 0)
     if not is_safe:
         check(divisor.ne(0), DivisionByZeroError, "ZeroDivisionError: an integer tensor is divided by zero")
     return function(dividend, divisor)

@@ -20,7 +20,7 @@ def first_in_order(x: Array, dim: int, count: int, descending: bool) -> tuple[Ar
     if 0 in shape:
         values, positions = zeros(shape, x.dtype), zeros(shape, torch.int64)
     else:
-        positions = emit("order", [rows], shape=shape, dims=[1] if descending else [])
+        positions = emit("order", [rows], shape=shape, is_descending=descending)
         values = gather(rows, range(x.ndim), [*(iota(shape, k) for k in range(x.ndim - 1)), positions])
     return values.transpose(inverse(to_last)), positions.transpose(inverse(to_last))
 
