@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 namespace tx::packing {
 namespace {
@@ -15,9 +14,14 @@ bool is_rectangle(const Item& item) {
 class Joiner {
  public:
   Joiner(const Problem& problem, Random& random, Budget& budget) : random_(random), budget_(budget) {
+    for (const Item& item : problem.items) moments_.insert(moments_.end(), {item.lower, item.upper});
+    std::ranges::sort(moments_);
+    moments_.erase(std::unique(moments_.begin(), moments_.end()), moments_.end());
+    starting_.resize(moments_.size()), ending_.resize(moments_.size());
+    const auto rank = [&](int64_t moment) { return std::ranges::lower_bound(moments_, moment) - moments_.begin(); };
     for (int k = 0; k < problem.count(); ++k) {
       const Item& item = problem.items[k];
-      blocks_.push_back({item.lower, item.upper, item.size, {{k, 0}}});
+      blocks_.push_back({rank(item.lower), rank(item.upper), item.size, {{k, 0}}});
     }
   }
 
@@ -38,17 +42,20 @@ class Joiner {
       std::erase_if(blocks_, [](const Block& block) { return block.is_absorbed; });
       for (size_t k = blocks_.size(); k > 1; --k)
         std::swap(blocks_[k - 1], blocks_[static_cast<size_t>(random_.next() * k)]);
-      starting_.clear(), ending_.clear();
+      for (size_t k = 0; k < moments_.size(); ++k) starting_[k].clear(), ending_[k].clear();
       for (Block& block : blocks_) starting_[block.lower].push_back(&block), ending_[block.upper].push_back(&block);
       budget_.spend(200 * std::ssize(blocks_));
     } while (!budget_.is_over() && (each(&Joiner::join_chain) || each(&Joiner::join_pinwheel) ||
                                     each(&Joiner::join_stack_for_chain) || join_longest_stacks(guesses)));
     blocks_.insert(blocks_.end(), apart.begin(), apart.end());
     std::erase_if(blocks_, [](const Block& block) { return block.is_absorbed || block.members.empty(); });
+    for (Block& block : blocks_) block.lower = moments_[block.lower], block.upper = moments_[block.upper];
     return std::move(blocks_);
   }
 
  private:
+  using ByTime = std::vector<std::vector<Block*>>;
+
   void add_fillers(int64_t capacity) {
     std::map<int64_t, int64_t> changes;
     for (const Block& block : blocks_) changes[block.lower] -= block.size, changes[block.upper] += block.size;
@@ -89,7 +96,7 @@ class Joiner {
   }
 
   template <class Test>
-  Block* find(std::map<int64_t, std::vector<Block*>>& by_time, int64_t moment, const Test& test) {
+  Block* find(const ByTime& by_time, int64_t moment, const Test& test) {
     const std::vector<Block*>& found = by_time[moment];
     budget_.spend(30 + 2 * std::ssize(found));
     const auto match = std::ranges::find_if(found, [&](Block* block) { return !block->is_absorbed && test(*block); });
@@ -158,7 +165,8 @@ class Joiner {
       Block* const other =
           find(starting_, block.lower, [&](const Block& x) { return &x > &block && x.upper == block.upper; });
       if (other)
-        pairs.emplace_back((static_cast<double>(block.upper) - block.lower) * (1 + random_.next()), &block, other);
+        pairs.emplace_back((static_cast<double>(moments_[block.upper]) - moments_[block.lower]) * (1 + random_.next()),
+                           &block, other);
     }
     std::ranges::sort(pairs, std::greater<>());
     pairs.resize(std::min<size_t>(std::max(allowed, 0), (pairs.size() + 3) / 4));
@@ -172,10 +180,11 @@ class Joiner {
 
   Random& random_;
   Budget& budget_;
-  bool is_bold_ = false;    // a filler may share its start or its end with another
-  int64_t least_size_ = 0;  // of a filler, and of a link of a chain
+  bool is_bold_ = false;          // a filler may share its start or its end with another
+  int64_t least_size_ = 0;        // of a filler, and of a link of a chain
+  std::vector<int64_t> moments_;  // in order. While blocks are joined, their times are positions in this
   std::vector<Block> blocks_;
-  std::map<int64_t, std::vector<Block*>> starting_, ending_;
+  ByTime starting_, ending_;
 };
 
 }  // namespace
