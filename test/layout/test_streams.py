@@ -234,3 +234,15 @@ def test_products_follow_the_capacity():
             texts.add(text := tx.lower(torch.mm, a, b).kernel_text())
     assert len(texts) >= 3 and tx.metrics.counter("compiles") == 4
     assert "aten_product" in text
+
+
+def test_a_stream_that_is_long_enough_to_be_prefetched():
+    x = torch.arange(4100.0 * 1030).remainder(7).view(4100, 1030)
+    storage = empty((32, 1030), torch.float32, Layout(memory="l1"))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        doubled, sums = tx.compile(lambda x: ((s := stream_layout(x, storage)) * 2, s.sum(0)))(x)
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(doubled, x * 2) and torch.equal(sums, x.sum(0))
