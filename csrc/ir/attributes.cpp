@@ -1,5 +1,7 @@
 #include "ir/attributes.h"
 
+#include "support/error.h"
+
 namespace tx {
 
 const Attributes& default_attributes(Op op) {
@@ -36,8 +38,12 @@ std::vector<Size*> sizes_in(Attributes& attributes) {
 }
 
 Ints& in_bounds_of(Attributes& attributes) {
-  auto* const read = std::get_if<attr::DynamicSlice>(&attributes);
-  return read ? read->in_bounds : std::get<attr::Update>(attributes).in_bounds;
+  return std::visit(
+      [](auto& own) -> Ints& {
+        if constexpr (requires { own.in_bounds; }) return own.in_bounds;
+        throw InternalError("bug in torch_ext: an op without indices is said to be in bounds");
+      },
+      attributes);
 }
 
 }  // namespace tx

@@ -113,7 +113,8 @@ struct Pad {
 
 struct Gather {
   Ints dims;  // those that have an index tensor
-  auto fields() const { return std::tie(dims); }
+  Ints in_bounds;
+  auto fields() const { return std::tie(dims, in_bounds); }
 };
 
 struct Reduce {
@@ -180,7 +181,8 @@ struct Update {
 struct Scatter {
   Ints dims;
   Op combiner = Op::Copy;  // which replaces
-  auto fields() const { return std::tie(dims, combiner); }
+  Ints in_bounds;
+  auto fields() const { return std::tie(dims, combiner, in_bounds); }
 };
 
 struct Loop {
@@ -237,7 +239,7 @@ Shape* declared_shape(Attributes& attributes);
 // Every size that may be a formula, the declared shape first. The rest follow from the operands.
 std::vector<Size*> sizes_in(Attributes& attributes);
 
-// Of a dynamic_slice or an update.
+// Of an op that has starts or indices.
 Ints& in_bounds_of(Attributes& attributes);
 
 }  // namespace tx

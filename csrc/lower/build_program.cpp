@@ -207,7 +207,8 @@ class RegionWriter : public RegionBuffers {
         nest.displacements.push_back({node.operands[2 + dim], shape[dim] - span, strides[dim],
                                       contains(node.as<attr::Update>().in_bounds, dim)});
       } else if (const auto found = std::ranges::find(indexed, dim); found != indexed.end()) {
-        nest.displacements.push_back({node.operands[2 + (found - indexed.begin())], shape[dim] - 1, strides[dim]});
+        nest.displacements.push_back({node.operands[2 + (found - indexed.begin())], shape[dim] - 1, strides[dim],
+                                      contains(node.as<attr::Scatter>().in_bounds, dim)});
       } else {
         nest.destination.strides.push_back(strides[dim]);
       }

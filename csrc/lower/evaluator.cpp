@@ -114,7 +114,8 @@ Indices Evaluator::source_indices(const Node& view, const Indices& indices) {
       for (size_t dim = 0; dim < shape.size(); ++dim) {
         const size_t k = std::ranges::find(view.as<attr::Gather>().dims, dim) - view.as<attr::Gather>().dims.begin();
         source[dim] = k < view.as<attr::Gather>().dims.size()
-                          ? evaluate_index(view.operands[1 + k], indices, shape[dim] - 1)
+                          ? evaluate_index(view.operands[1 + k], indices, shape[dim] - 1,
+                                           contains(view.as<attr::Gather>().in_bounds, dim))
                           : indices[next++];
       }
       return source;

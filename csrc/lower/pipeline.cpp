@@ -90,6 +90,8 @@ loop::Program compile_to_kernels(Computation computation, const Target& target, 
     step("swap_stencil_buffers", swap_stencil_buffers(computation));
     step("hoist_invariants", hoist_invariants(computation));
     step("simplify", simplify(computation));
+    if (has_op(computation, Op::Gather) || has_op(computation, Op::Scatter))
+      step("narrow_indices", narrow_indices(computation));
   }
 
   if (is_standalone) require_no_runtime(computation);

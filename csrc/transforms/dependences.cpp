@@ -154,6 +154,7 @@ class AccessFinder {
   }
 
   Part written_part(const Node& node, Part part) {
+    if (node.op == Op::Scatter) return part;
     const Ints& limited = node.as<attr::Update>().dims;
     for (int64_t dim = 0; dim < std::ssize(starts_of(node)); ++dim) {
       const auto found = std::ranges::find(limited, dim);

@@ -64,6 +64,10 @@ Computation interchange_loops(const Computation& computation);
 // threads, and each packet takes all its steps in registers.
 Computation move_batch_outside(const Computation& computation, const Target& target);
 
+// Where a loop gathers or scatters by a long index that does not change, clamps that once and keeps it as int32.
+// Hoisting would undo it.
+Computation narrow_indices(const Computation& computation);
+
 // Keeps the real and imaginary parts of what is computed apart, in loops too, so that only memory interleaves them.
 Computation split_complex(const Computation& computation);
 

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 from expecttest import assert_expected_inline
 
@@ -184,3 +185,18 @@ def test_a_long_run_of_launches():
 
     x, y = torch.arange(40.0), torch.ones(40)
     assert torch.equal(tx.compile(function)(x.clone(), y), function(x, y))
+
+
+def test_a_long_index_that_a_loop_keeps_is_narrowed_once():
+    def function(x, sources, targets):
+        for _ in range(20):
+            x = x.index_add(0, targets, 0.01 * x[sources])
+        return x
+
+    x, sources, targets = torch.randn(900).double(), torch.randint(-900, 900, (40_000,)), torch.randint(900, (40_000,))
+    assert tx.lower(function, x, sources, targets).kernel_text().count(": int32[40000] in arena") == 2
+    compiled = tx.compile(function)
+    torch.testing.assert_close(compiled(x, sources, targets), function(x, sources, targets))
+    sources[77] = 2**32 + 5
+    with pytest.raises(IndexError, match=str(2**32 + 5)):
+        compiled(x, sources, targets)
