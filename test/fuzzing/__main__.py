@@ -5,12 +5,13 @@ import collections
 import concurrent.futures
 import faulthandler
 import os
+import signal
 import subprocess
 import sys
 import traceback
 
 _SEEDS_PER_WORKER = 250
-_SECONDS_PER_SEED = 120
+_CPU_SECONDS_PER_SEED = 120
 _QUICK_XLA = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
@@ -23,13 +24,15 @@ def _work(kind, seeds):
 
     check = {"csv": csv_files.check_file, "source": source_programs.check, "nests": loop_nests.check}
     check = (check | {"sizes": sized_programs.check, "transforms": transformed_programs.check}).get(kind)
+    faulthandler.register(signal.SIGPROF, chain=True)  # prints the stack, and then the signal ends the process
     for seed in seeds:
-        faulthandler.dump_traceback_later(_SECONDS_PER_SEED, exit=True)
+        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_SEED)
         try:
             outcome = check(seed) if check else differential.compare(seed, kind != "native")
         except Exception as error:
             outcome = f"FAILED {type(error).__name__}: {str(error)!r:.200} {getattr(error, '__notes__', '')}"
         print(outcome.partition("\n")[0], flush=True)
+    signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _show(kind, seed):
