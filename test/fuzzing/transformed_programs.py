@@ -126,6 +126,7 @@ def reverse_hessian(function, argnums):
 
 # torch's forward mode is wrong for `solve` when it is nested.
 ORACLES = {"vmap": python_vmap, "jvp": reverse_jvp, "jacfwd": torch.func.jacrev, "hessian": reverse_hessian}
+OWN_TRANSFORMS = {name: getattr(torch.func, name) for name in ORACLES}
 
 
 def program_of(seed, transforms):
@@ -136,12 +137,13 @@ def program_of(seed, transforms):
     return names["program"]
 
 
+def _tolerances(expected):
+    return {"rtol": 1e-6, "atol": 1e-7 * (1 + expected.nan_to_num(0, 0, 0).abs().max().item())}
+
+
 def check(seed):
     """Returns "agreed", "interpreted" if that took a fallback, "refused" or "unstable". Fails on a difference."""
-    compiled, plain = (
-        tx.compile(program_of(seed, {name: getattr(torch.func, name) for name in ORACLES})),
-        program_of(seed, ORACLES),
-    )
+    compiled, plain = tx.compile(program_of(seed, OWN_TRANSFORMS)), program_of(seed, ORACLES)
     before, generator = tx.metrics.counter("fallbacks"), torch.Generator().manual_seed(seed)
     for _ in range(2):
         x, w = torch.randn(2, 3, dtype=torch.float64, generator=generator).unbind()
@@ -153,7 +155,12 @@ def check(seed):
             if "bug in torch_ext" in str(error):
                 raise
             return f"refused: {error}"
-        tolerances = {"rtol": 1e-6, "atol": 1e-7 * (1 + expected.nan_to_num(0, 0, 0).abs().max().item())}
+        tolerances = _tolerances(expected)
+        if expected.isnan().any() and not torch.allclose(actual, expected, equal_nan=True, **tolerances):
+            # Reverse mode multiplies an ignored infinity by 0, where forward mode drops it.
+            with tx.options(eager=True):
+                expected = program_of(seed, OWN_TRANSFORMS | {"vmap": python_vmap})(x, w)
+            tolerances = _tolerances(expected)
         if not torch.allclose(actual, expected, equal_nan=True, **tolerances):
             with tx.options(eager=True):
                 nearby = plain(x.nextafter(x + 1), w.nextafter(w + 1))
