@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from oracle import assert_agrees
 from torch.testing import assert_close
+from ways import compiled, directly
 
 import torch_ext as tx
 
@@ -72,3 +74,20 @@ def test_a_write_beside_changing_strides_is_allowed_where_it_cannot_show():
 
     start = torch.arange(4.0).view(2, 2)
     assert_close(tx.fori_loop(0, 3, body, start), body(2, body(1, body(0, start))))
+
+
+@pytest.mark.parametrize("run", [directly, compiled])
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("written", [0, 1, 2])
+def test_results_that_are_one_tensor_which_a_writing_body_hands_on(run, steps, written):
+    def program(tx, x, log):
+        def body(i, carry):
+            log[i] = carry[1][0]
+            return carry[1], carry[1], carry[2]
+
+        y = x * 2
+        results = tx.fori_loop(0, steps, body, (x + 1, y, y))
+        results[written].zero_()
+        return [result.clone() for result in results]
+
+    assert_agrees(run, program, torch.arange(1.0, 4.0), torch.zeros(2))

@@ -125,10 +125,18 @@ class Identities:
     """
 
     def __init__(
-        self, recording: Recording, carries: Sequence[CarriedTensor], shares: Sequence[bool], appender: Appender
+        self,
+        recording: Recording,
+        carries: Sequence[CarriedTensor],
+        shares: Sequence[bool],
+        copied: Sequence[View],
+        appender: Appender,
     ) -> None:
-        """A result for which `shares` is false is a copy of any outer tensor that Python would give."""
-        self._shares = shares
+        """A result for which `shares` is false is a copy of any outer tensor that Python would give.
+
+        `copied` are the outer tensors of which the loop returns a copy besides these results.
+        """
+        self._shares, self._copied = shares, copied
         self._recording, self._carries, self._body = recording, carries, recording.scope
         self._outer: list[View] = []
         self._fresh: list[View] = []
@@ -155,6 +163,7 @@ class Identities:
             for k, holders in written
         )
         self._is_tracked = any(shares) or not stay or any(pair <= own for pair in self._pairs)
+        self._is_tracked |= any(frozenset((cell, view.cell)) in self._pairs for view in copied for cell in own)
         if not self._is_tracked:
             self.written = [(k, holders, None) for k, holders in written]
             return
@@ -238,7 +247,9 @@ class Identities:
             cycle.append(source)
         return carried if steps is None or source != position else self._initial_identity(cycle[steps % len(cycle)])
 
-    def finish(self, appended: list[Array], results: Sequence[Cell], known_steps: int | None) -> None:
+    def finish(
+        self, appended: list[Array], results: Sequence[Cell], copies: Sequence[View], known_steps: int | None
+    ) -> None:
         """Takes its own carries off the end of `appended`, writes the initial tensors, and links the results."""
         if not self._is_tracked:
             for k, _, _ in self.written:
@@ -267,6 +278,9 @@ class Identities:
                     link(cell, view, finals[k].eq(number), is_exact=is_exact)
                     if not _is_whole(self._carries[k].returned):
                         link(cell, view, finals[k].eq(_UNKNOWN), is_exact=False)
+        for (k, cell), (view, copy) in itertools.product(enumerate(results), zip(self._copied, copies, strict=True)):
+            if not self._shares[k] and frozenset((self._carries[k].cell, view.cell)) in self._pairs:
+                link(cell, copy, finals[k].eq(self._number_of(view)))
         note_siblings(results, siblings)
 
     def _link_pair(self, a: int, b: int, steps: Array, finals: list[Array], results: Sequence[Cell]) -> None:

@@ -285,8 +285,9 @@ class _LoopRecorder:
             ]
             not_first = [] if self.is_first is None else [constant(False, torch.bool)]
             shares = [k >= self.own_count or self.spec.shares_with_inputs for k in self._tensor_positions()]
+            copied = list(map(self.recording.view_of, self._copied_tensors().values()))
             identities = (
-                Identities(self.recording, self._carried_tensors(given, returned), shares, appender)
+                Identities(self.recording, self._carried_tensors(given, returned), shares, copied, appender)
                 if is_final
                 else None
             )
@@ -379,6 +380,11 @@ class _LoopRecorder:
     def _tensor_positions(self) -> list[int]:
         return [k for k, slot in enumerate(self.slots) if slot.kind is not None and not slot.kind.is_number]
 
+    def _copied_tensors(self) -> dict[int, torch.Tensor]:
+        """Returns, by id, the tensors of `init` that are not carried, and of which the results are copies."""
+        slots = [] if self.spec.shares_with_inputs else self.slots[: self.own_count]
+        return {id(x.initial): x.initial for x in slots if x.kind is None and _is_tensor(x.initial)}
+
     def _carried_tensors(self, given: list[Any], returned: Sequence[Any]) -> list[CarriedTensor]:
         def view(leaf: Any) -> View | None:
             return self.recording.view_of(leaf) if _is_tensor(leaf) else None
@@ -423,7 +429,7 @@ class _LoopRecorder:
         scope.inherit_reads(step.scope)
         scope.inherit_reads(cond_scope)
 
-        carry = []
+        carry, copies = [], {key: recording.call(torch.clone, x) for key, x in self._copied_tensors().items()}
         for k, (slot, final, edge) in enumerate(zip(self.slots, finals, step.exits, strict=True)):
             is_copied = k < self.own_count and not self.spec.shares_with_inputs
             if final is not None:
@@ -431,12 +437,8 @@ class _LoopRecorder:
                 leaf = self._leaf(slot, final, node if has_history else None, positions.get(slot, 0))
                 carry.append(leaves.own(recording, leaves.as_result(leaf) if is_copied else leaf))
             else:
-                carry.append(
-                    recording.call(torch.clone, slot.initial)
-                    if is_copied and _is_tensor(slot.initial)
-                    else slot.initial
-                )
-        self._resolve_aliases(step, carry, appended, node)
+                carry.append(copies.get(id(slot.initial), slot.initial) if is_copied else slot.initial)
+        self._resolve_aliases(step, carry, list(copies.values()), appended, node)
         if self.spec.state:
             self.spec.state.finish(carry[self.own_count :])
         carry = carry[: self.own_count]
@@ -464,11 +466,13 @@ class _LoopRecorder:
         node = LoopBackward(loop, step.scope, list(flows.values()), stacked) if flows or stacked else None
         return node, {key: position for position, key in enumerate(flows)}
 
-    def _resolve_aliases(self, step: _Step, carry: list[Any], appended: list[Array], node: AutogradNode | None) -> None:
+    def _resolve_aliases(
+        self, step: _Step, carry: list[Any], copies: list[Any], appended: list[Array], node: AutogradNode | None
+    ) -> None:
         assert step.identities is not None
         positions = self._tensor_positions()
         results = [self.recording.cell_of(carry[k]) for k in positions]
-        step.identities.finish(appended, results, self.spec.steps)
+        step.identities.finish(appended, results, list(map(self.recording.view_of, copies)), self.spec.steps)
         for first, holders, _ in step.identities.written if node else ():
             if node and any(self.recording.edge_of(step.given[positions[k]]) for k in holders):
                 what = "A gradient through a tensor of init that the body overwrites and then replaces"
