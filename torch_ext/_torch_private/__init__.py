@@ -212,9 +212,12 @@ def is_scripted_only_in_tracing(function: Callable[..., Any]) -> bool:
     return "__script_if_tracing_wrapper" in vars(function)
 
 
+_MATMUL_NEEDS_INTS = torch.__version__ < "2.13"
+
+
 def symbolic_matmul() -> contextlib.AbstractContextManager[Any]:
     """Inside it `matmul` takes symbolic sizes. Before torch 2.13 only its form in Python does."""
-    return torch._C._EnablePythonDispatcher() if torch.__version__ < "2.13" else contextlib.nullcontext()
+    return torch._C._EnablePythonDispatcher() if _MATMUL_NEEDS_INTS else contextlib.nullcontext()
 
 
 def is_composite(op: OpOverload) -> bool:
