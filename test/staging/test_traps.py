@@ -11,7 +11,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from plain_oracle import assert_alike, assert_compiles
+from plain_oracle import assert_alike
 from torch import nn
 
 import torch_ext as tx
@@ -592,36 +592,3 @@ def test_a_reversed_tensor_is_a_copy():
         torch.testing.assert_close(
             tx.compile(function)(torch.arange(2.0 * n).view(n, 2)), function(torch.arange(2.0 * n).view(n, 2))
         )
-
-
-def test_tensors_that_a_branch_swaps_can_be_written_in_nested_loops():
-    def program(a, xs):
-        b, c = a * 2, a * 3
-        for i in range(12):
-            for row in xs:
-                if row.sum() > a[0] % 3 - 1:
-                    a, b = b, a
-                    if row[1] > 0:
-                        b, c = c, b
-                a[b > c] += 0.5
-                c -= row
-            b[i % 3] = a[0]
-        return a + 0, b + 0, c + 0
-
-    assert_compiles(program, torch.arange(3.0), torch.randint(-2, 3, (12, 3)).float())
-
-
-def test_a_branch_that_gives_one_tensor_two_names_is_not_taken_for_a_swap():
-    def program(a, xs):
-        b, c = a * 2, a * 3
-        for row in xs:
-            if row[0] > 0:
-                a, b = b, a
-            if row[1] > 0:
-                b, c = c, a
-            a += row
-            b = b + c
-        return a + 0, b + 0, c + 0
-
-    xs = torch.randint(-2, 3, (12, 3)).float()
-    assert_alike(tx.compile(program)(torch.arange(3.0), xs), program(torch.arange(3.0), xs))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from oracle import assert_agrees
+from plain_oracle import assert_alike, assert_compiles
 from torch.testing import assert_close
 from ways import compiled, directly
 
@@ -91,3 +92,36 @@ def test_results_that_are_one_tensor_which_a_writing_body_hands_on(run, steps, w
         return [result.clone() for result in results]
 
     assert_agrees(run, program, torch.arange(1.0, 4.0), torch.zeros(2))
+
+
+def test_tensors_that_a_branch_swaps_can_be_written_in_nested_loops():
+    def program(a, xs):
+        b, c = a * 2, a * 3
+        for i in range(12):
+            for row in xs:
+                if row.sum() > a[0] % 3 - 1:
+                    a, b = b, a
+                    if row[1] > 0:
+                        b, c = c, b
+                a[b > c] += 0.5
+                c -= row
+            b[i % 3] = a[0]
+        return a + 0, b + 0, c + 0
+
+    assert_compiles(program, torch.arange(3.0), torch.randint(-2, 3, (12, 3)).float())
+
+
+def test_a_branch_that_gives_one_tensor_two_names_is_not_taken_for_a_swap():
+    def program(a, xs):
+        b, c = a * 2, a * 3
+        for row in xs:
+            if row[0] > 0:
+                a, b = b, a
+            if row[1] > 0:
+                b, c = c, a
+            a += row
+            b = b + c
+        return a + 0, b + 0, c + 0
+
+    xs = torch.randint(-2, 3, (12, 3)).float()
+    assert_alike(tx.compile(program)(torch.arange(3.0), xs), program(torch.arange(3.0), xs))
