@@ -112,8 +112,16 @@ PyMethodDef kAnswerDespiteError = {"answer_despite_error", answer_despite_error,
 }  // namespace
 
 void bind_device(py::module_& module) {
-  py::class_<Storage, std::shared_ptr<Storage>>(module, "Storage")
-      .def(py::init(&Storage::create), "value"_a, "strides"_a)
+  py::class_<Storage, std::shared_ptr<Storage>> storages(module, "Storage");
+  const std::pair<const char*, Payload Storage::*> payloads[] = {
+      {"failure", &Storage::failure}, {"sharding", &Storage::sharding}, {"layout", &Storage::layout},
+      {"alias", &Storage::alias},     {"memory", &Storage::memory},     {"outdated", &Storage::outdated}};
+  for (const auto& [name, member] : payloads) {
+    storages.def_property(
+        name, [member](const Storage& storage) { return from_payload(storage.*member); },
+        [member](Storage& storage, py::handle object) { storage.*member = to_payload(object); });
+  }
+  storages.def(py::init(&Storage::create), "value"_a, "strides"_a)
       .def_static("find", &Storage::find, "address"_a)
       .def_static("pending", &Storage::pending)
       .def_property(
@@ -124,18 +132,6 @@ void bind_device(py::module_& module) {
                                return std::pair{static_cast<int>(storage.type().dtype), storage.type().shape};
                              })
       .def_readwrite("strides", &Storage::strides)
-      .def_property(
-          "failure", [](const Storage& storage) { return from_payload(storage.failure); },
-          [](Storage& storage, py::handle failure) { storage.failure = to_payload(failure); })
-      .def_property(
-          "sharding", [](const Storage& storage) { return from_payload(storage.sharding); },
-          [](Storage& storage, py::handle sharding) { storage.sharding = to_payload(sharding); })
-      .def_property(
-          "layout", [](const Storage& storage) { return from_payload(storage.layout); },
-          [](Storage& storage, py::handle layout) { storage.layout = to_payload(layout); })
-      .def_property(
-          "alias", [](const Storage& storage) { return from_payload(storage.alias); },
-          [](Storage& storage, py::handle alias) { storage.alias = to_payload(alias); })
       .def_property_readonly("address", &Storage::address)
       .def("tensor", [](const device::StoragePtr& storage) { return to_python(device::tensor_over(storage)); });
   bind_steps(module);

@@ -245,6 +245,12 @@ py::object append_to_tape(const Reply& reply, Arguments& call, Location line) {
   return reply.container(results);
 }
 
+bool writes_linked_storage(const device::Expansion& expansion, const Arguments& call) {
+  return std::ranges::any_of(expansion.products, [&](const device::Expansion::Product& product) {
+    return product.input >= 0 && call.storages[product.input] && call.storages[product.input]->memory;
+  });
+}
+
 py::object record(const Kernel& kernel, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   // If its numbers cannot be data, their values are a part of the signature.
   for (bool takes_numbers = true; !is_in_python && !device::is_sync_due(); takes_numbers = false) {
@@ -252,7 +258,10 @@ py::object record(const Kernel& kernel, PyObject* const* args, Py_ssize_t count,
     if (!call.read(kernel, args, count, keywords, takes_numbers)) break;
     Location line = user_line();
     const std::shared_ptr<const Reply> reply = reply_to(kernel, call, line, args, count, keywords);
-    if (reply && reply->expansion) return append_to_tape(*reply, call, std::move(line));
+    if (reply && reply->expansion) {
+      if (writes_linked_storage(*reply->expansion, call)) break;
+      return append_to_tape(*reply, call, std::move(line));
+    }
     if (call.numbers.empty()) break;
   }
   return call_python(kernel.general, args, count, keywords);

@@ -25,8 +25,8 @@ class Storage : public std::enable_shared_from_this<Storage> {
 
   const Type& type() const { return value_.type(); }
   bool is_computed() const { return slot_ == kNoSlot && value_.op() == Op::Data; }
-  // Nothing is set but its value.
-  bool is_plain() const { return !sharding && !layout && !alias && !failure && !type().layout; }
+  // Nothing but its value matters to an op that reads it.
+  bool is_plain() const { return !sharding && !layout && !alias && !failure && !outdated && !type().layout; }
 
   // A data leaf once it has been computed. Asking for one that is on the tape turns the whole tape into nodes.
   const Value& value();
@@ -41,6 +41,8 @@ class Storage : public std::enable_shared_from_this<Storage> {
   Payload layout;    // the one that to_layout gave it, if any
   Payload alias;     // if it is a view or a stream: of what. Its value then only gives its size
   Payload failure;   // why the value is lost, if it is
+  Payload memory;    // if it may be the same memory as others: its links to them, which a write must follow
+  Payload outdated;  // a flag that says whether it has missed such a write
 
  private:
   Value value_;

@@ -272,6 +272,8 @@ class Storage:
     sharding: Any
     layout: Any
     alias: Any
+    memory: Any
+    outdated: Storage | None
     def __init__(self, value: Value, strides: Sequence[int]) -> None: ...
     @staticmethod
     def find(address: int) -> Storage | None: ...

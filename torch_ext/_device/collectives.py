@@ -20,6 +20,11 @@ def _is_on_device(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and storages.is_on_device(value)
 
 
+def _is_replaceable(tensor: torch.Tensor) -> bool:
+    is_linked = storages.storage_of(tensor, needs_value=False).memory is not None
+    return tensor.is_contiguous() and storages.covers_storage(tensor) and not is_linked
+
+
 @private.hidden_from_dynamo
 def _on_host(op: private.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     name = private.schema_of(op).name.removeprefix("c10d::")
@@ -31,7 +36,7 @@ def _on_host(op: private.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         # Each op has what it writes as its first argument.
         targets, values = private.tree_leaves(args[0]), private.tree_leaves(copies[0])
         # Two processes that each receive before they send must not wait here.
-        if name.startswith("recv") and all(x.is_contiguous() and storages.covers_storage(x) for x in targets):
+        if name.startswith("recv") and all(map(_is_replaceable, targets)):
             for target, value in zip(targets, values, strict=True):
                 storage = storages.storage_of(target, needs_value=False)
                 storage.value = storages.leaf((code_of(value.dtype), value.shape), (), Lifted(value))

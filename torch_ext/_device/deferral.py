@@ -29,7 +29,8 @@ def defer(recording: Recording, outputs: Sequence[Output], effects: list[_C.Effe
         [k for k, (x, _) in enumerate(captured) if x.cell in written],
         ["a captured tensor"] * len(captured),
     )
-    refuse_gradient_to_cpu(recording, [x.tensor for x in recording.handles.values() if x.view.cell in written])
+    targets = [x.tensor for x in recording.handles.values() if x.view.cell in written]
+    refuse_gradient_to_cpu(recording, targets)
     for x in recording.inputs:
         if isinstance(x.source, Captured | RandomState):
             x.source.freeze()
@@ -40,7 +41,8 @@ def defer(recording: Recording, outputs: Sequence[Output], effects: list[_C.Effe
             storages.as_own_value(value, is_shared=True)
             for value in [*(output.value for output in outputs), *(value for _, value in host_writes)]
         ]
-        pending.commit(values, inputs_of(recording).writes(), effects, is_loop=True)
+        writes = inputs_of(recording).writes(targets, is_one_op=False)
+        pending.commit(values, writes, [*effects, *recording.builder.take_effects()], is_loop=True)
     tensors = [storages.new_tensor(value) for value in values]
     if any(source.is_large for _, source in inputs_of(recording).borrowed()):
         pending.sync("a loop over a view or a stream of CPU memory")

@@ -13,7 +13,7 @@ from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.borrowing import MAX_PROMPT_RESULT_BYTES
 from torch_ext._device.expansions import new_seed
-from torch_ext._device.inputs import inputs_of
+from torch_ext._device.inputs import has_gradient, inputs_of
 from torch_ext._dispatch.aten_call import needs_values
 from torch_ext._dispatch.aten_mode import Args, AtenMode, Kwargs, Op, decomposing
 from torch_ext._ir.array import Array, Shape, literal
@@ -57,12 +57,12 @@ class OpRecording(Recording):
     def next_random_state(self) -> Array:
         return Array.of(new_seed())
 
-    def commit(self) -> None:
+    def commit(self, operands: Any = ()) -> None:
         borrowed = self._inputs.borrowed()
         written = [(source.tensor, cell.value) for cell, source in borrowed if cell in self.scope.first_writes]
         for _, source in borrowed:
             source.freeze()
-        writes = self._inputs.writes()
+        writes = self._inputs.writes(operands, is_one_op=True)
         pending.commit(self._made, writes, self.builder.take_effects())
         self.release()
         if any(source.is_large for _, source in borrowed) and (writes or not self._can_wait()):
@@ -79,17 +79,13 @@ class OpRecording(Recording):
         )
 
 
-def refuse_gradient_to_cpu(recording: Recording, operands: list[Any]) -> None:
+def refuse_gradient_to_cpu(recording: Recording, operands: Any) -> None:
     """Refuses a write with a gradient through a view of CPU memory.
 
     Autograd would give the history of such a write to the alias, and not to its source.
     """
     is_written = any(cell in recording.scope.first_writes for cell, _ in inputs_of(recording).borrowed())
-    if (
-        is_written
-        and torch.is_grad_enabled()
-        and any(isinstance(x, torch.Tensor) and x.requires_grad for x in operands)
-    ):
+    if is_written and has_gradient(operands):
         raise gradient_error(
             "A write with a gradient through a view or a stream of a CPU tensor",
             "Write to the tensor itself, or do it under torch.no_grad().",
@@ -149,6 +145,6 @@ def record_op(op: Op, args: Args, kwargs: Kwargs) -> Any:
     with recording.activated():
         result = _DeviceMode(recording).record(AtenMode.compute, op, args, kwargs)
         if recording.inputs:
-            refuse_gradient_to_cpu(recording, private.tree_leaves((args, kwargs)))
-        recording.commit()
+            refuse_gradient_to_cpu(recording, (args, kwargs))
+        recording.commit((args, kwargs))
     return result

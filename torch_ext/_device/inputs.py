@@ -1,22 +1,31 @@
 """The storages of the lazy device that one recording has met, each as a cell."""
 
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_ext import _C
-from torch_ext._base.errors import UnsupportedError
+from torch_ext import _torch_private as private
+from torch_ext._base.errors import AliasError, UnsupportedError
+from torch_ext._device import links
 from torch_ext._device import storage as storages
 from torch_ext._device.borrowing import Borrowed
 from torch_ext._device.pending import Write
-from torch_ext._ir.array import Array
+from torch_ext._ir.array import Array, check, where
 from torch_ext._ir.sources import geometry_of
 from torch_ext._ir.strides import Geometry
 from torch_ext._storage.cells import Cell, View
 from torch_ext._storage.layout_views import Alias
 from torch_ext._storage.recasts import recast
 from torch_ext._tracing.recording import Recording
+
+_SEEN_TWICE = "A loop or a branch writes to a tensor, and also uses one that an earlier one made the same memory"
+_OUTDATED = (
+    "A tensor is used after a write to one that a loop or a branch made the same memory,"
+    " with a gradient or through a view that is not known"
+)
+_ADVICE = "Clone one of the two."
 
 
 class _DeviceCell(NamedTuple):
@@ -35,6 +44,8 @@ class DeviceInputs:
     def view_of(self, tensor: torch.Tensor) -> View:
         """Returns the tensor as a view of its storage's cell, which starts with its value, computed or not."""
         storage = storages.storage_of(tensor)
+        if storage.outdated is not None:
+            _require_current(storage)
         if storage.alias is not None:
             if storage not in self.aliases:
                 self.aliases[storage] = self._view_through(storage.alias)
@@ -86,16 +97,53 @@ class DeviceInputs:
     def cells(self) -> list[Cell]:
         return [known.cell for known in self._cells.values()]
 
+    def storages(self) -> dict[Cell, _C.Storage]:
+        return {known.cell: known.storage for known in self._cells.values()}
+
     def is_a_storages_value(self, value: Array) -> bool:
         return any(value.value.is_same(known.before) for known in self._cells.values())
 
-    def writes(self) -> list[Write]:
-        """Returns what the recorded code has done to the storages of the device."""
-        return [
+    def writes(self, operands: Any, *, is_one_op: bool) -> list[Write]:
+        """Returns what the recorded code has done to the storages of the device, and to those linked to them."""
+        written = [known for known in self._cells.values() if known.cell in self._recording.scopes[0].first_writes]
+        writes = [
             Write(storage, before, storages.as_own_value(cell.value, is_shared=self.is_a_storages_value(cell.value)))
-            for storage, cell, before in self._cells.values()
-            if cell in self._recording.scopes[0].first_writes
+            for storage, cell, before in written
         ]
+        values = {write.storage.address: write for write in writes}
+        for storage, cell, _ in written:
+            for other, change in links.changes_by(storage, cell.value) if storage.memory is not None else ():
+                known = self._cells.get(other.address)
+                if known is not None and (not is_one_op or known.cell in self._recording.scopes[0].first_writes):
+                    check(~change.happens, AliasError, _SEEN_TWICE, _ADVICE)
+                    continue
+                # Autograd gives the history of the write to the written tensor alone.
+                _note_outdated(other, change.happens if has_gradient(operands) else change.is_unknown)
+                before = other.value
+                now = Array.of(values[other.address].after if other.address in values else before)
+                after = storages.as_own_value(where(change.mask, change.values, now), is_shared=True)
+                values[other.address] = Write(other, before, after)
+        return list(values.values())
+
+
+def has_gradient(operands: Any) -> bool:
+    tensors = (x for x in private.tree_leaves(operands) if isinstance(x, torch.Tensor))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _note_outdated(storage: _C.Storage, flag: Array) -> None:
+    if storage.outdated is not None and links.known_flag(storage.outdated) is not False:
+        flag |= Array.of(storage.outdated.value)
+    if not flag.value.is_constant or flag.value.number:
+        storage.outdated = _C.Storage(storages.as_own_value(flag, is_shared=True), ())
+
+
+def _require_current(storage: _C.Storage) -> None:
+    assert storage.outdated is not None
+    if links.known_flag(storage.outdated) is False:
+        storage.outdated = None
+    else:
+        check(~Array.of(storage.outdated.value), AliasError, _OUTDATED, _ADVICE)
 
 
 def inputs_of(recording: Recording) -> DeviceInputs:

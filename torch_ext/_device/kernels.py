@@ -72,9 +72,9 @@ def _to_copy(
     return result
 
 
-def _has_layout(tensor: Tensor) -> bool:
+def _is_only_bytes(tensor: Tensor) -> bool:
     storage = storages.storage_of(tensor, needs_value=False)
-    return storage.layout is not None or storage.alias is not None
+    return storage.layout is None and storage.alias is None and storage.outdated is None
 
 
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
@@ -88,7 +88,8 @@ def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
         target.shape,
         target.stride(),
     )
-    is_like = is_like and not (_has_layout(source) or _has_layout(target))
+    is_like = is_like and _is_only_bytes(source) and _is_only_bytes(target)
+    is_like = is_like and storages.storage_of(target, needs_value=False).memory is None
     if not (is_like and storages.covers_storage(source) and storages.covers_storage(target)):
         result: Tensor = record_op(aten.copy_.default, (target, source), {})
         return result

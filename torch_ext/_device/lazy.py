@@ -1,6 +1,6 @@
 """The lazy device as recordings see it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch_ext._device import composites, pending
 from torch_ext._device import storage as storages
 from torch_ext._device.deferral import defer
 from torch_ext._device.inputs import inputs_of
+from torch_ext._device.result_links import links_among
 from torch_ext._ir.sources import Lifted, Source, geometry_of
 from torch_ext._storage.cells import Sharding, View
-from torch_ext._tracing.device import Device, Executable, Program
+from torch_ext._tracing.device import Device, Executable, Program, ResultLinks
 from torch_ext._tracing.recording import Recording
 
 
@@ -44,6 +45,9 @@ class LazyDevice(Device):
 
     def load(self, recording: Recording, program: Program) -> Executable:
         return lambda arguments, fetched, symbols: defer(recording, program.outputs, program.effects)
+
+    def result_links(self, recording: Recording, results: Sequence[torch.Tensor]) -> ResultLinks | None:
+        return links_among(recording, results)
 
     def call_composite(self, use: Any, run_body: Callable[[], Any]) -> Any:
         return composites.call_composite(use)

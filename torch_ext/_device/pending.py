@@ -272,10 +272,11 @@ def _lose(lost: list[_C.Value], error: BaseException) -> None:
 
 def computed(tensor: torch.Tensor, why: str) -> torch.Tensor:
     """Returns the tensor's values on the CPU, in memory that must only be read."""
-    if storages.storage_of(tensor).alias is not None:
+    storage = storages.storage_of(tensor)
+    if storage.alias is not None or storage.outdated is not None:
         with private.plain_torch():
             tensor = tensor.detach().clone()
-    storage = storages.storage_of(tensor)
+        storage = storages.storage_of(tensor)
     while not storage.is_computed:
         sync(why)
         storages.storage_of(tensor)

@@ -131,7 +131,7 @@ def adopt_type(storage: _C.Storage, tensor: torch.Tensor) -> None:
     size = tensor.untyped_storage().nbytes()
     if DTYPES[storage.value.dtype] is tensor.dtype or not storage.value.is_leaf or size % tensor.element_size():
         return
-    if storage.layout is not None:
+    if storage.layout is not None or storage.memory is not None:
         return
     with private.plain_torch():
         flat = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(buffer_of(storage.value).untyped_storage())

@@ -48,11 +48,14 @@ class SharedResults:
             places |= self._place_together(list(members.values()))
         # Triples of a result, the output that says whether it is another's memory in this run, and where it is then.
         self._conditional: list[tuple[_Place, int, _Place]] = []
-        for cell, members in groups.items():
+        self._first_scalar, self._links = len(self.outputs), recording.device.result_links(recording, self.outputs)
+        self.outputs += map(recording.new_tensor, self._links.scalars if self._links else ())
+        for cell, members in () if recording.device.is_lazy else groups.items():
             if cell.aliases and len(members) == 1:
                 self._place_by_links(next(iter(members.values())), groups, places)
         self._places = [places[id(tensor)] for tensor in tensors]
-        self._is_needed = bool(self._conditional) or self._places != list(map(_Place, range(len(tensors))))
+        is_as_given = self._places == list(map(_Place, range(len(tensors))))
+        self._is_needed = bool(self._conditional or self._links) or not is_as_given
 
     def __bool__(self) -> bool:
         return self._is_needed
@@ -116,10 +119,12 @@ class SharedResults:
                     self._conditional.append((places[id(tensor)], flag, target))
 
     def results(self, outputs: Sequence[Any], symbols: Sequence[int]) -> list[Any]:
+        if self._links:
+            self._links.apply(outputs[: self._first_scalar], outputs[self._first_scalar :])
         made = {place: place.among(outputs, symbols) for place in dict.fromkeys(self._places)}
         moved = set()
         for place, flag, target in self._conditional:
-            if place not in moved and outputs[flag].is_cpu and outputs[flag]:
+            if place not in moved and outputs[flag]:
                 moved.add(place)
                 made[place] = made[target] if target in made else target.among(outputs, symbols)
         return [made[place] for place in self._places]

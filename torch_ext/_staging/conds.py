@@ -71,18 +71,17 @@ def _viewed_input(recording: Recording, view: Tensor) -> Tensor | None:
 
 
 def record_outermost(recording: Recording, pred: Any, *rest: Any) -> Any:
-    """Records a `cond` that plain Python calls. On the lazy device the choice is not known, so it gives copies."""
+    """Records a `cond` that plain Python calls. The lazy device does not know the choice, and links its results."""
     results: dict[bool, Any] = {}
     merged = record(recording, pred, *rest, results)  # type: ignore[call-arg]
-    if recording.device.is_lazy:
-        return merged
     flat, structure = private.tree_flatten(merged)
+    is_lazy = recording.device.is_lazy
     with private.plain_torch():
-        chosen = leaves.leaves_like(structure, results.get(bool(pred))) or ()
+        chosen = flat if is_lazy else leaves.leaves_like(structure, results.get(bool(pred))) or ()
     own = {k: x for k, x in enumerate(chosen) if isinstance(x, Tensor) and not isinstance(x, RecordedTensor)}
     views, offsets = [], []
     for position, (leaf, given) in enumerate(zip(flat, chosen, strict=False)):
-        if position in own or not isinstance(given, Tensor):
+        if is_lazy or position in own or not isinstance(given, Tensor):
             continue
         base = _viewed_input(recording, given) if given.requires_grad else None
         # Any other gradient goes through the program, and so needs the copy.

@@ -34,6 +34,16 @@ class Program(NamedTuple):
     close: Callable[[], _C.LoweringContext]
 
 
+class ResultLinks(abc.ABC):
+    """How a program's results share storage, with its inputs or with each other, in some runs only."""
+
+    scalars: list[Array]  # that decide it, which the program must also give
+
+    @abc.abstractmethod
+    def apply(self, results: Sequence[torch.Tensor], scalars: Sequence[torch.Tensor]) -> None:
+        """Makes later writes to any of them reach the others."""
+
+
 class Device(abc.ABC):
     """A `recording` here is a `Recording`, which is defined above this module."""
 
@@ -60,6 +70,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def call_composite(self, use: Any, run_body: Callable[[], Any]) -> Any:
         """Runs one use of a composite on its real tensors. `run_body` calls the plain function."""
+
+    def result_links(self, recording: Any, results: Sequence[torch.Tensor]) -> ResultLinks | None:
+        """Returns None unless its results exist before the program has run, and may share storage."""
+        return None
 
     def is_read_as_memory(self, recording: Any) -> bool:
         """Returns whether the recording takes one of its real tensors as it takes a CPU tensor."""
