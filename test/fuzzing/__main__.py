@@ -4,6 +4,7 @@ import argparse
 import collections
 import concurrent.futures
 import faulthandler
+import importlib
 import os
 import signal
 import subprocess
@@ -12,18 +13,29 @@ import traceback
 
 _SEEDS_PER_WORKER = 250
 _CPU_SECONDS_PER_SEED = 120
+_MODULES = {
+    "source": "source_programs",
+    "sizes": "sized_programs",
+    "transforms": "transformed_programs",
+    "shared": "shared_programs",
+    "nests": "loop_nests",
+}
 _QUICK_XLA = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 )
 
 
+def _module_for(kind):
+    """Returns the one whose `check` takes a seed of this kind, unless `differential` does."""
+    return importlib.import_module(f"fuzzing.{_MODULES[kind]}") if kind in _MODULES else None
+
+
 def _work(kind, seeds):
     """Prints a line for each seed."""
-    from fuzzing import csv_files, differential, loop_nests, sized_programs, source_programs, transformed_programs
+    from fuzzing import csv_files, differential
 
-    check = {"csv": csv_files.check_file, "source": source_programs.check, "nests": loop_nests.check}
-    check = (check | {"sizes": sized_programs.check, "transforms": transformed_programs.check}).get(kind)
+    check = csv_files.check_file if kind == "csv" else getattr(_module_for(kind), "check", None)
     faulthandler.register(signal.SIGPROF, chain=True)  # prints the stack, and then the signal ends the process
     for seed in seeds:
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_SEED)
@@ -36,14 +48,11 @@ def _work(kind, seeds):
 
 
 def _show(kind, seed):
-    from fuzzing import differential, loop_nests, sized_programs, source_programs, transformed_programs
+    from fuzzing import differential
 
-    if module := {"source": source_programs, "sizes": sized_programs, "transforms": transformed_programs}.get(kind):
-        print(module.source_of(seed))
+    if module := _module_for(kind):
+        print(module.nest_of(seed)[0] if kind == "nests" else module.source_of(seed))
         return print(module.check(seed))
-    if kind == "nests":
-        print(loop_nests.nest_of(seed)[0])
-        return print(loop_nests.check(seed))
     try:
         print(differential.compare(seed))
     except Exception:
@@ -73,7 +82,7 @@ def main():
     parser.add_argument(
         "kind",
         nargs="?",
-        choices=["programs", "native", "source", "sizes", "transforms", "nests", "csv"],
+        choices=["programs", "native", *_MODULES, "csv"],
         default="programs",
         help="native leaves XLA out",
     )

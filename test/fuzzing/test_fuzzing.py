@@ -8,7 +8,7 @@ import torch
 from oracle import Python, assert_same
 
 import torch_ext as tx
-from fuzzing import csv_files, differential, loop_nests, sized_programs
+from fuzzing import csv_files, differential, loop_nests, shared_programs, sized_programs
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
@@ -29,6 +29,11 @@ def test_random_loop_nests(first):
 @pytest.mark.parametrize("first", [0, 10, 20])
 def test_random_programs_at_many_sizes(first):
     assert all(sized_programs.check(seed).startswith("agreed") for seed in range(first, first + 10))
+
+
+@pytest.mark.parametrize("first", [0, 15])
+def test_random_results_that_share_storage(first):
+    assert all(shared_programs.check(seed) == "agreed" for seed in range(first, first + 15))
 
 
 def test_random_csv_files():

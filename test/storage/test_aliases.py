@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fuzzing.shared_programs import Reversed
 from oracle import assert_agrees
 from plain_oracle import assert_alike, assert_compiles
 from torch.testing import assert_close
@@ -15,6 +16,9 @@ SHARING = {
     "overlapping parts": lambda y: (y[1:], y[:2, 1:]),
     "of a transposed result": lambda y: ((z := y.t() * 2), z[1]),
     "detached": lambda y: (y, y.detach()[1]),
+    "row by an index": lambda y: (y, y[y.argmax() % 3]),
+    "windows": lambda y: (y.flatten()[2:7], y.flatten().unfold(0, 3, 2)),
+    "two choices": lambda y: (y if y.sum() > 0 else y + 1, y[1:] if y.max() > 0 else y[1:] + 1),
 }
 
 
@@ -125,3 +129,55 @@ def test_a_branch_that_gives_one_tensor_two_names_is_not_taken_for_a_swap():
 
     xs = torch.randint(-2, 3, (12, 3)).float()
     assert_alike(tx.compile(program)(torch.arange(3.0), xs), program(torch.arange(3.0), xs))
+
+
+def reversed_view(w, flag):
+    y = w * 2
+    return y, Reversed.apply(y)
+
+
+def detached_by_a_choice(w, flag):
+    y = w * 2
+    return y, y.detach() if flag else y * 3
+
+
+def detached_by_a_loop(w, flag):
+    y = previous = w * 2
+    for _ in range(3 * flag.long()):
+        y = y * 2
+        previous = y.detach()
+    return y, previous
+
+
+def reversed_by_cond(w, flag):
+    y = w * 2
+    return y, tx.cond(flag, lambda: Reversed.apply(y), lambda: y * 3)
+
+
+@pytest.mark.parametrize("compile", [tx.compile, lambda function: function], ids=["compiled", "directly"])
+@pytest.mark.parametrize(
+    ("function", "gradient"),
+    [(reversed_view, -4), (detached_by_a_choice, 2), (detached_by_a_loop, 16), (reversed_by_cond, -4)],
+)
+def test_results_in_one_storage_keep_their_own_gradients(compile, function, gradient):
+    w = torch.ones(2, requires_grad=True)
+    first, second = compile(function)(w, torch.tensor(True))
+    (first + 3 * second).sum().backward()
+    assert w.grad.tolist() == [gradient] * 2
+    assert first.data_ptr() == second.data_ptr()
+
+
+@pytest.mark.parametrize("form", ["fori_loop", "cond"])
+def test_a_write_reaches_parts_that_overlap(run, form):
+    def program(cf, x):
+        def parts(*_):
+            made = x * 2
+            return made[3:], made[:2], made[1:4], made[1:4]
+
+        others = x[:2] + 0, x[:2] + 1, x[:3] + 2, x[:3] + 3
+        a, b, c, d = cf.cond(x[1] > 0, parts, lambda: others) if form == "cond" else cf.fori_loop(0, 2, parts, others)
+        c.neg_()
+        a.add_(100)
+        return torch.cat([a, b, c, d])
+
+    assert run(program, torch.arange(5.0)).tolist() == [94, 108, 0, -2, -2, -4, 94, -2, -4, 94]

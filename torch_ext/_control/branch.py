@@ -12,8 +12,8 @@ from torch_ext._base.errors import user_line
 from torch_ext._control import leaves
 from torch_ext._control.leaves import LeafType
 from torch_ext._ir.array import Array, constant, zeros
-from torch_ext._ir.strides import Geometry, dense_strides, share_elements, strides_after
-from torch_ext._storage.aliases import Siblings, ancestors, link, links_of, note_siblings
+from torch_ext._ir.strides import any_overlap, distinct, may_share, strides_after
+from torch_ext._storage.aliases import Siblings, ancestors, can_be_covered, link, link_parts, links_of, note_siblings
 from torch_ext._storage.cells import Cell, Scope, View
 from torch_ext._storage.history import Edge
 from torch_ext._tracing.dynamic_tensor import DynamicTensor
@@ -24,13 +24,22 @@ _CAUSE = "cond's branches must return the same"
 Scopes = Sequence[Scope]
 
 
+class _Alias(NamedTuple):
+    """Memory that a result may be."""
+
+    position: int
+    # A view from before the branch or of a cell of its own that results overlap in, or else all of an earlier result.
+    target: View | int
+    holds: Array | None  # None if it always is
+    is_exact: bool
+
+
 class _Side(NamedTuple):
     """One branch's part of the node."""
 
     values: list[Array]
     edges: list[Edge | None]
-    # For each result that may be older memory: its position, that view, and the condition if it is not always.
-    aliases: list[tuple[int, View | int, Array | None, bool]]
+    aliases: list[_Alias]
 
 
 # A view that a result may be, the condition that it is, and whether it then is exactly that.
@@ -57,10 +66,10 @@ def _origins(scope: Scope, start: View, is_exact: bool) -> dict[Cell, list[_Orig
 def _shared(first: _Origin, second: _Origin) -> tuple[Array | None, bool] | None:
     """Returns when two results that may be views of one cell share memory, and whether exactly. None if never."""
     (view, holds, is_exact), (other, other_holds, other_is_exact) = first, second
-    if not (view.picks or other.picks or share_elements(view.geometry, other.geometry)):
+    if not (view.picks or other.picks or may_share(view.geometry, other.geometry)):
         return None
     both = other_holds if holds is None else holds if other_holds is None else holds & other_holds
-    return both, is_exact and other_is_exact and (view.is_same(other) or _are_both_row_major(view, other))
+    return both, is_exact and other_is_exact and view.is_same(other)
 
 
 def _view_of(recording: Recording, leaf: Any) -> View | None:
@@ -69,35 +78,41 @@ def _view_of(recording: Recording, leaf: Any) -> View | None:
     return leaf.frame if isinstance(leaf, DynamicTensor) else recording.view_of(leaf)
 
 
-def _aliases_of(recording: Recording, scope: Scope, results: Sequence[Any]) -> list[Any]:
-    """Returns the `aliases` of a `_Side`. An int stands for all of an earlier result of the same node."""
-    found: list[tuple[int, View | int, Array | None, bool]] = []
-    seen: dict[Cell, list[tuple[int, _Origin]]] = {}  # by the cells of the scope, the results that may be in each
-
+def _aliases_of(recording: Recording, scope: Scope, results: Sequence[Any]) -> list[_Alias]:
+    found: list[_Alias] = []
+    inner: dict[Cell, list[tuple[int, _Origin]]] = {}  # by the cells of the scope, the results that may be in each
     for position, leaf in enumerate(results):
         if (view := _view_of(recording, leaf)) is None:
             continue
         is_exact = not isinstance(leaf, DynamicTensor) and view.recast is None
         for cell, origins in _origins(scope, view, is_exact).items():
-            if cell.scope is not scope:
-                found += [(position, *origin) for origin in origins]
-                continue
-            for origin, (earlier, other) in itertools.product(origins, seen.setdefault(cell, [])):
-                if (sharing := _shared(origin, other)) is not None:
-                    found.append((position, earlier, *sharing))
-            # One that is the cell in every run stands for those after it.
-            if not any(holds is None for _, (_, holds, _) in seen[cell]):
-                seen[cell] += [(position, origin) for origin in origins]
+            if cell.scope is scope:
+                inner.setdefault(cell, []).extend((position, origin) for origin in origins)
+            else:
+                found += [_Alias(position, *origin) for origin in origins]
+    for members in inner.values():
+        found += _aliases_among(members)
     return found
 
 
-def _are_both_row_major(first: View, second: View) -> bool:
-    """Returns whether the two are the same elements in the same order, so that one is a reshape of the other."""
-    places = [(view.geometry.offset, view.geometry.span) for view in (first, second)]
-    return places[0] == places[1] and all(
-        not view.picks and view.recast is None and view.geometry.strides == dense_strides(view.geometry.sizes)
-        for view in (first, second)
-    )
+def _aliases_among(members: Sequence[tuple[int, _Origin]]) -> list[_Alias]:
+    """Returns how results that may be views of one cell of the branch share it."""
+    parts = {k: origin[0].geometry for k, (_, origin) in enumerate(members) if origin[2] and can_be_covered(origin[0])}
+    covered = parts if any_overlap(distinct(parts.values())) else {}
+    found = [_Alias(members[k][0], *members[k][1]) for k in covered]
+    seen: list[int] = []
+    for k, (position, origin) in enumerate(members):
+        is_repeated = False
+        for earlier in seen:
+            other_position, other = members[earlier]
+            if other_position == position or (k in covered and earlier in covered):
+                continue
+            if (sharing := _shared(origin, other)) is not None:
+                found.append(_Alias(position, other_position, *sharing))
+                # One that is this very view in every run stands for those after it.
+                is_repeated |= sharing[1] and other[1] is None
+        seen += [] if is_repeated else [k]
+    return found
 
 
 def _scalars_of(side: _Side) -> list[Array]:
@@ -109,21 +124,20 @@ def _scalars_of(side: _Side) -> list[Array]:
     return scalars
 
 
-def _link_results(merged: Sequence[torch.Tensor], side: _Side, scalars: Iterator[Array]) -> None:
+def _link_results(merged: Sequence[torch.Tensor], scope: Scope, side: _Side, scalars: Iterator[Array]) -> None:
+    parts: dict[Cell, list[tuple[Cell, View, Array]]] = {}
     for position, target, _, is_exact in side.aliases:
         holds, cell = next(scalars), current().cell_of(merged[position])
         if isinstance(target, int):
             other = current().cell_of(merged[target])
-            is_exact &= other.geometry.sizes == cell.geometry.sizes or other.geometry == Geometry.dense(
-                other.geometry.sizes
-            )
-            geometry = (
-                other.geometry if other.geometry.sizes == cell.geometry.sizes else Geometry.dense(cell.geometry.sizes)
-            )
-            target = View(other, geometry, other.value.dtype)
-        elif is_exact:
-            target = target._replace(picks=tuple(pick._replace(position=next(scalars)) for pick in target.picks))
-        link(cell, target, holds, is_exact=is_exact)
+            link(cell, View(other, other.geometry, other.value.dtype), holds, is_exact=is_exact)
+        elif target.cell.scope is scope:
+            parts.setdefault(target.cell, []).append((cell, target, holds))
+        else:
+            picks = tuple(pick._replace(position=next(scalars)) for pick in target.picks) if is_exact else target.picks
+            link(cell, target._replace(picks=picks), holds, is_exact=is_exact)
+    for members in parts.values():
+        link_parts(members)
 
 
 def _note_sides(recording: Recording, merged: Sequence[torch.Tensor], results: Sequence[Sequence[Any]]) -> None:
@@ -185,8 +199,8 @@ def merge_branches(
     ]
     for cell in written:
         recording.scope.write(cell, next(made), updates_aliases=False)
-    for side in sides:
-        _link_results(merged, side, made)
+    for scope, side in zip(scopes, sides, strict=True):
+        _link_results(merged, scope, side, made)
     _note_sides(recording, merged, results)
     for history, edge in zip(rewritten.values(), edges[len(kinds) :], strict=True):
         recording.set_history(history.base, edge)

@@ -13,8 +13,17 @@ import torch
 from torch_ext._base.errors import AliasError
 from torch_ext._control.appender import Appender
 from torch_ext._ir.array import Array, constant, literal, where, zeros
-from torch_ext._ir.strides import share_elements
-from torch_ext._storage.aliases import Siblings, ancestors, link, links_of, may_be_same, note_siblings
+from torch_ext._ir.strides import any_overlap, distinct, share_elements
+from torch_ext._storage.aliases import (
+    Siblings,
+    ancestors,
+    can_be_covered,
+    link,
+    link_parts,
+    links_of,
+    may_be_same,
+    note_siblings,
+)
 from torch_ext._storage.cells import Cell, Scope, View
 from torch_ext._tracing.recording import Recording
 
@@ -267,10 +276,12 @@ class Identities:
             assert initial is not None
             initial.write(self._recording.scope, value)
         siblings = Siblings({}, set())
-        for a, b in itertools.combinations(range(len(results)), 2):
+        order = self._wholes_first(results)
+        covered = self._link_parts(steps, results)
+        for a, b in itertools.combinations(order, 2):
             if frozenset((self._carries[a].cell, self._carries[b].cell)) in self._pairs:
                 siblings.pairs.add(frozenset((results[a], results[b])))
-                self._link_pair(a, b, steps, finals, results)
+                self._link_pair(a, b, None if {a, b} <= covered else steps, finals, results)
         for k, cell in enumerate(results):
             for number, view in enumerate(self._outer) if self._shares[k] else ():
                 if frozenset((self._carries[k].cell, view.cell)) in self._pairs:
@@ -283,14 +294,33 @@ class Identities:
                 link(cell, copy, finals[k].eq(self._number_of(view)))
         note_siblings(results, siblings)
 
-    def _link_pair(self, a: int, b: int, steps: Array, finals: list[Array], results: Sequence[Cell]) -> None:
+    def _wholes_first(self, results: Sequence[Cell]) -> list[int]:
+        """Returns the results in a new order of age, in which a part comes after the tensor that it is a part of."""
+        order = sorted(range(len(results)), key=lambda k: not ((view := self._carries[k].returned) and view.is_whole))
+        for k, number in zip(order, sorted(cell.number for cell in results), strict=True):
+            results[k].number = number
+        return order
+
+    def _link_parts(self, steps: Array, results: Sequence[Cell]) -> set[int]:
+        """Links the results that are overlapping views of a tensor of the body, and returns their positions."""
+        groups: dict[Cell, dict[int, View]] = {}
+        for k, view in enumerate(carry.returned for carry in self._carries):
+            if view and view.cell.scope is self._body and view.cell not in self._given and not links_of(view.cell):
+                groups.setdefault(view.cell, {}).update({k: view} if can_be_covered(view) else {})
+        shared = [x for x in groups.values() if any_overlap(distinct(view.geometry for view in x.values()))]
+        for views in shared:
+            link_parts([(results[k], view, steps > 0) for k, view in views.items()])
+        return {k for views in shared for k in views}
+
+    def _link_pair(self, a: int, b: int, steps: Array | None, finals: list[Array], results: Sequence[Cell]) -> None:
+        """Without `steps`, the two are linked already as views of what the last step made."""
         older, newer = results[a], results[b]
         whole = View(older, older.geometry, older.value.dtype)
         is_same = finals[a].eq(finals[b]) & finals[a].ne(_UNKNOWN)
         if older.value.type == newer.value.type:
             link(newer, whole, is_same)
         first, second = self._carries[a].returned, self._carries[b].returned
-        if first is None or second is None or first.cell is not second.cell or first.is_same(second):
+        if steps is None or first is None or second is None or first.cell is not second.cell or first.is_same(second):
             return
         if first.picks or second.picks or share_elements(first.geometry, second.geometry):
             if first.is_whole and first.geometry == older.geometry and not second.picks and second.recast is None:

@@ -244,6 +244,9 @@ class AtenMode(private.DispatchMode):
         return self.compute(op, (tensor, with_known_masks(self.recording, indices)), kwargs)
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        # A Function that returns its input makes a view of it under no_grad.
+        if op is torch.ops.aten.detach.default or not torch.is_grad_enabled():
+            self.recording.autograd.forks_history |= isinstance(args[0], torch.Tensor) and args[0].requires_grad
         if not isinstance(args[0], torch.Tensor):  # a Python number that autograd has saved
             with private.plain_torch():
                 number = torch.tensor(args[0], dtype=torch.complex128 if type(args[0]) is complex else torch.float64)

@@ -1,7 +1,7 @@
 """Where a tensor's elements lie in its storage, and how one such arrangement is found inside another."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -255,3 +255,56 @@ def find_box(base: Geometry, view: Geometry, pick_count: int, apart: Shape = ())
             tuple(k for k, axis in enumerate(axes) for dim in axis.dims if dim not in picks),
         )
     return None
+
+
+def may_share(first: Geometry, second: Geometry) -> bool:
+    """Returns `share_elements`, but at symbolic sizes true wherever that would need their values."""
+    if first.offset >= second.offset + second.span or second.offset >= first.offset + first.span:
+        return False
+    return not are_interleaved(first, second) and (bool(symbolic.state.symbols) or share_elements(first, second))
+
+
+def distinct(geometries: Iterable[Geometry]) -> list[Geometry]:
+    """Drops repeats, without the hashing that symbolic sizes lack."""
+    kept: list[Geometry] = []
+    for geometry in geometries:
+        kept += [] if any(are_same(geometry, other) for other in kept) else [geometry]
+    return kept
+
+
+def any_overlap(geometries: Iterable[Geometry]) -> bool:
+    """Returns whether two of them may have an element in common."""
+    end = 0
+    earlier: list[Geometry] = []
+    for geometry in sorted(geometries, key=lambda geometry: geometry.offset):
+        if geometry.offset >= end:
+            earlier = []
+        elif any(may_share(geometry, other) for other in earlier):
+            return True
+        earlier.append(geometry)
+        end = max(end, geometry.offset + geometry.span)
+    return False
+
+
+def relocated(view: Geometry, old: Geometry, new: Geometry) -> Geometry | None:
+    """Returns where a view of the elements at `old` lies once those are at `new`, if strides can say that."""
+    dims = old.moving_dims()
+    if all(old.strides[dim] == new.strides[dim] for dim in dims):
+        return view._replace(offset=view.offset - old.offset + new.offset)
+
+    def index_of(address: int) -> list[int]:
+        index = []
+        for dim in dims:
+            position, address = divmod(address, old.strides[dim])
+            index.append(position)
+        return index
+
+    def address_of(index: list[int]) -> int:
+        return sum(position * new.strides[dim] for position, dim in zip(index, dims, strict=True))
+
+    first, steps = index_of(view.offset - old.offset), list(map(index_of, view.strides))
+    for k, dim in enumerate(dims):
+        last = first[k] + sum((size - 1) * step[k] for size, step in zip(view.sizes, steps, strict=True))
+        if last >= old.sizes[dim]:
+            return None
+    return Geometry(view.sizes, tuple(map(address_of, steps)), new.offset + address_of(first))

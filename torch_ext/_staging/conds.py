@@ -67,7 +67,8 @@ def _viewed_input(recording: Recording, view: Tensor) -> Tensor | None:
     """Returns the input to which a view's gradient goes, if that is certain."""
     base = autograd.base_of(view)
     inputs = [x for x in recording.captured_tensors() if x.requires_grad and autograd.base_of(x) is base]
-    return inputs[0] if len(inputs) == 1 and view.grad_fn is not None else None
+    is_certain = len(inputs) == 1 and autograd.has_history_of_base(view) and not recording.autograd.hooks
+    return inputs[0] if is_certain and view.grad_fn is not None and autograd.has_history_of_base(inputs[0]) else None
 
 
 def record_outermost(recording: Recording, pred: Any, *rest: Any) -> Any:
@@ -84,17 +85,21 @@ def record_outermost(recording: Recording, pred: Any, *rest: Any) -> Any:
         if is_lazy or position in own or not isinstance(given, Tensor):
             continue
         base = _viewed_input(recording, given) if given.requires_grad else None
-        # Any other gradient goes through the program, and so needs the copy.
-        for tensor, view, holds in () if given.requires_grad and base is None else _input_views(recording, leaf):
+        for tensor, view, holds in _input_views(recording, leaf):
             offset = sum((x.position * x.stride for x in view.picks), constant(view.geometry.offset, torch.int64))
-            views.append((position, tensor if base is None else base, view.geometry, base is None))
+            views.append((position, tensor if base is None else base, view.geometry, base is None, given.requires_grad))
             offsets.append(recording.new_tensor(where(holds, offset, -1)))
 
     def restore(result: Any, starts: list[Tensor]) -> Any:
         made = private.tree_leaves(result)
-        for (position, tensor, geometry, is_detached), start in zip(views, map(int, starts), strict=True):
-            if start >= 0:
-                made[position] = (tensor.detach() if is_detached else tensor).as_strided(*geometry[:2], start)
+        for (position, tensor, geometry, is_detached, has_gradient), start in zip(views, map(int, starts), strict=True):
+            if start < 0:
+                continue
+            view = (tensor.detach() if is_detached else tensor).as_strided(*geometry[:2], start)
+            if has_gradient and is_detached:  # its gradient goes through the program
+                made[position].data = view
+            else:
+                made[position] = view
         return private.tree_unflatten([own.get(k, x) for k, x in enumerate(made)], structure)
 
     return _WithInputs(merged, offsets, restore) if own or views else merged

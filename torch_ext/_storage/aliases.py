@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 
 from torch_ext._base.errors import AliasError
-from torch_ext._ir.array import Array, check, constant, where
+from torch_ext._ir.array import Array, check, constant, where, zeros
+from torch_ext._ir.views import write_view
 from torch_ext._storage.cells import Cell, Scope, View
 
 _ADVICE = "Clone one of the two."
@@ -132,9 +133,9 @@ def links_of(cell: Cell) -> list[Link]:
     return cell.aliases.by_cell.get(cell, []) if cell.aliases else []
 
 
-def ancestors(cell: Cell) -> Iterator[Cell]:
-    """Yields the cell, and the older ones that it may be a view of."""
-    found, pending = {cell}, [cell]
+def ancestors(*cells: Cell) -> Iterator[Cell]:
+    """Yields the cells, and the older ones that they may be views of."""
+    found, pending = set(cells), list(cells)
     while pending:
         yield (cell := pending.pop())
         older = dict.fromkeys(link.view.cell for link in links_of(cell) if link.view.cell not in found)
@@ -191,6 +192,25 @@ def _common_group(first: Cell, second: Cell) -> AliasGroup:
 def link(cell: Cell, view: View, holds: Array, *, is_exact: bool = True) -> None:
     is_exact = is_exact and view.recast is None and view.geometry.sizes == cell.geometry.sizes
     _common_group(cell, view.cell).add(Link(cell, view, holds, is_exact))
+
+
+def can_be_covered(view: View) -> bool:
+    return not (view.picks or view.recast or view.geometry.repeats)
+
+
+def link_parts(parts: Sequence[tuple[Cell, View, Array]]) -> None:
+    """Links results that are overlapping views of one cell of their loop or branch, through a cell that covers them.
+
+    Each is the result's cell, that view, and the condition that it is that view.
+    """
+    first, inner = min((cell for cell, _, _ in parts), key=lambda cell: cell.number), parts[0][1].cell
+    value = zeros(inner.value.shape, inner.value.dtype)
+    for cell, view, holds in parts:
+        value = where(holds, write_view(value, inner.geometry, view.geometry, (), cell.value), value)
+    cover = Cell(value, inner.geometry, first.scope, first.device)
+    cover.number = first.number - 0.5  # a link leads to an older cell
+    for cell, view, holds in parts:
+        link(cell, view._replace(cell=cover), holds)
 
 
 def link_undecided(first: Cell, second: Cell) -> None:

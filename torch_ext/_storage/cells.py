@@ -101,7 +101,7 @@ class Cell:
     )
 
     def __init__(self, value: Array, geometry: Geometry, scope: Scope, device: torch.device = CPU) -> None:
-        self.number = next(_clock)  # grows with the time of creation
+        self.number: float = next(_clock)  # grows with the time of creation
         self.device = device
         self.value = value
         self.geometry = geometry

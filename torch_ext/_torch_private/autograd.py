@@ -50,6 +50,16 @@ def is_python_node(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
+def has_history_of_base(tensor: torch.Tensor) -> bool:
+    """Returns whether its gradient goes to its base by torch's own views alone."""
+    base, node = base_of(tensor), tensor.grad_fn
+    while node is not None and node is not base.grad_fn and node.next_functions:
+        if is_python_node(node):
+            return False
+        node = node.next_functions[0][0]
+    return tensor is base or node is not None
+
+
 def has_own_jvp(node: Node) -> bool:
     return is_python_node(node) and node._forward_cls.jvp is not torch.autograd.Function.jvp
 

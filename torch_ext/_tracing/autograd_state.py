@@ -22,6 +22,7 @@ class AutogradState:
         self.optimizer_states: dict[object, Any] = {}
         self.is_stepping = False
         self.has_accumulated = False  # into a real .grad
+        self.forks_history = False  # some memory has tensors of two histories, as after detach
         self.forward_levels = 0  # the calls of `jvp` around the code that is being recorded
 
     @contextlib.contextmanager
