@@ -88,7 +88,7 @@ def test_a_program_that_leaves_the_cache_frees_its_machine_code(monkeypatch):
 @needs_plain_malloc
 def test_memory_stays_flat():
     output = run_script("""
-        import gc, resource, torch, torch_ext as tx
+        import ctypes, gc, resource, torch, torch_ext as tx
 
         def growth(call, first, rest):
             sizes = []
@@ -96,6 +96,7 @@ def test_memory_stays_flat():
                 for number in numbers:
                     call(number)
                 gc.collect()
+                ctypes.CDLL(None).malloc_trim(0)  # or memory that is free would count
                 sizes.append(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
             print((sizes[1] - sizes[0]) >> 10)
 

@@ -307,6 +307,19 @@ def test_torch_calls_reach_the_built_ins(op):
         assert set(uses(context)) == {f"torch_ext.{op}"}
 
 
+@pytest.mark.parametrize("masking", ["none", "causal", "mask"])
+def test_both_results_of_the_attention_kernel(masking):
+    mask = torch.randn(3, 5).index_fill(0, torch.tensor(1), -torch.inf) if masking == "mask" else None
+
+    def kernel(*operands):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *operands, is_causal=masking == "causal", attn_mask=mask
+        )
+
+    operands = [torch.randn(2, 2, length, 8) for length in (3, 5, 5)]
+    torch.testing.assert_close(tx.compile(kernel)(*operands), kernel(*operands))
+
+
 def test_attention_is_reached_through_a_module():
     module, x = torch.nn.MultiheadAttention(8, 2), torch.randn(3, 2, 8)
     assert uses(tx.lower(lambda x: module(x, x, x, need_weights=False)[0], x)) == ["torch_ext.attention"]

@@ -112,5 +112,12 @@ def test_a_fallback_runs_no_python_at_a_step():
 
 
 def test_a_fallback_that_fails_raises_torchs_error():
-    with pytest.raises(torch.linalg.LinAlgError, match="non-finite"):
-        tx.compile(lambda z: torch.linalg.svdvals(z / 0))(torch.ones(2, 2, dtype=torch.complex64))
+    with pytest.raises(torch.linalg.LinAlgError, match="failed to converge"):
+        tx.compile(lambda z: torch.linalg.eigh(z / 0))(torch.ones(3, 3, dtype=torch.complex64))
+
+
+@pytest.mark.parametrize(("low", "high"), [(-0.75, 1.25), (0.25, 0.25)])
+def test_a_histogram_between_bounds_that_are_data(low, high):
+    x = torch.randn(200)
+    ours = tx.compile(lambda x, ends: x.histc(7, ends[0].item(), ends[1].item()))(x, torch.tensor([low, high]))
+    assert torch.equal(ours, x.histc(7, low, high)) and tx.metrics.counter("fallbacks") == 0

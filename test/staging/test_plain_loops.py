@@ -430,3 +430,13 @@ def test_explain_lists_loops_and_fallbacks_and_changes_nothing():
     assert f"{__file__}:{function.__code__.co_firstlineno + 1}: rolled" in text
     assert "airy_ai" in text.partition("Fallbacks")[2]
     assert (x.tolist(), log) == ([2, 2], [])
+
+
+def test_a_function_whose_code_was_renamed_is_converted():
+    def halve(x):
+        while x.max() > 1:
+            x = x / 2
+        return x
+
+    halve.__code__ = halve.__code__.replace(co_name="another")
+    assert tx.compile(halve, strict=True)(torch.tensor([8.0])).item() == 1

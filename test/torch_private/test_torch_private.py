@@ -90,8 +90,8 @@ def test_modes():
 
 
 def test_compilation_is_announced_until_the_last_recording_ends():
-    with patches.COMPILING_FLAG.applied():
-        with patches.COMPILING_FLAG.applied():
+    with patches.reporting_compilation():
+        with patches.reporting_compilation():
             assert torch.compiler.is_compiling()
         assert torch.compiler.is_compiling()
     assert not torch.compiler.is_compiling()

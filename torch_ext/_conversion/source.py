@@ -84,7 +84,9 @@ def definition_of(code: types.CodeType, names: dict[str, object]) -> Definition 
     # An import hook, such as pytest's for assertions, adds variables with names that Python does not allow.
     is_instrumented = any(isinstance(x, str) and x.startswith("'@") for x in actual)
     for definition in _definitions_in(text).get(code.co_firstlineno, ()):
-        if getattr(definition.node, "name", "<lambda>") != code.co_name or not _starts_within(code, definition.node):
+        # Not by name, which a decorator may have changed, as torch's own do.
+        is_alike = isinstance(definition.node, ast.Lambda) == (code.co_name == "<lambda>")
+        if not (is_alike and _starts_within(code, definition.node)):
             continue
         try:
             expected = list(_mentions(compile_like(*definition, code)))

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._ir.array import Array, NotLoweredError, constant
+from torch_ext._ir.array import Array, NotLoweredError, iota, where
 from torch_ext._ir.dtypes import computed_as
 from torch_ext._library.api import composite
 from torch_ext._library.builtin import are_plain_floats, in_float32, or_else, record_builtin, softmax_terms
 from torch_ext._ops.dynamic.products import matmul
+from torch_ext._ops.products import bmm
+from torch_ext._ops.reductions import logsumexp
 from torch_ext._ops.table import Rules
 from torch_ext._tracing.recording import Recording
 
@@ -58,8 +60,21 @@ def _lower_attention(
         raise NotLoweredError
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     (result,) = record_builtin("attention", query, key, value, attn_mask, scale=scale, is_causal=is_causal)
-    # The second result is for torch's own backward, which `_attention_backward` replaces.
-    return result, constant(math.nan, computed_as(query.dtype)).expand(query.shape[:-1])
+    # The second result is dropped as a rule, since `_attention_backward` does not read it.
+    return result, _log_normaliser(query, key, attn_mask, scale, is_causal)
+
+
+def _log_normaliser(query: Array, key: Array, mask: Array | None, scale: float, is_causal: bool) -> Array:
+    """Returns the logarithm of softmax's denominator, or 0 for a query that sees no key."""
+    dtype, shape = computed_as(query.dtype), (*query.shape[:-1], key.shape[-2])
+    rows, columns = (x.to(dtype).reshape([shape[0] * shape[1], *x.shape[2:]]) for x in (query, key))
+    scores = bmm(rows * scale, columns.transpose([0, 2, 1])).reshape(shape)
+    if is_causal:
+        scores = where(iota(shape, 3) <= iota(shape, 2), scores, -math.inf)
+    if mask is not None:
+        scores = where(mask, scores, -math.inf) if mask.dtype is torch.bool else scores + mask.to(dtype)
+    total = logsumexp(scores, [3])
+    return where(total.eq(-math.inf), 0, total)
 
 
 def _attention_backward(

@@ -13,19 +13,23 @@ rules = Rules()
 
 
 @rules.lowers("histc.")
-def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
+def histc(x: Array, bins: int = 100, min: Array | float = 0, max: Array | float = 0) -> Array:
     """Counts elements into bins. It takes integers too, as torch does on every device but the CPU."""
-    if isinstance(min, Array) or isinstance(max, Array) or x.dtype in (torch.bool, torch.float16, torch.bfloat16):
+    is_fixed = not (isinstance(min, Array) or isinstance(max, Array))
+    if x.dtype in (torch.bool, torch.float16, torch.bfloat16) or bins < 1:
         raise NotLoweredError
-    if bins < 1 or not -math.inf < min <= max < math.inf:
+    if is_fixed and not -math.inf < min <= max < math.inf:
         raise NotLoweredError
     if x.size == 0:
         return zeros((bins,), x.dtype)
     dtype = x.dtype if x.dtype.is_floating_point else torch.float64
-    values, low, high = x.reshape([x.size]).to(dtype), constant(min, dtype), constant(max, dtype)
-    if min == max:
-        low, high = values.reduce("min"), values.reduce("max")
-        check((abs(low) < math.inf) & (abs(high) < math.inf), OperandError, "histc needs a range that is finite")
+    values = x.reshape([x.size]).to(dtype)
+    low, high = (bound.to(dtype) if isinstance(bound, Array) else constant(bound, dtype) for bound in (min, max))
+    if not is_fixed or min == max:
+        is_open = low.eq(high)
+        low, high = where(is_open, values.reduce("min"), low), where(is_open, values.reduce("max"), high)
+        is_range = (low > -math.inf) & (low <= high) & (high < math.inf)
+        check(is_range, OperandError, "histc needs a range that is finite, with min at most max")
         margin = low.eq(high).to(dtype)
         low, high = low - margin, high + margin
     is_counted = (values >= low) & (values <= high)

@@ -2,6 +2,8 @@
 
 import torch
 
+from torch_ext._base.limits import physical_bytes
+from torch_ext._base.options import current_options
 from torch_ext._ir import symbolic
 from torch_ext._ir.array import Array, NotLoweredError, constant, emit, iota, where, zeros
 from torch_ext._ir.views import inverse
@@ -12,6 +14,13 @@ from torch_ext._ops.table import Rules
 rules = Rules()
 
 
+def _refuse_rows_beyond_memory(rows: Array) -> None:
+    """XLA 0.12 ends the process while it compiles a sort of such a length."""
+    length = rows.shape[-1]
+    if current_options().backend == "xla" and type(length) is int and length * rows.dtype.itemsize > physical_bytes():
+        raise MemoryError(f"A sort of {length:,} elements needs more memory than this machine has")
+
+
 def first_in_order(x: Array, dim: int, count: int, descending: bool) -> tuple[Array, Array]:
     """Returns the first `count` elements along `dim` in a stable order, and their positions."""
     to_last = [*(other for other in range(x.ndim) if other != dim), dim]
@@ -20,6 +29,7 @@ def first_in_order(x: Array, dim: int, count: int, descending: bool) -> tuple[Ar
     if 0 in shape:
         values, positions = zeros(shape, x.dtype), zeros(shape, torch.int64)
     else:
+        _refuse_rows_beyond_memory(rows)
         positions = emit("order", [rows], shape=shape, is_descending=descending)
         values = gather(rows, range(x.ndim), [*(iota(shape, k) for k in range(x.ndim - 1)), positions])
     return values.transpose(inverse(to_last)), positions.transpose(inverse(to_last))

@@ -208,8 +208,10 @@ def record_once(
     A program that `is_called`, rather than exported or inlined, gives results that share storage as the code's do.
     """
     with contextlib.ExitStack() as stack:
-        for patch in [*_PATCHES, *[patches.COMPILING_FLAG] * recording.specialisation.reports_compilation]:
+        for patch in _PATCHES:
             stack.enter_context(patch.applied())
+        if recording.specialisation.reports_compilation:
+            stack.enter_context(patches.reporting_compilation())
         stack.enter_context(private.restoring_transforms())
         return _record_program(record, recording, is_called)
 

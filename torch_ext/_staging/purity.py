@@ -107,7 +107,11 @@ _LONG_CODE = 1 << 14  # bytes, or some 400 lines
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 # A variable is called after PUSH_NULL.
 _NOT_STRAIGHT = frozenset(
-    (*dis.hasjrel, *map(dis.opmap.get, ("PUSH_NULL", "MAKE_FUNCTION", "FORMAT_VALUE", "IS_OP", "CONTAINS_OP")))
+    (
+        *dis.hasjrel,
+        *map(dis.opmap.get, ("PUSH_NULL", "MAKE_FUNCTION", "IS_OP", "CONTAINS_OP")),
+        *(code for name, code in dis.opmap.items() if name.startswith("FORMAT_")),
+    )
 )
 
 

@@ -31,7 +31,7 @@ def _scan(combine: Function, init: Sequence[Any], xs: Sequence[Any], additional_
     return (*carry, *ys)
 
 
-def _map(function: Function, xs: Sequence[Any], extra: Sequence[Any]) -> Any:
+def _map(function: Function, xs: Sequence[Any], extra: Sequence[Any], **_: Any) -> Any:
     return api.scan(lambda _, rows: (None, function(*rows, *extra)), None, list(xs))[1]
 
 

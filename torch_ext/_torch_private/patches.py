@@ -41,8 +41,13 @@ class Patch:
                     setattr(owner, self._name, self._original)
 
 
-# Makes `torch.compiler.is_compiling()` true.
-COMPILING_FLAG = Patch("torch.compiler", "_is_compiling_flag", lambda _: True)
+_COMPILING_FLAG = Patch("torch.compiler", "_is_compiling_flag", lambda _: True)
+
+
+def reporting_compilation() -> contextlib.AbstractContextManager[None]:
+    """Makes `torch.compiler.is_compiling()` true. Newer releases of torch keep that for each thread."""
+    has_global = hasattr(torch.compiler, "_is_compiling_flag")
+    return _COMPILING_FLAG.applied() if has_global else torch.compiler._compile_session_context()
 
 
 def default_generator_patch(recorded: Callable[[], Any]) -> Patch:
