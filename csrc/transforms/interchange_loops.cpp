@@ -53,10 +53,10 @@ class Interchanger : public Rewriter {
     const Value turned = counted_loop(nest->inner, replacement(node.operands[nest->carry]), [&](const Value& tensor) {
       return counted_loop(nest->outer, tensor, [&](const Value& given) { return step(node, *nest, given); });
     });
-    for (const Node* loop : {&node, nest->loop}) {
-      for (const NodePtr& inner : loop->regions[1].nodes)
-        std::ranges::for_each(results_of(inner), [&](const Value& x) { replacements_.erase(x); });
-    }
+    // The nest may have to be rewritten again as it is, with any loops inside it.
+    for_each_node(node.regions[1], [&](const NodePtr& inner) {
+      for (const Value& result : results_of(inner)) replacements_.erase(result);
+    });
     // The order of the steps at one position in the row is kept, so it is right if those at different ones never meet.
     Integers integers;
     const CountedLoop counted = *CountedLoop::of(*turned.node);

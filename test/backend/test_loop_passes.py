@@ -125,6 +125,18 @@ def test_loops_are_not_exchanged_where_that_changes_a_value():
     agreeing_text(function, grid(12) / 9, grid(10) / 9)
 
 
+def test_loops_that_are_not_exchanged_may_have_another_inside():
+    def function(c, a):
+        for _ in range(len(a)):
+            for j in range(len(c)):
+                total = a[j] * 1
+                for k in range(len(c)):
+                    total = total + c[k] * a[k]
+                c[j] = total / 9
+
+    agreeing_text(function, grid(12), grid(12), exactly=False)
+
+
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_threads_share_uneven_rows_and_have_their_own_temporaries(threads):
     def function(a, out):
