@@ -18,6 +18,8 @@ class AutogradState:
         self.reals: dict[int, torch.Tensor] = {}
         self.stand_ins: dict[int, torch.Tensor] = {}
         self.hooks: dict[Edge, dict[int, Any]] = {}
+        # Under torch 2.11 the node of a Function lasts only as long as some tensor has it in its history.
+        self.function_results: dict[Edge, torch.Tensor] = {}
         self.grad_states: dict[int, Any] = {}  # by the tensor's id
         self.optimizer_states: dict[object, Any] = {}
         self.is_stepping = False

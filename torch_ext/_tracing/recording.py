@@ -306,7 +306,11 @@ class Recording:
             return None
         if not isinstance(leaf, RecordedTensor):
             self.view_of(leaf)  # so that a gradient can leave the recording through it
-        return edge_of(self.tracked(leaf))
+        tensor = self.tracked(leaf)
+        edge = edge_of(tensor)
+        if edge and isinstance(tensor, RecordedTensor) and autograd.is_python_node(edge.vertex):
+            self.autograd.function_results.setdefault(edge, tensor)
+        return edge
 
     def release(self) -> None:
         """Breaks the cycles between scopes and cells, so that the inputs are freed without a collection."""
