@@ -88,15 +88,17 @@ def test_a_program_that_leaves_the_cache_frees_its_machine_code(monkeypatch):
 @needs_plain_malloc
 def test_memory_stays_flat():
     output = run_script("""
-        import ctypes, gc, resource, torch, torch_ext as tx
+        import gc, resource, torch, torch_ext as tx
 
         def growth(call, first, rest):
             sizes = []
             for numbers in (range(1, first), range(first, first + rest)):
                 for number in numbers:
                     call(number)
+                    # Python 3.13 collects so seldom that its heap would grow, and it does not shrink again.
+                    if number % (rest // 5) == 0:
+                        gc.collect()
                 gc.collect()
-                ctypes.CDLL(None).malloc_trim(0)  # or memory that is free would count
                 sizes.append(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
             print((sizes[1] - sizes[0]) >> 10)
 
