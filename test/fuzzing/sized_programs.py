@@ -98,6 +98,15 @@ def _outcome(function, inputs, count, has_gradient):
     return results, torch.autograd.grad(total, inputs, materialize_grads=True)
 
 
+def _sync_through_errors():
+    """A sync raises for one op. The next that fails would otherwise be taken for an error of a later call."""
+    try:
+        tx.sync()
+    except tx.Error:
+        _sync_through_errors()
+        raise
+
+
 def check(seed):
     """Returns "agreed" with the number of compiles, or raises."""
     rng, program = random.Random(seed), _function(source := source_of(seed), seed)
@@ -105,9 +114,11 @@ def check(seed):
     has_gradient, varies_both = rng.random() < 0.3, rng.random() < 0.5
 
     def on_device(*arguments):
-        with torch.device(tx.device()):
-            results = program(*(x.to(tx.device()) for x in arguments[:3]), arguments[3])
-        tx.sync()
+        try:
+            with torch.device(tx.device()):
+                results = program(*(x.to(tx.device()) for x in arguments[:3]), arguments[3])
+        finally:
+            _sync_through_errors()
         return tuple(x.cpu() for x in results)
 
     is_on_device = rng.random() < 0.2 and "for " not in source
