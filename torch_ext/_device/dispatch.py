@@ -13,9 +13,10 @@ from torch_ext._device import pending
 from torch_ext._device import storage as storages
 from torch_ext._device.borrowing import MAX_PROMPT_RESULT_BYTES
 from torch_ext._device.expansions import new_seed
-from torch_ext._device.inputs import has_gradient, inputs_of
+from torch_ext._device.inputs import inputs_of
 from torch_ext._dispatch.aten_call import needs_values
 from torch_ext._dispatch.aten_mode import Args, AtenMode, Kwargs, Op, decomposing
+from torch_ext._dispatch.function_mode import needs_gradient
 from torch_ext._ir.array import Array, Shape, literal
 from torch_ext._ir.dtypes import MASK_DTYPES, NATIVE
 from torch_ext._storage.cells import CPU, View
@@ -85,7 +86,7 @@ def refuse_gradient_to_cpu(recording: Recording, operands: Any) -> None:
     Autograd would give the history of such a write to the alias, and not to its source.
     """
     is_written = any(cell in recording.scope.first_writes for cell, _ in inputs_of(recording).borrowed())
-    if is_written and has_gradient(operands):
+    if is_written and needs_gradient(private.tree_leaves(operands)):
         raise gradient_error(
             "A write with a gradient through a view or a stream of a CPU tensor",
             "Write to the tensor itself, or do it under torch.no_grad().",

@@ -12,6 +12,7 @@ from torch_ext._device import links
 from torch_ext._device import storage as storages
 from torch_ext._device.borrowing import Borrowed
 from torch_ext._device.pending import Write
+from torch_ext._dispatch.function_mode import needs_gradient
 from torch_ext._ir.array import Array, check, where
 from torch_ext._ir.sources import geometry_of
 from torch_ext._ir.strides import Geometry
@@ -118,17 +119,14 @@ class DeviceInputs:
                     check(~change.happens, AliasError, _SEEN_TWICE, _ADVICE)
                     continue
                 # Autograd gives the history of the write to the written tensor alone.
-                _note_outdated(other, change.happens if has_gradient(operands) else change.is_unknown)
+                _note_outdated(
+                    other, change.happens if needs_gradient(private.tree_leaves(operands)) else change.is_unknown
+                )
                 before = other.value
                 now = Array.of(values[other.address].after if other.address in values else before)
                 after = storages.as_own_value(where(change.mask, change.values, now), is_shared=True)
                 values[other.address] = Write(other, before, after)
         return list(values.values())
-
-
-def has_gradient(operands: Any) -> bool:
-    tensors = (x for x in private.tree_leaves(operands) if isinstance(x, torch.Tensor))
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _note_outdated(storage: _C.Storage, flag: Array) -> None:

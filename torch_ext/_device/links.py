@@ -107,7 +107,7 @@ class Memory:
         while pending:
             link = pending.pop()
             holds, older = known_flag(link.holds), link.older
-            is_only_use = not (older.newer or (pending and any(other.older is older for other in pending)))
+            is_only_use = not (older.newer or any(other.older is older for other in pending))
             if holds and is_only_use and older.storage() is None and (link.is_whole or not older.links):
                 pending += older.links
                 for inherited in older.links:

@@ -7,11 +7,10 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torch_ext import _C
-from torch_ext._ir.array import Array, constant, where
+from torch_ext._ir.array import Array, where
 from torch_ext._ir.strides import Geometry, any_overlap, relocated
 from torch_ext._storage import joining
 from torch_ext._storage.aliases import Link, ancestors, links_of, may_be_same
@@ -37,12 +36,12 @@ class JoinedOutputs:
         linked = [] if recording.device.is_lazy else _linked(list(by_cell))
         cells = {*linked, *(cell for cell, members in by_cell.items() if _may_overlap(members))}
         self._members = {
-            k: _Position(view.cell, view.geometry, add(_shift_of(view)) if view.picks else None)
+            k: _Position(view.cell, view.geometry, add(view.shifted()) if view.picks else None)
             for k, view in views.items()
             if view.cell in cells
         }
         self._links = {
-            cell: [_Position(x.view.cell, x.view.geometry, add(where(x.holds, _shift_of(x.view), -1))) for x in links]
+            cell: [_Position(x.view.cell, x.view.geometry, add(where(x.holds, x.view.shifted(), -1))) for x in links]
             for cell, links in _links_that_meet(linked).items()
         }
         inputs = [handle.view.cell for handle in recording.handles.values()]
@@ -96,10 +95,6 @@ def _joinable_view(recording: Recording, tensor: Tensor) -> View | None:
 
 def _may_overlap(views: Sequence[View]) -> bool:
     return len(views) > 1 and (any(view.picks for view in views) or any_overlap(view.geometry for view in views))
-
-
-def _shift_of(view: View) -> Array:
-    return sum((pick.position * pick.stride for pick in view.picks), constant(0, torch.int64))
 
 
 def _linked(cells: Sequence[Cell]) -> list[Cell]:

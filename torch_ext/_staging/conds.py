@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from torch_ext import _torch_private as private
 from torch_ext._control import branch, leaves
-from torch_ext._ir.array import Array, constant, where
+from torch_ext._ir.array import Array, where
 from torch_ext._ir.sources import Captured
 from torch_ext._staging import branches, calls
 from torch_ext._storage.aliases import links_of
@@ -86,7 +85,7 @@ def record_outermost(recording: Recording, pred: Any, *rest: Any) -> Any:
             continue
         base = _viewed_input(recording, given) if given.requires_grad else None
         for tensor, view, holds in _input_views(recording, leaf):
-            offset = sum((x.position * x.stride for x in view.picks), constant(view.geometry.offset, torch.int64))
+            offset = view.shifted(view.geometry.offset)
             views.append((position, tensor if base is None else base, view.geometry, base is None, given.requires_grad))
             offsets.append(recording.new_tensor(where(holds, offset, -1)))
 

@@ -9,7 +9,7 @@ import torch
 
 from torch_ext import _C
 from torch_ext._base.errors import AliasError, OperandError, StateError
-from torch_ext._ir.array import Array, WeakScalar, graph
+from torch_ext._ir.array import Array, WeakScalar, constant, graph
 from torch_ext._ir.layout import Layout
 from torch_ext._ir.strides import Geometry
 from torch_ext._ir.symbolic import are_same
@@ -147,6 +147,10 @@ class View(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return are_same(self.geometry, self.cell.geometry) and not self.picks and self.recast is None
+
+    def shifted(self, offset: int = 0) -> Array:
+        """Returns `offset` plus the elements by which its picks move it."""
+        return sum((pick.position * pick.stride for pick in self.picks), constant(offset, torch.int64))
 
     def is_same(self, other: "View") -> bool:
         return are_same(self[:3], other[:3]) and self.picks == other.picks and self.recast is other.recast

@@ -3,10 +3,8 @@
 Eager torch refuses some of these, and gives the others a result that depends on the order of its elements.
 """
 
-import torch
-
 from torch_ext._base.errors import AliasError
-from torch_ext._ir.array import Array, check, constant
+from torch_ext._ir.array import Array, check
 from torch_ext._ir.strides import as_run, have_crossing_elements, walk_of
 from torch_ext._storage.cells import View
 
@@ -14,7 +12,7 @@ MESSAGE = ("An op writes in place to memory that it also reads at other position
 
 
 def _start_of(view: View) -> Array:
-    return sum((pick.position * pick.stride for pick in view.picks), constant(view.geometry.offset, torch.int64))
+    return view.shifted(view.geometry.offset)
 
 
 def _check_runs(read: View, written: View) -> None:
