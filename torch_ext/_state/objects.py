@@ -4,13 +4,14 @@ import collections
 import copy
 import enum
 import functools
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from torch_ext._state.places import MISSING, Place, Slots, slot_names
+from torch_ext._state.places import MISSING, Place, Slots, slots_of
 
 _BASES = (
     object,
@@ -60,7 +61,7 @@ def parts_of(value: Any) -> tuple[Keys, list[Any]]:
     elif issubclass(cls, list | tuple | collections.deque):
         parts = list(next(base for base in (list, tuple, collections.deque) if issubclass(cls, base)).__iter__(value))
         items = len(parts)
-    attributes = Slots(value, "", slot_names(cls)).contents() if cls.__flags__ & _HEAP_TYPE else {}
+    attributes = Slots(value, "").contents() if cls.__flags__ & _HEAP_TYPE else {}
     attributes = dict(sorted(attributes.items()))
     if cls.__dictoffset__:
         attributes |= object.__getattribute__(value, "__dict__")
@@ -87,10 +88,11 @@ def fill(made: Any, keys: Keys, parts: Sequence[Any]) -> Any:
             place.put(key, part)
     elif count:
         (list if isinstance(made, list) else collections.deque).extend(made, parts[:count])
-    slots = slot_names(type(made)) if keys.attributes else ()
+    slots = slots_of(type(made)) if keys.attributes else {}
     for name, part in zip(keys.attributes, parts[count:], strict=True):
-        if name in slots:
-            object.__setattr__(made, name, part)
+        # A subclass may hide the slot, and keep the attribute in its __dict__.
+        if name in slots and inspect.isdatadescriptor(getattr(type(made), name, slots[name])):
+            slots[name].__set__(made, part)
         elif part is not MISSING:
             object.__getattribute__(made, "__dict__")[name] = part
     return made

@@ -121,22 +121,27 @@ class Items(Place):
 
 
 class Slots(Place):
-    """The attributes in an object's __slots__."""
+    """The attributes in an object's __slots__. A subclass may hide one behind a property, which must not run."""
+
+    def __init__(self, holder: Any, label: str) -> None:
+        self._members = slots_of(type(holder))
+        super().__init__(holder, label, self._members)
 
     def get(self, key: str) -> Any:
         try:
-            return object.__getattribute__(self.holder, key)
+            return self._members[key].__get__(self.holder)
         except AttributeError:
             return MISSING
 
     def put(self, key: str, value: Any) -> None:
         if value is not MISSING:
-            object.__setattr__(self.holder, key, value)
+            self._members[key].__set__(self.holder, value)
         elif self.get(key) is not MISSING:
-            object.__delattr__(self.holder, key)
+            self._members[key].__delete__(self.holder)
 
     def guard(self, guards: _C.Guards, key: Any, value: Any) -> None:
-        guards.add_attribute(self.holder, key, value)
+        if value is not MISSING or getattr(type(self.holder), key, None) is self._members[key]:
+            guards.add_attribute(self.holder, key, value)
 
 
 class ClassAttributes(Place):
@@ -183,14 +188,14 @@ def write_cell(cell: types.CellType, value: Any) -> None:
         cell.cell_contents = value
 
 
-def slot_names(cls: type) -> list[str]:
-    return [
-        name
-        for base in cls.__mro__
+def slots_of(cls: type) -> dict[str, types.MemberDescriptorType]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
         if "__slots__" in vars(base)
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
-    ]
+    }
 
 
 class GradientFlag(Place):

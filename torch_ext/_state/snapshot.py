@@ -7,11 +7,12 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
 
-from torch_ext._state.places import ClassAttributes, GradientFlag, Items, Place, Slots, Variable, slot_names
+from torch_ext._state.places import ClassAttributes, GradientFlag, Items, Place, Slots, Variable, slots_of
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 PLAIN_TYPES = frozenset(
@@ -77,7 +78,10 @@ def is_standard(module_name: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_installed(module_name: str) -> bool:
     file = getattr(sys.modules.get(module_name), "__file__", None) or ""
-    return module_name.partition(".")[0] == "torch_ext" or is_standard(module_name) or file.startswith(_LIBRARY_FOLDERS)
+    if module_name.partition(".")[0] in ("torch", "torch_ext") or is_standard(module_name):
+        return True
+    # Packages also come from the user's site, the system's, and other environments on PYTHONPATH.
+    return file.startswith(_LIBRARY_FOLDERS) or not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
 
 
 class Snapshot:
@@ -224,5 +228,5 @@ class Snapshot:
             self._add(
                 Place(object.__getattribute__(value, "__dict__"), name + ".{}"), is_named=True, is_library=is_library
             )
-        if slots := slot_names(cls):
-            self._add(Slots(value, name + ".{}", slots), is_named=True, is_library=is_library)
+        if slots_of(cls):
+            self._add(Slots(value, name + ".{}"), is_named=True, is_library=is_library)
