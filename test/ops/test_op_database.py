@@ -49,6 +49,46 @@ def test_a_size_that_depends_on_data(select):
             tx.fori_loop(0, 2, lambda i, c: c + select(c).sum(), start)
 
 
+@pytest.mark.parametrize("weights", [None, torch.float32, torch.float64, torch.float16, torch.int32], ids=str)
+@pytest.mark.parametrize("count", [0, 1, 40])
+def test_bincount_with_enough_bins(agrees, weights, count):
+    def program(cf, labels, amounts, start):
+        def step(i, total):
+            return total + torch.bincount((labels + i) % 5, amounts, minlength=6)
+
+        return cf.fori_loop(0, 3, step, start)
+
+    labels, amounts = torch.randint(5, (count,), dtype=torch.int32), weights and torch.randint(9, (count,)).to(weights)
+    agrees(program, labels, amounts, labels.bincount(amounts, 6))
+
+
+def test_bincount_with_too_few_bins():
+    def counts(x):
+        return torch.bincount(x + 1, minlength=3)
+
+    compiled, x = tx.compile(counts), torch.tensor([0, 4, 1])
+    assert compiled(x % 2).tolist() == [0, 2, 1]
+    with pytest.raises(tx.Error, match="no bin for 5"):
+        compiled(x)
+    with pytest.raises(tx.Error, match="no negative number, but has -3"):
+        compiled(-x)
+    assert torch.equal(tx.compile(lambda: counts(x))(), counts(x))
+    assert torch.equal(counts(x.to(tx.device())).cpu(), counts(x))
+    assert torch.equal(torch.compile(counts, backend="torch_ext", fullgraph=True)(x), counts(x))
+
+
+def test_least_squares_in_a_loop():
+    def fit(a, b):
+        for _ in range(12):
+            b = b - 0.1 * a @ torch.linalg.lstsq(a, b).solution
+        return b
+
+    a, b = torch.randn(9, 3).double(), torch.randn(9, 2).double()
+    torch.testing.assert_close(tx.compile(fit)(a, b), fit(a, b))
+    with pytest.raises(tx.Error, match="cannot depend on data"):
+        tx.compile(lambda a, b: torch.linalg.lstsq(a, b, driver="gelsd").residuals)(a, b)
+
+
 @pytest.mark.parametrize("strides", [(3, 1), (1, 2), (8, 2)])
 def test_empty_strided_in_compiled_code(strides):
     def filled(x):

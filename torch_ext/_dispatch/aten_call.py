@@ -25,16 +25,19 @@ from torch_ext._tracing.number import Number
 from torch_ext._tracing.recording import Recording
 from torch_ext._tracing.user_generator import user_generator
 
-_SHAPE_ADVICE = "Shapes in compiled code cannot depend on data. Use torch.where with a mask instead."
+_SHAPE_ADVICE = (
+    "The shape of this result cannot depend on data. "
+    "State its size (output_size, minlength, num_classes), or use torch.where with a mask."
+)
 
 
 def needs_values(op: private.OpOverload, named: dict[str, Any]) -> bool:
     """Returns whether the shape of the result, or a Python value that it returns, depends on the data."""
     schema = private.schema_of(op)
-    if schema.name == "index":
+    if schema.name == "index" or named.get("output_size") is not None:
         return False
-    if named.get("output_size") is not None:
-        return False
+    if schema.name == "linalg_lstsq":  # the other drivers give residuals only at full rank
+        return named.get("driver") not in (None, "gelsy")
     if schema.name == "arange":
         return any(isinstance(x, private.SYMBOLIC_TYPES) for x in named.values())
     return schema.returns_python_values or not {

@@ -138,6 +138,11 @@ class AtenMode(private.DispatchMode):
         return self._lower(lowering, op, args, kwargs, result_device(op, args, kwargs))
 
     def _call_aten(self, op: Op, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
+        lowering = None if self.recording.runs_eagerly_if_refused else op_info(op).checked_lowering
+        tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+        if lowering is not None and not all(is_knowable(self.recording.read(x)) for x in tensors):
+            with contextlib.suppress(NotLoweredError):
+                return self._lower(lowering, op, args, kwargs, device)
         return record_aten_call(self.recording, op, args, kwargs, device)
 
     def _lower(self, lowering: Lowering, op: Op, args: Args, kwargs: Kwargs, device: torch.device) -> Any:

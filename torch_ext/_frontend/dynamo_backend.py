@@ -140,6 +140,7 @@ def compile_graph(module: torch.fx.GraphModule, example_inputs: Sequence[Any], *
         try:
             if active.recording is None:
                 raise _OnDeviceError
+            current().runs_eagerly_if_refused = True
             with torch.set_grad_enabled(torch.is_grad_enabled()):
                 results, is_grad_enabled = forward(*arguments), torch.is_grad_enabled()
             if current().device.is_lazy:

@@ -4,9 +4,10 @@ import math
 
 import torch
 
-from torch_ext._base.errors import OperandError
+from torch_ext._base.errors import DataDependenceError, OperandError
 from torch_ext._ir.array import Array, NotLoweredError, check, constant, where, zeros
 from torch_ext._ops.indexing import scatter
+from torch_ext._ops.lowering import Lowering
 from torch_ext._ops.table import Rules
 
 rules = Rules()
@@ -35,3 +36,28 @@ def histc(x: Array, bins: int = 100, min: Array | float = 0, max: Array | float 
     is_counted = (values >= low) & (values <= high)
     places = where(is_counted, (values - low) * bins / (high - low), 0).to(torch.int64).min(bins - 1)
     return scatter(zeros((bins,), x.dtype), [0], [places], is_counted.to(x.dtype), "add")
+
+
+def bincount(x: Array, weights: Array | None = None, minlength: int = 0) -> Array:
+    """Counts whole numbers, which must fit into `minlength` bins."""
+    if x.ndim != 1 or x.dtype.is_floating_point or x.dtype is torch.bool:
+        raise OperandError.at(f"bincount takes a vector of integers, not {x.dtype} of shape {list(x.shape)}")
+    if weights is not None and weights.shape != x.shape:
+        raise OperandError.at(f"bincount has {x.size} values, and weights of shape {list(weights.shape)}")
+    if minlength < 1:
+        raise NotLoweredError
+    if x.size == 0:
+        return zeros((minlength,), torch.int64)
+    places = x.to(torch.int64)
+    lowest, highest = places.reduce("min"), places.reduce("max")
+    check(lowest >= 0, OperandError, "bincount takes no negative number, but has {}", detail=lowest)
+    advice = "In compiled code its result has exactly minlength bins. Give it more."
+    check(highest < minlength, DataDependenceError, "bincount has no bin for {}", advice, detail=highest)
+    if weights is None:
+        amounts = constant(1, torch.int64).expand(x.shape)
+    else:
+        amounts = weights if weights.dtype is torch.float32 else weights.to(torch.float64)
+    return scatter(zeros((minlength,), amounts.dtype), [0], [places], amounts, "add")
+
+
+rules.add("bincount.", checked_lowering=Lowering(bincount))

@@ -46,6 +46,7 @@ class OpInfo:
     lowering: Lowering | None = None
     takes_complex: bool = False  # the lowering serves complex numbers too
     complex_lowering: Function | None = None  # or this function does
+    checked_lowering: Lowering | None = None  # where data can change the shape: it checks that the data does not
     sparse_rule: Function | None = None  # in torch ops, where an operand is sparse
     decomposition: Function | None = None  # into torch ops; used before all else
     uses_torch_decomposition: bool = False  # although that is outside torch's core set

@@ -134,6 +134,7 @@ class Recording:
         self.session: Any = None  # what carries Python's own state and control flow, where they are staged
         self.op_count = 0  # of the ATen ops so far
         self.is_exported = False  # it never runs
+        self.runs_eagerly_if_refused = False  # so a refusal is better than a check that may fail
         self.is_closed = False  # it may have no parameter but those declared, as a decomposition
         self.device_inputs: Any = None  # what its device keeps of the tensors that it has met
         # While this is false the modes let ops through, so torch_ext's own code sees plain torch.
