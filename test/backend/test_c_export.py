@@ -11,7 +11,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from c_programs import IS_X86, STRICT, Exported, RunError, needs_qemu
+from c_programs import (
+    IS_X86,
+    STRICT,
+    TARGETS,
+    WITH_THREADS,
+    Exported,
+    RunError,
+    as_python_gives_them,
+    needs_qemu,
+    passed_to_c,
+)
 from oracle import assert_same
 from torch import nn
 from torch.export import Dim
@@ -21,14 +31,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import torch_ext as tx
 from benchmarks import contenders, plain
 from benchmarks.loops import WORKLOADS
-from torch_ext._backend import processors
 
 EXAMPLE = Path(__file__).parent.parent.parent / "examples" / "kalman_c"
 both_processors = pytest.mark.parametrize("target", [None, pytest.param("aarch64", marks=needs_qemu)])
-
-
-def passed_to_c(arguments):
-    return [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor | float)]
 
 
 def agrees(function, arguments, folder, target=None, tolerance=1e-5, **options):
@@ -48,17 +53,6 @@ def test_the_ten_loops(name, target, tmp_path):
     program = Exported(tx.lower(lambda *both: contenders.loop(workload, *both), *arguments), tmp_path, target)
     for sanitize in (False, True) if target is None else (False,):
         assert_same(program(*tree_leaves(arguments), sanitize=sanitize), list(contenders.eager(workload)()), 1e-4)
-
-
-def as_python_gives_them(header, results):
-    """Cuts the padding off, and takes the last part of a value whose type varies."""
-    values = {}
-    for name, result in zip(re.findall(r"\*out_\w+,? +/\* (.*): ", header), results, strict=True):
-        if size := re.fullmatch(r"(.*)\.shape\[(\d)\]", name):
-            values[size[1]] = values[size[1]].narrow(int(size[2]), 0, result.item())
-        else:
-            values[name.partition(", part")[0]] = result
-    return list(values.values())
 
 
 @both_processors
@@ -153,7 +147,7 @@ def _symbols_of(path):
 @pytest.mark.parametrize("name", ["dtypes", "orders"])
 def test_each_level_of_x86(name, target, tmp_path):
     function, arguments = PROGRAMS[name]()
-    if processors.X86_LEVELS.index(target) <= processors.X86_LEVELS.index(processors.this_processor().level):
+    if target in TARGETS:
         agrees(function, arguments, tmp_path, target, 1e-4)
     tx.lower(function, *arguments).export_c(tmp_path, target=target)
     symbols = _symbols_of(tmp_path / "model.o")
@@ -213,6 +207,19 @@ def test_sizes_are_arguments(target, tmp_path):
             program(torch.ones(rows, width), 0.25, sizes={"rows": rows, "width": width})
 
 
+def test_the_header_gives_a_size_as_a_formula(tmp_path):
+    program = Exported(tx.lower(lambda x: x[::3] * 2, torch.ones(10), dynamic_shapes=[[Dim.AUTO]]), tmp_path)
+    assert "float32[(x.shape[0]+2)//3]" in program.header
+    assert program(torch.ones(13), sizes={"x.shape[0]": 13})[0].tolist() == [2] * 5
+
+
+def test_a_size_that_the_code_makes_a_multiple(tmp_path):
+    context = tx.lower(lambda x: x.reshape(-1, 2).sum(1), torch.ones(10), dynamic_shapes=[[Dim.AUTO]])
+    program, x = Exported(context, tmp_path), torch.arange(14.0)
+    assert "x: float32[2*n0]" in program.header
+    assert torch.equal(program(x, sizes={"n0": 7})[0], x.reshape(-1, 2).sum(1))
+
+
 def test_errors_name_their_line(tmp_path):
     def pick(table, indices, power):
         total = 0
@@ -237,9 +244,6 @@ def test_errors_name_their_line(tmp_path):
         program(table, torch.arange(20), 2.5, setup="workspace += 4;")
 
 
-_WITH_THREADS = "own.parallel_for = on_threads, own.pool = &calls, own.threads = 3, context = &own;"
-
-
 @both_processors
 @pytest.mark.parametrize("name", ["heat", "pendulums"])
 def test_threads_are_the_callers(name, target, tmp_path):
@@ -247,7 +251,7 @@ def test_threads_are_the_callers(name, target, tmp_path):
     arguments = contenders.tensors(workload)
     program = Exported(tx.lower(lambda *both: contenders.loop(workload, *both), *arguments), tmp_path, target)
     alone = program(*tree_leaves(arguments))
-    assert_same(program(*tree_leaves(arguments), setup=_WITH_THREADS), alone, 0)
+    assert_same(program(*tree_leaves(arguments), setup=WITH_THREADS), alone, 0)
     assert program.notes[0] > 0
 
 
@@ -258,7 +262,7 @@ def test_nothing_is_allocated_for_a_loop_with_large_temporaries(tmp_path):
             result[i] = x[i].cumsum(0).flip(0).cumsum(0)[-1]
         return result
 
-    program = agrees(rows, (torch.rand(64, 40_000).double().round(),), tmp_path, setup=_WITH_THREADS)
+    program = agrees(rows, (torch.rand(64, 40_000).double().round(),), tmp_path, setup=WITH_THREADS)
     assert "alloc" not in str(_symbols_of(program.folder / "model.o"))
 
 

@@ -19,6 +19,7 @@ _MODULES = {
     "transforms": "transformed_programs",
     "shared": "shared_programs",
     "nests": "loop_nests",
+    "c": "exported_programs",
 }
 _QUICK_XLA = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "

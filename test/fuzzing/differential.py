@@ -7,7 +7,6 @@ import warnings
 import torch
 import ways
 from oracle import Python, assert_agrees, assert_same
-from torch.utils._pytree import tree_map
 
 import torch_ext as tx
 from fuzzing import meaning_programs
@@ -112,15 +111,15 @@ def compare(seed, with_xla=True):
                 with overridden(**settings):
                     assert_agrees(way, shifted, *arguments, tolerance=1e-8)
             except AssertionError:
-                if _is_stable(shifted, arguments):
+                if is_stable(shifted, arguments):
                     raise
                 return "unstable: one unit in the last place of the inputs changes the oracle's result as much"
         return "agreed"
 
 
-def _is_stable(program, arguments):
+def is_stable(program, arguments):
     def from_nearby(_, *xs):
-        return program(Python, *tree_map(lambda x: x.nextafter(x + 1) if isinstance(x, torch.DoubleTensor) else x, xs))
+        return program(Python, *(x.nextafter_(x + 1) for x in xs))  # in place, as what it writes is compared too
 
     try:
         assert_agrees(from_nearby, program, *arguments, tolerance=1e-8)

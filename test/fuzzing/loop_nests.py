@@ -126,18 +126,27 @@ def nest_of(seed):
     return "\n".join(lines) + "\n", arguments
 
 
-def check(seed):
-    """Raises if the compiled nest leaves other values than Python does."""
-    source, arguments = nest_of(seed)
+def function_of(source, seed):
     name, names = f"<nest {seed}>", {"torch": torch}
     linecache.cache[name] = len(source), None, source.splitlines(True), name
     exec(compile(source, name, "exec"), names)
+    return names["program"]
+
+
+def is_exact(tensors):
+    """Sums that grow beyond 2**53 round, and then depend on their order."""
+    return max(float(x.abs().max()) for x in tensors) <= 2**40
+
+
+def check(seed):
+    """Raises if the compiled nest leaves other values than Python does."""
+    source, arguments = nest_of(seed)
+    program = function_of(source, seed)
     ours, theirs = ([x.clone() for x in arguments] for _ in range(2))
-    expected = names["program"](*theirs)
-    # Sums that grow beyond 2**53 round, and then depend on their order.
-    if max(float(x.abs().max()) for x in theirs) > 2**40:
+    expected = program(*theirs)
+    if not is_exact(theirs):
         return "skipped"
     with warnings.catch_warnings(action="ignore"), overridden(checks_memory=seed % 7 == 0):
-        actual = tx.compile(names["program"])(*ours)
+        actual = tx.compile(program)(*ours)
     torch.testing.assert_close((actual, ours), (expected, theirs), rtol=0, atol=0)
     return "agreed"

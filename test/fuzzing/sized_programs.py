@@ -49,13 +49,13 @@ _STATEMENTS = [
 ]
 
 
-def _inputs(seed, n, m):
+def inputs_of(seed, n, m):
     generator = torch.Generator().manual_seed(seed + n)
     x, y, z = (torch.randn(*shape, dtype=torch.float64, generator=generator) for shape in [(n, m), (m,), (n + 1, 3)])
     return [x.T.contiguous().T if seed % 3 == 0 else x, y, z[1:] if seed % 2 else z]
 
 
-def _function(source, seed):
+def function_of(source, seed):
     name, names = f"<sized program {seed}>", {"torch": torch, "F": F, "tx": tx}
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     exec(compile(source, name, "exec"), names)
@@ -78,7 +78,7 @@ def source_of(seed):
         line = template.format(t=f"t{len(lines)}", a=a, b=b, c=c, n=n, n2=n2, **ints)
         try:
             with tx.options(eager=True):
-                (made,) = _function(_source([*lines, line], [f"t{len(lines)}"]), seed)(*_inputs(seed, 6, 10), 6)
+                (made,) = function_of(_source([*lines, line], [f"t{len(lines)}"]), seed)(*inputs_of(seed, 6, 10), 6)
         except (RuntimeError, IndexError, TypeError, ValueError):
             continue
         if made.ndim <= 3 and 0 < made.numel() < 700:
@@ -109,7 +109,7 @@ def _sync_through_errors():
 
 def check(seed):
     """Returns "agreed" with the number of compiles, or raises."""
-    rng, program = random.Random(seed), _function(source := source_of(seed), seed)
+    rng, program = random.Random(seed), function_of(source := source_of(seed), seed)
     settings = rng.choice([{}, {}, {"checks_memory": True}, {"checks_memory": True}, {"backend": "xla"}])
     has_gradient, varies_both = rng.random() < 0.3, rng.random() < 0.5
 
@@ -125,7 +125,7 @@ def check(seed):
     ours = on_device if is_on_device else tx.compile(program, dynamic=rng.choice([None, True]))
     before = tx.metrics.counter("compiles")
     for n in [6, 11, *rng.sample(SIZES, 2 if settings.get("backend") else 6)]:
-        inputs, count = _inputs(seed, n, rng.choice(SIZES[:14]) if varies_both else 10), n - seed % 2
+        inputs, count = inputs_of(seed, n, rng.choice(SIZES[:14]) if varies_both else 10), n - seed % 2
         with warnings.catch_warnings(action="ignore"):
             try:
                 with tx.options(eager=True):

@@ -8,7 +8,7 @@ import torch
 from oracle import Python, assert_same
 
 import torch_ext as tx
-from fuzzing import csv_files, differential, loop_nests, shared_programs, sized_programs
+from fuzzing import csv_files, differential, exported_programs, loop_nests, shared_programs, sized_programs
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
@@ -34,6 +34,16 @@ def test_random_programs_at_many_sizes(first):
 @pytest.mark.parametrize("first", [0, 15])
 def test_random_results_that_share_storage(first):
     assert all(shared_programs.check(seed) == "agreed" for seed in range(first, first + 15))
+
+
+@pytest.mark.parametrize("first", [0, 10])
+def test_random_programs_exported_to_c(first):
+    assert [exported_programs.check(seed) for seed in range(first, first + 10)].count("agreed") >= 8
+
+
+def test_a_program_that_writes_is_not_taken_for_unstable():
+    assert differential.is_stable(lambda cf, x: x.mul_(2) + 1, [torch.rand(3).double()])
+    assert not differential.is_stable(lambda cf, x: x.mul_(1e15).sin(), [torch.rand(3).double() + 1])
 
 
 def test_random_csv_files():

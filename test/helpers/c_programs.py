@@ -8,13 +8,18 @@ import subprocess
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
+
+from torch_ext._backend.processors import X86_LEVELS, this_processor
 
 _CROSS_COMPILER, _ARM_LIBRARIES = "aarch64-linux-gnu-gcc", "/usr/aarch64-linux-gnu"
 IS_X86 = platform.machine() == "x86_64"
-needs_qemu = pytest.mark.skipif(
-    not (IS_X86 and shutil.which(_CROSS_COMPILER) and shutil.which("qemu-aarch64")),
-    reason="scripts/setup-arm installs the cross compiler and qemu",
-)
+_HAS_QEMU = bool(IS_X86 and shutil.which(_CROSS_COMPILER) and shutil.which("qemu-aarch64"))
+needs_qemu = pytest.mark.skipif(not _HAS_QEMU, reason="scripts/setup-arm installs the cross compiler and qemu")
+# Those whose code can run here.
+_LEVELS = X86_LEVELS[: X86_LEVELS.index(this_processor().level) + 1] if IS_X86 else ()
+TARGETS = [level for level in _LEVELS if level != "x86-64-v2"] + ["aarch64"] * (_HAS_QEMU or not IS_X86)
+WITH_THREADS = "own.parallel_for = on_threads, own.pool = &calls, own.threads = 3, context = &own;"
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
 
 # Each buffer ends where a page that cannot be touched begins, as ASan does not see into generated code.
@@ -78,6 +83,21 @@ int main(void) {
 """
 
 
+def passed_to_c(arguments):
+    return [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor | float)]
+
+
+def as_python_gives_them(header, results):
+    """Cuts the padding off, and takes the last part of a value whose type varies."""
+    values = {}
+    for name, result in zip(re.findall(r"\*out_\w+,? +/\* (.*): ", header), results, strict=True):
+        if size := re.fullmatch(r"(.*)\.shape\[(\d)\]", name):
+            values[size[1]] = values[size[1]].narrow(int(size[2]), 0, result.item())
+        else:
+            values[name.partition(", part")[0]] = result
+    return list(values.values())
+
+
 class RunError(Exception):
     """The program has returned an error code."""
 
@@ -89,9 +109,12 @@ class Exported:
         self.header = (folder / "model.h").read_text()
         self.notes = None  # of the last run: how often it asked for threads, and its random state
 
-    def _result_types(self, sizes):
-        for dtype, shape in re.findall(r"\*out_\w+,? +/\* .*: (\w+)\[(.*)\] \*/", self.header):
-            yield getattr(torch, dtype), eval(f"[{shape}]", dict(sizes))
+    def types_of(self, role, sizes):
+        """The dtype and shape that the header gives each tensor of a role, at these sizes."""
+        for dtype, shape in re.findall(rf"\*{role}_\w+,? +/\* .*: (\w+)\[(.*)\] \*/", self.header):
+            for name, size in sizes.items():
+                shape = re.sub(rf"\b{re.escape(name)}(?!\w)", str(size), shape)
+            yield getattr(torch, dtype), eval(f"[{shape}]")
 
     def __call__(self, *arguments, sizes=(), setup="", sanitize=False, launcher=(), flags=()):
         """Returns the results. Tensors that the header marks as written change in place."""
@@ -101,10 +124,11 @@ class Exported:
         for k, (role, value) in enumerate(zip(roles, arguments, strict=True)):
             passed.append(value.hex() if isinstance(value, float) else f"a{k}")
             if not isinstance(value, float):
-                data += value.detach().flatten().clone().view(torch.uint8).numpy().tobytes()
+                dense = value.detach().flatten().clone(memory_format=torch.contiguous_format)
+                data += dense.view(torch.uint8).numpy().tobytes()
                 statements.append(f"void *a{k} = input({value.nbytes});")
                 outputs += [(f"a{k}", value.dtype, value.shape, value)] * (role == "inout")
-        for k, (dtype, shape) in enumerate(self._result_types(sizes)):
+        for k, (dtype, shape) in enumerate(self.types_of("out", sizes)):
             statements.append(f"void *r{k} = fenced({math.prod(shape) * dtype.itemsize});")
             passed.append(f"r{k}")
             outputs.append((f"r{k}", dtype, shape, None))

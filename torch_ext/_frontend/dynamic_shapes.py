@@ -1,6 +1,7 @@
 """`lower`'s `dynamic_shapes`. An exported program has no guards, so each must follow from the ranges of the Dims."""
 
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -141,6 +142,12 @@ class _Export:
                     "Give that as a derived Dim, or use Dim.AUTO.",
                     line=line,
                 )
+        # The code may have made a size a multiple of a new symbol, as `reshape(-1, 2)` does.
+        taken = {name for name, _ in self._symbols.values()}
+        names = (name for k in itertools.count() if (name := f"n{k}") not in taken)
+        for symbol in sorted({k for slot in self._sizes for k in _C.sizes.atoms_in(call.formulas[slot])[0]}):
+            if symbol not in self._symbols:
+                self._symbols[symbol] = next(names), VaryingSize(None, 0, math.inf)
 
     def _text(self, size: Any) -> str:
         names = {symbol: name for symbol, (name, _) in self._symbols.items()}

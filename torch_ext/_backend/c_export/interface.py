@@ -53,7 +53,7 @@ def _c_type(dtype: torch.dtype) -> str:
 
 def _in_comment(text: str) -> str:
     """Returns it with nothing that could end a comment, start one, or form a trigraph."""
-    return re.sub(r"(?<=[*/?])(?=[*/?])", " ", text.encode("unicode_escape").decode())
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", text.encode("unicode_escape").decode())
 
 
 def _identifiers(arguments: Sequence[Argument]) -> list[str]:
