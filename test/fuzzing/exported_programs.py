@@ -19,7 +19,7 @@ import torch_ext as tx
 from fuzzing import differential, loop_nests, sized_programs
 from fuzzing.exact_programs import NAMES, NoLayouts, exact_program
 from fuzzing.smooth_programs import random_program
-from torch_ext._base.errors import AliasError
+from torch_ext._base.errors import AliasError, UnsupportedError
 
 
 class _Linked(NamedTuple):
@@ -120,5 +120,7 @@ def check(seed):
         except AliasError:
             return "refused"
         except Exception as error:
+            if isinstance(error, UnsupportedError) and "runs in Python or in ATen" in str(error):
+                return "refused"
             error.add_note(f"for {target}{' with threads' * bool(setup)}")
             raise
