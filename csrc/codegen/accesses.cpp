@@ -156,9 +156,11 @@ class AccessEmitter {
   void store(const Instruction& access, const Operand& offset, const Operand& value) {
     const bool contiguous = is_contiguous(access, offset);
     if (contiguous && access.active == access.lanes) return plain_store(first_element(access, offset), value);
+    // For AArch64, LLVM 22 aborts on a store of three bytes that are narrowed from 64 bits (llvm-project#202039).
+    const bool is_three_bytes = access.active == 3 && size_of(value.dtype) == 1;
     if (contiguous && !avoids_masks()) {
       masked_store(access, offset, value, active_lanes(access));
-    } else if (contiguous && access.active > 1) {
+    } else if (contiguous && access.active > 1 && !is_three_bytes) {
       plain_store(first_element(access, offset), resized(value, access.active, access.active));
     } else {
       for (int lane = 0; lane < access.active; ++lane) {

@@ -188,6 +188,16 @@ def test_floats_become_integers_as_arm_converts_them(tmp_path):
     assert torch.equal(small, narrow.char())
 
 
+@needs_qemu
+@pytest.mark.parametrize("source", [torch.int64, torch.int32, torch.float64, torch.float32, torch.uint8], ids=str)
+def test_conversions_of_part_of_a_vector(source, tmp_path):
+    def convert(x):
+        dtypes = torch.bool, torch.int8, torch.uint8, torch.int16, torch.int64, torch.float16, torch.float64
+        return [(x[:n] ** x[n]).to(dtype) for n in (2, 3, 7, 19) for dtype in dtypes]
+
+    agrees(convert, (torch.randint(4, (20,)).to(source),), tmp_path, "aarch64")
+
+
 @both_processors
 def test_sizes_are_arguments(target, tmp_path):
     def smooth(x, weight):

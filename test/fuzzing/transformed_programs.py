@@ -163,8 +163,8 @@ def check(seed):
             tolerances = _tolerances(expected)
         if not torch.allclose(actual, expected, equal_nan=True, **tolerances):
             with tx.options(eager=True):
-                nearby = plain(x.nextafter(x + 1), w.nextafter(w + 1))
-            if not torch.allclose(nearby, expected, equal_nan=True, **tolerances):
+                nearby = [plain(x.nextafter(x + step), w.nextafter(w + step)) for step in (1, -1)]
+            if not all(torch.allclose(other, expected, equal_nan=True, **tolerances) for other in nearby):
                 return "unstable: one unit in the last place of the inputs changes the oracle's result as much"
         torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
     return "agreed" if tx.metrics.counter("fallbacks") == before else "interpreted"

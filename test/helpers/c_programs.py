@@ -114,7 +114,8 @@ class Exported:
         for dtype, shape in re.findall(rf"\*{role}_\w+,? +/\* .*: (\w+)\[(.*)\] \*/", self.header):
             for name, size in sizes.items():
                 shape = re.sub(rf"\b{re.escape(name)}(?!\w)", str(size), shape)
-            yield getattr(torch, dtype), eval(f"[{shape}]")
+            # A size can be negative only in a call that is refused.
+            yield getattr(torch, dtype), [max(size, 0) for size in eval(f"[{shape}]")]
 
     def __call__(self, *arguments, sizes=(), setup="", sanitize=False, launcher=(), flags=()):
         """Returns the results. Tensors that the header marks as written change in place."""
