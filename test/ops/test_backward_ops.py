@@ -119,3 +119,24 @@ def test_optimizers_on_lists(name, place):
 def test_lists_of_unequal_length():
     with pytest.raises(tx.Error, match="lists of one length"):
         tx.compile(lambda x: torch._foreach_add([x, x], [x]))(torch.ones(2))
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (4,), (4, 1), (1, 3)], ids=str)
+@pytest.mark.parametrize(("full", "reduction"), [(False, "mean"), (True, "none"), (True, "sum")])
+def test_gaussian_nll_loss(shape, full, reduction):
+    criterion = torch.nn.GaussianNLLLoss(full=full, eps=0.3, reduction=reduction)
+
+    def step(mean, target, variance):
+        loss = criterion(mean, target, variance)
+        return loss, torch.autograd.grad(loss.sum(), (mean, variance))
+
+    mean, target, variance = (torch.rand(x).double().requires_grad_() for x in ((4, 3), (4, 3), shape))
+    compiled = tx.compile(step, strict=True)
+    torch.testing.assert_close(compiled(mean, target, variance), step(mean, target, variance))
+    given = tuple(x.detach() for x in (mean, target, variance))
+    with pytest.raises(tx.Error, match="forward mode"):
+        tx.compile(lambda *xs: torch.func.jvp(criterion, xs, xs))(*given)
+    with pytest.raises(ValueError, match="negative"):
+        compiled(mean, target, (variance - 1).detach().requires_grad_())
+    with pytest.raises(ValueError, match="does not fit"):
+        compiled(mean, target, variance.new_ones(1, 1))

@@ -1,6 +1,7 @@
 """torch functions that must be caught before dispatch, because they would look at a tensor's value."""
 
 import contextlib
+import math
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch_ext import _torch_private as private
 from torch_ext._base.errors import DataDependenceError, OperandError
 from torch_ext._dispatch import indexing
 from torch_ext._dispatch.function_mode import needs_gradient
-from torch_ext._ir.array import iota
+from torch_ext._ir.array import iota, require
 from torch_ext._ir.dtypes import COMPUTED
 from torch_ext._ops import promotion
 from torch_ext._ops.dynamic import products
@@ -18,6 +19,7 @@ from torch_ext._ops.indexing import checked_index
 from torch_ext._ops.table import Function, Rules
 from torch_ext._storage.aliases import link_undecided
 from torch_ext._storage.tensor import RecordedTensor
+from torch_ext._torch_private import functorch
 from torch_ext._tracing.concrete import evaluate
 from torch_ext._tracing.dynamic_tensor import DynamicTensor, sizes_of
 from torch_ext._tracing.number import Number
@@ -199,6 +201,32 @@ def _one_hot(recording: Recording, func: Function, input: Tensor, num_classes: i
     return recording.new_tensor(
         classes.reshape((*classes.shape, 1)).eq(iota([num_classes], 0)).to(torch.int64), device=input.device
     )
+
+
+_REDUCTIONS: dict[str, Function] = {"none": lambda x: x, "mean": torch.mean, "sum": torch.sum}
+
+
+@rules.handles(torch.nn.functional.gaussian_nll_loss)
+def _gaussian_nll_loss(
+    recording: Recording, func: Function, input: Tensor, target: Tensor, var: Any, **options: Any
+) -> Any:
+    """Checks the variance when the program runs, where torch's Python would look at it now."""
+    reduce = _REDUCTIONS.get(options["reduction"])
+    if not isinstance(var, Tensor) or isinstance(var, Number) or reduce is None:
+        return func(input, target, var if reduce else 1.0, **options)
+    if var.shape == input.shape[:-1] and input.ndim:
+        var = var.unsqueeze(-1)
+    elif var.ndim != input.ndim or [n for n, m in zip(var.shape, input.shape, strict=True) if n != m] not in ([], [1]):
+        raise ValueError(f"A variance of shape {list(var.shape)} does not fit an input of shape {list(input.shape)}")
+    require(~recording.read((var < 0).any()), lambda _: ValueError("The variance has a negative element"))
+    # In torch a gradient passes through the floor, and a tangent does not.
+    if recording.autograd.forward_levels:
+        raise functorch.NeedsTorchError("forward mode goes on under no_grad")
+    floored = var.clone()
+    with torch.no_grad():
+        floored.clamp_(min=options["eps"])
+    constant = math.log(math.tau) if options["full"] else 0.0
+    return reduce((floored.log() + (input - target).square() / floored + constant) / 2)
 
 
 @rules.handles(torch.tensor_split, Tensor.tensor_split)
