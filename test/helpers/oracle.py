@@ -39,9 +39,18 @@ class Python:
 
 
 def _unshared(tree):
-    """The results of a loop are copies, but one tensor that is returned twice stays one."""
-    copies = {}
-    return tree_map(lambda x: copies.setdefault(id(x), x.clone()) if isinstance(x, torch.Tensor) else x, tree)
+    """The results of a loop are copies, but one tensor that is returned twice, detached or not, stays one."""
+    copies = []
+
+    def copy_of(x):
+        for other, made in copies:
+            is_plain = type(x) is type(other) is torch.Tensor and not (x.requires_grad or other.requires_grad)
+            if x is other or (is_plain and x.dtype is other.dtype and x.numel() and x.is_set_to(other)):
+                return made
+        copies.append((x, x.clone()))
+        return copies[-1][1]
+
+    return tree_map(lambda x: copy_of(x) if isinstance(x, torch.Tensor) else x, tree)
 
 
 def _as_tensor(leaf):

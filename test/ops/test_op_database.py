@@ -68,9 +68,9 @@ def test_bincount_with_too_few_bins():
 
     compiled, x = tx.compile(counts), torch.tensor([0, 4, 1])
     assert compiled(x % 2).tolist() == [0, 2, 1]
-    with pytest.raises(tx.Error, match="no bin for 5"):
+    with pytest.raises(tx.Error, match="no bin for the number 5"):
         compiled(x)
-    with pytest.raises(tx.Error, match="no negative number, but has -3"):
+    with pytest.raises(tx.Error, match="negative number -3"):
         compiled(-x)
     assert torch.equal(tx.compile(lambda: counts(x))(), counts(x))
     assert torch.equal(counts(x.to(tx.device())).cpu(), counts(x))

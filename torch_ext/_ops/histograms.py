@@ -50,9 +50,9 @@ def bincount(x: Array, weights: Array | None = None, minlength: int = 0) -> Arra
         return zeros((minlength,), torch.int64)
     places = x.to(torch.int64)
     lowest, highest = places.reduce("min"), places.reduce("max")
-    check(lowest >= 0, OperandError, "bincount takes no negative number, but has {}", detail=lowest)
+    check(lowest >= 0, OperandError, "bincount has met the negative number {}", detail=lowest)
     advice = "In compiled code its result has exactly minlength bins. Give it more."
-    check(highest < minlength, DataDependenceError, "bincount has no bin for {}", advice, detail=highest)
+    check(highest < minlength, DataDependenceError, "bincount has no bin for the number {}", advice, detail=highest)
     if weights is None:
         amounts = constant(1, torch.int64).expand(x.shape)
     else:
