@@ -236,6 +236,8 @@ std::optional<int64_t> lanes_of_operand(const Node& node, size_t position, int64
 }
 
 std::optional<LaneSplit> find_lanes(const Node& loop, int64_t least_count) {
+  // So many carries do not fit the registers, and each that is guessed costs a copy of all that is known.
+  if (std::ssize(loop.arguments) > 4 * cost::kLaneState) return std::nullopt;
   // Each attempt takes time linear in the body.
   int attempts = 8;
   for (const Value& argument : loop.arguments) {
