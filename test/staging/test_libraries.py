@@ -105,7 +105,8 @@ def test_distribution_with_its_checks(make, value):
 
 def test_a_distribution_refuses_what_it_does_in_python():
     def function(scales):
-        return sum(D.Normal(0.0, scale).sample() for scale in scales)
+        # The first torch.compile in a process turns the default off.
+        return sum(D.Normal(0.0, scale, validate_args=True).sample() for scale in scales)
 
     compiled, scales = tx.compile(function), torch.ones(20)
     assert compiled(scales).isfinite()
