@@ -3,13 +3,13 @@
 Values are small integers in float64, so that every order of a sum gives the same bits.
 """
 
-import linecache
 import random
 import warnings
 
 import torch
 
 import torch_ext as tx
+from fuzzing.generated import program_in
 from torch_ext._base.options import overridden
 
 _BATCHED = [
@@ -127,10 +127,7 @@ def nest_of(seed):
 
 
 def function_of(source, seed):
-    name, names = f"<nest {seed}>", {"torch": torch}
-    linecache.cache[name] = len(source), None, source.splitlines(True), name
-    exec(compile(source, name, "exec"), names)
-    return names["program"]
+    return program_in(source, f"<nest {seed}>", {"torch": torch})
 
 
 def is_exact(tensors):

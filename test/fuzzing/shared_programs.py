@@ -1,12 +1,12 @@
 """Random functions whose results overlap by a choice, a count of steps or an index, and have several histories."""
 
-import linecache
 import random
 
 import torch
 from oracle import assert_same
 
 import torch_ext as tx
+from fuzzing.generated import program_in
 
 
 class Reversed(torch.autograd.Function):
@@ -82,11 +82,8 @@ def outcome(function, flags, requires_grad, device="cpu"):
 
 
 def check(seed):
-    source, names = source_of(seed), {"torch": torch, "Reversed": Reversed}
-    file = f"<shared results {seed}>"
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    exec(compile(source, file, "exec"), names)
-    program, requires_grad, rng = names["program"], seed % 2 == 0, random.Random(seed)
+    program = program_in(source_of(seed), f"<shared results {seed}>", {"torch": torch, "Reversed": Reversed})
+    requires_grad, rng = seed % 2 == 0, random.Random(seed)
     ways = {
         "compiled": tx.compile(lambda *given: program(tx, *given)),
         "direct": lambda *given: program(tx, *given),

@@ -1,6 +1,5 @@
 """Random functions of tensors whose sizes change from call to call, against eager torch at each size."""
 
-import linecache
 import random
 import warnings
 
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_ext as tx
+from fuzzing.generated import program_in
 from torch_ext._base.options import overridden
 
 # On either side of each width of a vector, too.
@@ -56,10 +56,7 @@ def inputs_of(seed, n, m):
 
 
 def function_of(source, seed):
-    name, names = f"<sized program {seed}>", {"torch": torch, "F": F, "tx": tx}
-    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    exec(compile(source, name, "exec"), names)
-    return names["program"]
+    return program_in(source, f"<sized program {seed}>", {"torch": torch, "F": F, "tx": tx})
 
 
 def _source(lines, results):

@@ -5,13 +5,13 @@ All values are multiples of 1/64 of bounded size, so that float64 arithmetic is 
 
 import contextlib
 import io
-import linecache
 import random
 import warnings
 
 import torch
 
 import torch_ext as tx
+from fuzzing.generated import program_in
 
 PRELUDE = """
 import dataclasses, math, torch
@@ -213,11 +213,9 @@ def plain(value):
 
 def outcomes(seed, wrap):
     """Returns all that two calls of a fresh copy of the program give and leave."""
-    source, file = source_of(seed), f"<program {seed}>"
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     names = {"__name__": "generated"}
-    exec(compile(source, file, "exec"), names)
-    function, generator, found = wrap(names["program"]), torch.Generator().manual_seed(seed), []
+    program = program_in(source_of(seed), f"<program {seed}>", names)
+    function, generator, found = wrap(program), torch.Generator().manual_seed(seed), []
     for f in (0.75, -2.0):
         a, xs = (torch.randint(-16, 16, shape, generator=generator).double() / 4 for shape in ([3], [12, 3]))
         with contextlib.redirect_stdout(io.StringIO()) as printed:

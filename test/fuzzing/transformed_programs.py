@@ -4,12 +4,12 @@ The oracle is eager torch, with a Python loop in place of `vmap` and reverse mod
 Every function takes two vectors and gives one.
 """
 
-import linecache
 import random
 
 import torch
 
 import torch_ext as tx
+from fuzzing.generated import program_in
 
 PRELUDE = """
 import torch
@@ -130,11 +130,7 @@ OWN_TRANSFORMS = {name: getattr(torch.func, name) for name in ORACLES}
 
 
 def program_of(seed, transforms):
-    source, file = source_of(seed), f"<transformed program {seed}>"
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    names = {"__name__": "generated", **transforms}
-    exec(compile(source, file, "exec"), names)
-    return names["program"]
+    return program_in(source_of(seed), f"<transformed program {seed}>", {"__name__": "generated", **transforms})
 
 
 def _tolerances(expected):
